@@ -1,0 +1,85 @@
+// Runs a kernel's tasks on torch's OpenMP threads, compiled once for each vector width.
+#pragma once
+
+#include <algorithm>
+
+#include "math/random.h"
+#include "registry.h"
+
+namespace qnorm::cpu {
+
+enum class VectorUnit { kBaseline, kAvx2, kAvx512 };
+
+inline const char* name_of(VectorUnit unit) {
+  return unit == VectorUnit::kAvx512 ? "AVX-512" : unit == VectorUnit::kAvx2 ? "AVX2" : "baseline";
+}
+
+inline VectorUnit vector_unit() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return VectorUnit::kAvx512;
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return VectorUnit::kAvx2;
+#endif
+  return VectorUnit::kBaseline;
+}
+
+// `flatten` inlines the task, so all of it is compiled for the wrapper's instruction set.
+#ifdef __x86_64__
+template <class Task>
+__attribute__((flatten, target("avx512f,avx512dq,avx512vl,fma"))) void run_avx512(const Task& task,
+                                                                                  int64_t index) {
+  task(index);
+}
+
+template <class Task>
+__attribute__((flatten, target("avx2,fma"))) void run_avx2(const Task& task, int64_t index) {
+  task(index);
+}
+#endif
+
+template <class Task>
+void run_vectorised([[maybe_unused]] VectorUnit unit, const Task& task, int64_t index) {
+#ifdef __x86_64__
+  if (unit == VectorUnit::kAvx512) return run_avx512(task, index);
+  if (unit == VectorUnit::kAvx2) return run_avx2(task, index);
+#endif
+  task(index);
+}
+
+// Waking other threads costs more than this many elements do.
+constexpr int64_t kSerialElements = 1 << 14;
+
+template <class Task>
+void parallel_for(int64_t tasks, [[maybe_unused]] int64_t elements,
+                  [[maybe_unused]] const Context& context, const Task& task) {
+  const VectorUnit unit = vector_unit();
+#pragma omp parallel for schedule(static) \
+    num_threads(context.threads) if (elements > kSerialElements)
+  for (int64_t index = 0; index < tasks; ++index) run_vectorised(unit, task, index);
+}
+
+template <class Task>
+void for_each_tile(const Shape& shape, const Context& context, const Task& task) {
+  parallel_for(shape.tiles(), shape.rows() * shape.size, context,
+               [&](int64_t index) { task(shape.tile(uint32_t(index))); });
+}
+
+// A tile's random numbers, from `uniforms` or `normals`, vectorised across Philox counters.
+template <class T, Quad<T> (*draw)(const Counter&, uint32_t)>
+struct TileNoise {
+  T values[kTileSize];
+
+  TileNoise(const Counter counter, const Tile& tile) {
+    const uint32_t first = uint32_t(tile.begin / 4);
+    const int quads = (tile.count + 3) / 4;
+    for (int quad = 0; quad < quads; ++quad) {
+      const Quad<T> drawn = draw(counter, first + quad);
+      for (int lane = 0; lane < 4; ++lane) values[4 * quad + lane] = drawn[lane];
+    }
+  }
+
+  T operator[](int i) const { return values[i]; }
+};
+
+}  // namespace qnorm::cpu

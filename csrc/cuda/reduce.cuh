@@ -1,0 +1,43 @@
+// Reductions over a block, in a fixed order so that a run repeats bit for bit. Every thread must
+// call them, and every thread gets the result.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace qnorm::cuda {
+
+constexpr int kWarpSize = 32;
+
+template <class T, class Combine>
+__device__ T block_reduce(T value, Combine combine) {
+  __shared__ T of_warp[kThreads / kWarpSize];
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xFFFFFFFFu, value, distance));
+  }
+  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  T total = of_warp[0];
+  for (int warp = 1; warp < kThreads / kWarpSize; ++warp) total = combine(total, of_warp[warp]);
+  __syncthreads();  // the next reduction writes of_warp again
+  return total;
+}
+
+template <class T>
+__device__ T block_sum(T value) {
+  return block_reduce(value, [](T a, T b) { return a + b; });
+}
+
+template <class T>
+__device__ T block_max(T value) {
+  return block_reduce(value, [](T a, T b) { return larger(a, b); });
+}
+
+// The sum of what an earlier launch wrote for each tile of a row.
+__device__ inline double row_sum(const double* by_tile, const Shape& shape, int64_t row) {
+  const int64_t tiles = shape.row_tiles();
+  double sum = 0;
+  for (int64_t i = threadIdx.x; i < tiles; i += kThreads) sum += by_tile[row * tiles + i];
+  return block_sum(sum);
+}
+
+}  // namespace qnorm::cuda

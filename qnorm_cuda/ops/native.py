@@ -1,0 +1,48 @@
+"""The compiled module: finding it, and launching its kernels on torch's threads and streams."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+import torch  # before the module, so that both share one OpenMP pool
+
+MODULE = "_qnorm_cuda"
+DTYPE_NAMES = {torch.float32: "float32", torch.float64: "float64"}
+
+
+class KernelsUnavailable(RuntimeError):
+    """The native kernels cannot run on a device. The message says why."""
+
+
+@functools.cache
+def extension() -> ModuleType:
+    try:
+        return importlib.import_module(MODULE)
+    except ModuleNotFoundError:
+        raise KernelsUnavailable(
+            "no kernels were built: reinstall qnorm_cuda with g++ or clang++ on the PATH"
+        ) from None
+    except ImportError as error:
+        raise KernelsUnavailable(f"the kernels do not load ({error}): reinstall") from error
+
+
+def find_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
+    module = extension()
+    if kernel := module.kernels.get(f"{device.type}.{name}.{DTYPE_NAMES[dtype]}"):
+        return kernel
+    if device.type == "cuda":
+        raise KernelsUnavailable(
+            f"{name} has no CUDA kernel (CUDA build: {module.cuda_build}): "
+            "reinstall qnorm_cuda with nvcc on the PATH"
+        )
+    raise KernelsUnavailable(f"{name} has no kernel for {device.type} devices")
+
+
+def launch(name: str, device: torch.device, dtype: torch.dtype, words: list[int]) -> None:
+    kernel = find_kernel(name, device, dtype)
+    if device.type == "cpu":
+        kernel(words, torch.get_num_threads(), 0, 0)
+    else:
+        with torch.cuda.device(device):
+            kernel(words, 0, device.index, torch.cuda.current_stream(device).cuda_stream)

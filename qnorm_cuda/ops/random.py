@@ -1,0 +1,68 @@
+"""Counter-based random numbers: who gets which, and the twin of csrc/math/random.h."""
+
+import math
+
+import torch
+from torch import Tensor
+
+LOW = 0xFFFFFFFF
+
+
+class Streams:
+    """Hands out independent streams to a batch of examples, as (B, K, 3) Philox counters.
+
+    A counter is (seed, example, step). The high half of the step numbers the stream, so a draw is
+    the same however the examples are batched and the streams stacked.
+    """
+
+    def __init__(self, seed: int, index: Tensor) -> None:
+        self.seed, self.index, self.taken = seed, index, 0
+
+    def take(self, count: int) -> Tensor:
+        counter = self.index.new_full((len(self.index), count, 3), self.seed)
+        counter[..., 1] = self.index[:, None]
+        counter[..., 2] = torch.arange(self.taken, self.taken + count, device=counter.device) << 32
+        self.taken += count
+        return counter
+
+
+def advance(counter: Tensor) -> None:
+    counter[..., 2].add_(1)
+
+
+def philox(counter: Tensor, quads: Tensor) -> Tensor:
+    """Philox4x32-10: (..., 3) counters and (n,) quads to (..., n, 4) words."""
+    seed, example, step = counter[..., None].unbind(-2)
+    a, b, c, d = torch.broadcast_tensors(quads, example & LOW, step & LOW, (step >> 32) & LOW)
+    key_low, key_high = seed, seed >> 32
+    for _ in range(10):
+        first, second = 0xD2511F53 * a, 0xCD9E8D57 * c  # these wrap, and keep the right bits
+        a, b = ((second >> 32) ^ b ^ key_low) & LOW, second & LOW
+        c, d = ((first >> 32) ^ d ^ key_high) & LOW, first & LOW
+        key_low, key_high = key_low + 0x9E3779B9, key_high + 0xBB67AE85
+    return torch.stack([a, b, c, d], dim=-1)
+
+
+def to_uniform(words: Tensor, dtype: torch.dtype) -> Tensor:
+    return ((words >> 9).to(dtype) + 0.5) / 2**23
+
+
+def random_words(counter: Tensor, size: int) -> Tensor:
+    return philox(counter, torch.arange(-(-size // 4), device=counter.device)).flatten(-2)[
+        ..., :size
+    ]
+
+
+def uniforms(counter: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    return to_uniform(random_words(counter, size), dtype)
+
+
+def normals(counter: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    pairs = uniforms(counter, size + size % 2, dtype).unflatten(-1, (-1, 2))
+    radius, angle = (-2 * pairs[..., 0].log()).sqrt(), 2 * math.pi * (pairs[..., 1] - 0.5)
+    return torch.stack([radius * angle.cos(), radius * angle.sin()], -1).flatten(-2)[..., :size]
+
+
+def metropolis_accepts(counter: Tensor, energy_change: Tensor) -> Tensor:
+    word = philox(counter, counter.new_full((1,), LOW))[..., 0, 0]
+    return to_uniform(word, torch.float64).log() < -energy_change

@@ -1,0 +1,77 @@
+"""Runs each native kernel and its twin on the same made-up arguments, and compares them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .operator import OPERATORS, Operator
+from .signature import tiles_of
+
+SIZES = {"B": 3, "K": 2, "D": 1030, "C": 11, "Q": 3, "2": 2, "3": 3}
+TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
+
+
+def _cycle(*values: float) -> Callable[[Tensor], Tensor]:
+    return lambda u: u.new_tensor(values)[torch.arange(u.numel()) % len(values)].view_as(u)
+
+
+# Maps uniform noise to a valid value of the parameter of this name. Others lie in (-1, 1).
+VALID: dict[str, Callable[[Tensor], Tensor]] = {
+    "lower": lambda u: -1 - u,
+    "upper": lambda u: 1 + u,
+    "step_size": lambda u: 0.1 + u,
+    "counter": lambda u: u * 2**53,
+    "labels": lambda u: u * 2,
+    "logits": lambda u: 60 * u,
+    "q": _cycle(0.5, 3, 1000),
+    "sums": lambda u: 1 + u,
+    "kinetic": lambda u: _cycle(0, 1e4)(u[..., 0])[..., None].expand_as(u),  # reject, accept, ...
+    "worst_log_loss": lambda u: (u[:, :1] - 0.5).expand_as(u),
+}
+
+
+def example_arguments(
+    operator: Operator[...], dtype: torch.dtype, seed: int = 0, **sizes: int
+) -> list[Any]:
+    """Valid CPU arguments for any operator, from its signature. Leaves the global RNG alone."""
+    sizes = SIZES | sizes
+    sizes["T"] = tiles_of(sizes["D"])
+    generator = torch.Generator().manual_seed(seed)
+    arguments: list[Any] = []
+    for name, spec in operator.signature.specs.items():
+        shape = [sizes[letter] for letter in spec.shape.split()]
+        noise = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+        value = VALID.get(name, lambda u: 2 * u - 1)(noise)
+        arguments.append(value.to(spec.dtype or dtype).contiguous())
+    return arguments + [sizes[name] for name in operator.signature.integers]
+
+
+def copy_to(arguments: list[Any], device: torch.device) -> list[Any]:
+    return [a.to(device, copy=True) if isinstance(a, Tensor) else a for a in arguments]
+
+
+def compare_with_twin(operator: Operator[...], arguments: list[Any], device: torch.device) -> None:
+    """Raises AssertionError where the kernel on `device` departs from the twin on the CPU."""
+    native, twin = copy_to(arguments, device), copy_to(arguments, torch.device("cpu"))
+    operator("native", *native)
+    operator("torch", *twin)
+    tolerance = TOLERANCES[arguments[0].dtype]
+    for name, actual, expected in zip(operator.signature.specs, native, twin, strict=False):
+        slack = tolerance if expected.is_floating_point() else 0
+        try:
+            torch.testing.assert_close(
+                actual.cpu(), expected, rtol=slack, atol=slack, equal_nan=True
+            )
+        except AssertionError as error:
+            raise AssertionError(
+                f"{operator.name} and its twin differ in {name}: {error}"
+            ) from None
+
+
+def check_kernels(device: torch.device) -> None:
+    for operator in OPERATORS.values():
+        for dtype in TOLERANCES:
+            for size in (37, SIZES["D"]):  # short rows have kernels of their own
+                compare_with_twin(operator, example_arguments(operator, dtype, D=size), device)

@@ -1,0 +1,99 @@
+"""What an operator's tensors must look like, and the one check that guards every pointer.
+
+Sizes are letters: B examples, K draws of each, D coordinates, and T for the tiles that D makes.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+TILE_SIZE = 1024  # kTileSize in csrc/math/tile.h
+
+
+def tiles_of(size: int) -> int:
+    return -(-size // TILE_SIZE)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A contiguous tensor. With no `dtype` it has the call's own, float32 or float64."""
+
+    shape: str
+    dtype: torch.dtype | None = None
+    written: bool = False
+
+
+Rows = Annotated[Tensor, Spec("B K D")]
+RowsOut = Annotated[Tensor, Spec("B K D", written=True)]
+PerRow = Annotated[Tensor, Spec("B K")]
+PerRowOut = Annotated[Tensor, Spec("B K", written=True)]
+CountsOut = Annotated[Tensor, Spec("B K", torch.int64, written=True)]
+PerTileOut = Annotated[Tensor, Spec("B K T", torch.float64, written=True)]
+Edge = Annotated[Tensor, Spec("B D")]
+Counters = Annotated[Tensor, Spec("B K 3", torch.int64)]
+
+
+class Signature:
+    """The parameters of a twin: annotated tensors, the first in the call's dtype, then integers."""
+
+    def __init__(self, twin: Callable[..., None]) -> None:
+        self.name = twin.__name__
+        hints = typing.get_type_hints(twin, include_extras=True)
+        names = list(inspect.signature(twin).parameters)
+        self.integers = [name for name in names if hints[name] is int]
+        self.specs: dict[str, Spec] = {
+            name: hints[name].__metadata__[0] for name in names if name not in self.integers
+        }
+        self._layout = [(name, spec, spec.shape.split()) for name, spec in self.specs.items()]
+        letters = (letter for _, _, shape in self._layout for letter in shape)
+        self.letters = [c for c in dict.fromkeys(letters) if c.isalpha() and c != "T"]
+        self.written = [i for i, spec in enumerate(self.specs.values()) if spec.written]
+
+    def schema(self) -> str:
+        tensors = [
+            f"Tensor(a{i}!) {name}" if spec.written else f"Tensor {name}"
+            for i, (name, spec) in enumerate(self.specs.items())
+        ]
+        return f"{self.name}({', '.join(tensors + [f'int {n}' for n in self.integers])}) -> ()"
+
+    def check(self, arguments: Sequence[Any]) -> list[int]:
+        """Raises unless the tensors fit. Returns their sizes, in order of first appearance."""
+        dtype, device = arguments[0].dtype, arguments[0].device
+        if dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"{self.name} takes float32 or float64, got {dtype}")
+        sizes = {"2": 2, "3": 3}
+        for (name, spec, letters), tensor in zip(self._layout, arguments, strict=False):
+            if "T" in letters:
+                sizes["T"] = tiles_of(sizes["D"])
+            shape = tensor.shape
+            expected = tuple(map(sizes.setdefault, letters, shape))
+            if len(letters) != len(shape) or expected != shape:
+                wanted = ", ".join(f"{c}={sizes[c]}" if c in sizes else c for c in letters)
+                raise ValueError(f"{self.name}: {name} must be ({wanted}), got {tuple(shape)}")
+            if tensor.dtype != (spec.dtype or dtype):
+                wanted = str(spec.dtype or dtype)
+                raise TypeError(f"{self.name}: {name} must be {wanted}, got {tensor.dtype}")
+            if tensor.device != device:
+                raise ValueError(f"{self.name}: {name} must be on {device}, got {tensor.device}")
+            if not tensor.is_contiguous():
+                raise ValueError(
+                    f"{self.name}: {name} must be contiguous, got strides {tensor.stride()}"
+                )
+        return [sizes[letter] for letter in self.letters]
+
+    def pointers(self, arguments: Sequence[Any]) -> list[int]:
+        """The tensors' addresses, once they are known to be aligned and safe to write."""
+        pointers = [tensor.data_ptr() for tensor in arguments[: len(self.specs)]]
+        for (name, spec, _), tensor, pointer in zip(
+            self._layout, arguments, pointers, strict=False
+        ):
+            if pointer % tensor.itemsize:
+                raise ValueError(f"{self.name}: {name} is not aligned to its dtype: clone it")
+            if spec.written and pointers.count(pointer) > 1:
+                raise ValueError(f"{self.name}: {name} is written, so it needs its own memory")
+        return pointers

@@ -1,0 +1,30 @@
+"""The record of each example's largest loss, the input that caused it, and any unusable losses."""
+
+import math
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from .operator import Operator
+from .qnorm import nan_to_lowest
+from .signature import PerRow, Rows, Spec
+
+SAW_NAN, SAW_ZERO = 1, 2
+
+
+@Operator
+def keep_worst(
+    inputs: Rows,
+    log_loss: PerRow,
+    worst_input: Annotated[Tensor, Spec("B D", written=True)],
+    worst_log_loss: Annotated[Tensor, Spec("B T", written=True)],
+    faults: Annotated[Tensor, Spec("B", torch.int64, written=True)],
+) -> None:
+    """Updates the record from K draws. `worst_log_loss` repeats one value for each tile."""
+    largest, draw = nan_to_lowest(log_loss).max(1, keepdim=True)
+    beaten = largest > worst_log_loss[:, :1]
+    chosen = inputs.take_along_dim(draw[..., None], dim=1)[:, 0]
+    worst_input.copy_(torch.where(beaten, chosen, worst_input))
+    worst_log_loss.copy_(torch.where(beaten, largest, worst_log_loss))
+    faults |= SAW_NAN * log_loss.isnan().any(1) + SAW_ZERO * (log_loss == -math.inf).any(1)

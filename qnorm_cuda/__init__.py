@@ -1,0 +1,14 @@
+"""Robustness between the average and the worst case: Z_q = E[loss^q]^(1/q).
+
+The names below are the public interface. The subpackages are private.
+"""
+
+from .estimators.attack import pgd
+from .estimators.estimate import Estimate
+from .estimators.monte_carlo import mc
+from .estimators.path_sampling import ps_hmc
+from .estimators.published import Paper
+from .messages import QNormWarning
+
+__version__ = "0.1.0"
+__all__ = ["Estimate", "Paper", "QNormWarning", "mc", "pgd", "ps_hmc"]

@@ -1,0 +1,27 @@
+"""The `qnorm-cuda` command: parsing and printing, a file a subcommand."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import demo, doctor
+from .common import UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="qnorm-cuda", description="Robustness between the average and the worst case."
+    )
+    commands = parser.add_subparsers(title="commands", required=True)
+    for name, module in {"demo": demo, "doctor": doctor}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except UsageError as error:
+        print(f"qnorm-cuda: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The estimators of Z_q, and their result."""

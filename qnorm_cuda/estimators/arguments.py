@@ -1,0 +1,71 @@
+"""Checks on the arguments that all estimators take."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..messages import require_whole
+from ..target.labels import first_true
+
+Powers = float | Sequence[float] | Tensor
+
+
+def read_q(q: Powers) -> float | tuple[float, ...]:
+    try:
+        powers = torch.as_tensor(q, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"q must be a number or a sequence of numbers, got {q!r}") from None
+    if powers.dim() > 1 or not powers.numel() or not (powers > 0).all():
+        raise ValueError(f"q must be a positive number, or a sequence of them, got {q!r}")
+    return tuple(powers.tolist()) if powers.dim() else powers.item()
+
+
+def as_tuple(q: float | tuple[float, ...]) -> tuple[float, ...]:
+    return q if isinstance(q, tuple) else (q,)
+
+
+def read_examples(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    x, y = _as_tensor("x", x), _as_tensor("y", y)
+    if not x.is_floating_point():
+        raise TypeError(f"x must be floating point, got {x.dtype}: for images use x.float() / 255")
+    if x.dim() < 2 or 0 in x.shape[1:]:
+        raise ValueError(f"x must be a batch of shape (B, ...), got {tuple(x.shape)}")
+    if y.dim() == 0 or len(y) != len(x):
+        raise ValueError(
+            f"x and y must have the same length, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
+        )
+    if (at := first_true(~x.isfinite())) is not None:
+        kind = "NaN" if x[at].isnan().any() else "inf"
+        raise ValueError(f"x[{at}] contains {kind}: repair the example or leave it out")
+    return x, y
+
+
+def read_seed(seed: int | None) -> int:
+    """A signed 64-bit key. With no seed it comes from torch's generator."""
+    if seed is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    require_whole("seed", seed, -(2**63))
+    return (int(seed) + 2**63) % 2**64 - 2**63
+
+
+def read_index(index: Sequence[int] | Tensor | None, examples: int) -> Tensor:
+    if index is None:
+        return torch.arange(examples)
+    positions = _as_tensor("index", index)
+    if positions.shape != (examples,) or (examples and positions.is_floating_point()):
+        raise ValueError(
+            f"index must hold {examples} whole numbers, got {positions.dtype} of shape "
+            f"{tuple(positions.shape)}"
+        )
+    positions = positions.long()
+    if (at := first_true((positions < 0) | (positions >= 2**32))) is not None:
+        raise ValueError(f"index[{at}] must lie in 0 to 2**32 - 1, got {positions[at].item()}")
+    return positions
+
+
+def _as_tensor(name: str, value: object) -> Tensor:
+    try:
+        return torch.as_tensor(value).detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None

@@ -1,0 +1,70 @@
+"""Projected gradient ascent: the worst case, q = inf."""
+
+import math
+from typing import Unpack
+
+from torch import Tensor
+
+from ..messages import require_whole
+from ..ops.box import pgd_step
+from ..ops.random import Streams
+from ..perturbations.base import Bounds, PerChannel
+from ..perturbations.box import DEFAULT_EPS, Ball, Box
+from ..target.model import Model
+from ..target.target import CLEAN_PASSES, Evaluation, Target
+from .arguments import read_examples
+from .driver import Algorithm, Options, Outcome, estimate
+from .estimate import Estimate
+
+REACH = 2.5  # all the steps together cover this many eps
+
+
+def pgd(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    *,
+    eps: PerChannel = DEFAULT_EPS,
+    steps: int = 100,
+    restarts: int = 1,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """The largest loss at any iterate of projected sign ascent from random starts.
+
+    `robust_accuracy` is the share of examples that are classified right at x and at every iterate.
+    Takes the arguments that `ps_hmc` describes.
+    """
+    x, y = read_examples(x, y)
+    require_whole("steps", steps, 1)
+    require_whole("restarts", restarts, 1)
+    ball = Ball(eps, bounds, x)
+    algorithm = Algorithm(
+        name="pgd",
+        q=math.inf,
+        run=lambda target, streams: [attack(target, ball.around(target), streams, steps, restarts)],
+        passes=CLEAN_PASSES + restarts * (steps + 0.5),
+        settings={"eps": eps, "bounds": bounds, "steps": steps, "restarts": restarts},
+    )
+    return estimate(algorithm, model, x, y, options)
+
+
+def attack(target: Target, box: Box, streams: Streams, steps: int, restarts: int) -> Outcome:
+    robust = target.x.new_ones(len(target.x)).bool()
+
+    def judge(found: Evaluation) -> Evaluation:
+        if target.classes is not None:
+            robust.logical_and_(target.correct(found).all(1))
+        return found
+
+    judge(target.record(target.x[:, None], target.clean))
+    stride = box.eps * (REACH / steps)
+    inner = box.inside_bounds(target.boundary.model.input_dtype)
+    for stack in target.boundary.batching.stacks(restarts, len(target.x)):
+        position = box.draw(streams.take(stack))
+        for walls in [inner] * (steps - 1) + [box]:
+            gradient = judge(target.with_gradient(position)).gradient
+            pgd_step(box.backend, position, gradient, walls.lower, walls.upper, stride)
+        judge(target.forward(position))
+    diagnostics = {} if target.classes is None else {"robust": robust}
+    return Outcome(target.worst_log_loss.clone(), diagnostics=diagnostics)

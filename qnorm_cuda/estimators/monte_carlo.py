@@ -1,0 +1,84 @@
+"""Plain Monte Carlo."""
+
+import math
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from ..messages import require_whole
+from ..ops.qnorm import RunningQNorm
+from ..ops.random import Streams
+from ..perturbations.base import Bounds, PerChannel, Region
+from ..perturbations.box import DEFAULT_EPS, Ball
+from ..target.model import Model
+from ..target.target import CLEAN_PASSES, Target
+from .arguments import Powers, as_tuple, read_examples, read_q
+from .driver import Algorithm, Options, Outcome, estimate
+from .estimate import Estimate
+
+FEW_DRAWS = 5  # below this many effective draws, the standard error means little
+
+
+def mc(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    q: Powers,
+    *,
+    eps: PerChannel = DEFAULT_EPS,
+    m: int = 2000,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Z_q from `m` independent draws an example, which serve every q. It needs no gradient.
+
+    It is accurate at small q. At large q a few draws carry all the weight and it reads low: such
+    examples get the flag "few_draws". Takes the arguments that `ps_hmc` describes.
+    """
+    (x, y), powers = read_examples(x, y), read_q(q)
+    require_whole("m", m, 1)
+    ball = Ball(eps, bounds, x)
+    algorithm = Algorithm(
+        name="mc",
+        q=powers,
+        run=lambda target, streams: average(
+            target, ball.around(target), streams, as_tuple(powers), m
+        ),
+        passes=CLEAN_PASSES + m / 2,
+        settings={"eps": eps, "bounds": bounds, "m": m},
+        has_stderr=True,
+    )
+    return estimate(algorithm, model, x, y, options)
+
+
+def average(
+    target: Target, region: Region, streams: Streams, powers: tuple[float, ...], draws: int
+) -> list[Outcome]:
+    examples, device = len(target.x), target.x.device
+    # The sums at 2q give the variance of those at q.
+    norms = RunningQNorm(target.backend, examples, [*powers, *(2 * q for q in powers)], device)
+    correct = target.x.new_zeros(examples)
+    for stack in target.boundary.batching.stacks(draws, examples):
+        found = target.forward(region.draw(streams.take(stack)))
+        norms.add(found.log_loss)
+        if target.classes is not None:
+            correct += target.correct(found).sum(1)
+
+    outcomes = []
+    for column, q in enumerate(powers):
+        effective = norms.mass[:, column].square() / norms.mass[:, column + len(powers)]
+        diagnostics = {"effective_draws": effective.to(correct)}
+        if target.classes is not None:
+            diagnostics["accuracy"] = correct / draws
+        flags = {"few_draws": (effective < FEW_DRAWS) & (q < math.inf)}
+        stderr = relative_error(effective, draws) / q
+        outcomes.append(Outcome(norms.log_value[:, column], stderr, flags, diagnostics))
+    return outcomes
+
+
+def relative_error(effective: Tensor, draws: int) -> Tensor:
+    """The standard error of a mean of weights over that mean, from their effective number."""
+    if draws == 1:
+        return torch.full_like(effective, math.inf)
+    return ((draws / effective - 1).clamp_min(0) / (draws - 1)).sqrt()

@@ -1,0 +1,101 @@
+"""Path sampling exactly as Rice et al. published it."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..messages import require_positive, require_whole
+from ..ops.random import Streams
+from ..perturbations.box import Box
+from ..samplers.hmc import BoxHmc
+from ..target.labels import first_true
+from ..target.target import Target
+from .attack import attack
+from .driver import Outcome
+
+PUBLISHED_RHO = {1: 0.6, 10: 0.6, 100: 0.4, 1000: 0.2}
+LEAST_ACCEPTANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Paper:
+    """The published estimator, for comparison with the paper. It reads low at large q.
+
+    One chain an example records log-loss at `m` evenly spaced temperatures from 0 to q. It claims
+    no error bar or bound.
+
+    Attributes:
+        m: Samples along the path.
+        L: Leapfrog steps between two samples.
+        rho: Scales the step, rho · sigma² / L. By default, the published value for the nearest q.
+        sigma: The momentum's standard deviation.
+    """
+
+    m: int = 100
+    L: int = 20
+    rho: float | None = None
+    sigma: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_whole("m", self.m, 2)
+        require_whole("L", self.L, 1)
+        require_positive("sigma", self.sigma)
+        if self.rho is not None:
+            require_positive("rho", self.rho)
+
+    def rho_at(self, q: float) -> float:
+        return self.rho or PUBLISHED_RHO[min(PUBLISHED_RHO, key=lambda at: abs(math.log(q / at)))]
+
+    @property
+    def evaluations(self) -> int:
+        """For one q. The paper's last transition is never recorded, so it is not made."""
+        return 1 + (self.m - 1) * self.L
+
+
+class Chain(Protocol):
+    log_loss: Tensor  # (B, 1)
+    accepted: Tensor  # (B, 1)
+
+    def transition(self, next_temperature: float) -> None: ...
+
+
+def published_hmc(target: Target, box: Box, streams: Streams, q: float, method: Paper) -> Outcome:
+    if q == math.inf:
+        worst = attack(target, box, streams, steps=method.evaluations - 1, restarts=1)
+        return Outcome(worst.log_value)
+    # The kernels have unit mass: dividing the paper's momentum by sigma divides its step too.
+    step_size = method.rho_at(q) * method.sigma / method.L
+    chain = BoxHmc(target, box, streams.take(1), step_size, method.L)
+    return follow_path(target, chain, q, method.m)
+
+
+def follow_path(target: Target, chain: Chain, q: float, samples: int) -> Outcome:
+    """The mean log-loss of a chain, started at temperature 0, as its temperature rises to q."""
+    refuse_zero_loss(target)
+    total, count = (torch.zeros_like(chain.log_loss, dtype=torch.float64) for _ in range(2))
+    for sample in range(samples):
+        if sample:
+            chain.transition(q * sample / (samples - 1))
+        if sample == 1:
+            chain.accepted.zero_()  # a move at temperature 0 is always accepted
+        usable = ~chain.log_loss.isnan()
+        total += chain.log_loss.where(usable, 0)
+        count += usable
+    refuse_zero_loss(target)
+    acceptance = (chain.accepted[:, 0] / (samples - 2)).to(target.x)
+    return Outcome(
+        log_value=(total / count).masked_fill(count == 0, -math.inf)[:, 0],
+        flags={"stuck": acceptance < LEAST_ACCEPTANCE},
+        diagnostics={"acceptance": acceptance},
+    )
+
+
+def refuse_zero_loss(target: Target) -> None:
+    if (at := first_true(target.saw_zero)) is not None:
+        raise ValueError(
+            f"Paper averages the log of the loss, but the loss of example "
+            f"{target.examples.start + at} is 0 in places: use the default method or mc"
+        )

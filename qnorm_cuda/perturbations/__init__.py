@@ -1,0 +1,1 @@
+"""The sets of inputs that the estimators average over."""

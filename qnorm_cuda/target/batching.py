@@ -1,0 +1,62 @@
+"""How many inputs the model sees at once."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from ..messages import require_whole, warn
+
+T = TypeVar("T")
+
+# Default limits as (inputs, elements): past the first a model gains little, and the second keeps
+# the activations of large images in bounds.
+DEFAULT_LIMITS = {"cpu": (256, 1 << 22), "cuda": (2048, 1 << 24)}
+DEFAULT_STACK = 8
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in phrases
+    )
+
+
+class Batching:
+    """A limit on the rows of a model call, halved whenever memory runs out."""
+
+    def __init__(self, batch_size: int | None, input_size: int, device: torch.device) -> None:
+        if batch_size is None:
+            rows, elements = DEFAULT_LIMITS.get(device.type, DEFAULT_LIMITS["cuda"])
+            self.rows, self._stack = max(1, min(rows, elements // input_size)), DEFAULT_STACK
+        else:
+            require_whole("batch_size", batch_size, 1)
+            self.rows = self._stack = int(batch_size)
+        self._warned = False
+
+    def stacks(self, draws: int, examples: int) -> Iterator[int]:
+        """Splits each example's independent draws into groups that fill a model call."""
+        while draws:
+            stack = max(1, min(draws, self._stack, self.rows // examples))
+            yield stack
+            draws -= stack
+
+    def map(self, work: Callable[[slice], T], count: int) -> list[T]:
+        """Runs `work` over consecutive slices, redoing a slice in halves if memory runs out."""
+        results, start = [], 0
+        while start < count:
+            size = min(self.rows, count - start)
+            try:
+                results.append(work(slice(start, start + size)))
+                start += size
+            except (RuntimeError, MemoryError) as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                self._halve(size)
+        return results
+
+    def _halve(self, size: int) -> None:
+        self.rows = min(self.rows, (size + 1) // 2)
+        if not self._warned:
+            warn(f"Out of memory at {size} inputs: going on in smaller batches (see batch_size=).")
+        self._warned = True

@@ -1,0 +1,61 @@
+"""Calling a user's model without changing it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Model = Callable[[Tensor], Any]
+
+
+class ModelView:
+    """A module or function, with the device and dtype that its inputs need."""
+
+    def __init__(self, model: Model, x: Tensor) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module  # sampling must not set off its collectives
+        owner = getattr(model, "__self__", model)
+        self.module = owner if isinstance(owner, nn.Module) else nn.Module()
+        state = dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
+        weight = next((tensor for tensor in state.values() if tensor.is_floating_point()), x)
+        self.device, self.input_dtype = weight.device, weight.dtype
+        # The samplers' own arithmetic needs float32 at least.
+        self.dtype = torch.promote_types(weight.dtype, torch.float32)
+        self._call = model
+        # Autograd cannot save weights that were made under inference_mode.
+        frozen = {name: tensor for name, tensor in state.items() if tensor.is_inference()}
+        if frozen and model is owner:
+            with torch.inference_mode(False):
+                copies = {name: tensor.detach().clone() for name, tensor in frozen.items()}
+            self._call = functools.partial(torch.func.functional_call, self.module, copies)
+
+    def __call__(self, inputs: Tensor) -> Any:
+        """The model gets a copy, since it may write to its input."""
+        return self._call(inputs.to(self.input_dtype, copy=True))
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Eval mode and a known autograd state, with each submodule's own mode restored after."""
+        modes = [(module, module.training) for module in self.module.modules()]
+        was_training, was_caching = self.module.training, torch.is_autocast_cache_enabled()
+        try:
+            self._set_mode(False)
+            # Weights that autocast cached here would reach a later training step with no graph.
+            torch.set_autocast_cache_enabled(False)
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(was_caching)
+            self._set_mode(was_training)
+            for module, training in modes:
+                module.training = training
+
+    def _set_mode(self, training: bool) -> None:
+        with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
+            self.module.train(training)

@@ -1,0 +1,60 @@
+"""From whatever a classifier returns to a (B, C) tensor of logits."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+OutputKind = Literal["logits", "probabilities"]
+
+
+def find_scores(outputs: Any, rows: int) -> Tensor:
+    """The class scores, as (rows, C) in float32 or wider."""
+    scores = _unwrap(outputs)
+    if scores.dim() == 0 or len(scores) != rows or any(n != 1 for n in scores.shape[2:]):
+        raise ValueError(
+            f"the model must return scores of shape ({rows}, classes) for {rows} inputs, got "
+            f"{tuple(scores.shape)}; for other outputs pass loss=(outputs, y) -> (B,)"
+        )
+    return scores.reshape(rows, -1).to(torch.promote_types(scores.dtype, torch.float32))
+
+
+def _unwrap(outputs: Any) -> Tensor:
+    if isinstance(outputs, Tensor):
+        return outputs
+    is_mapping = isinstance(outputs, Mapping)
+    named = outputs.get("logits") if is_mapping else getattr(outputs, "logits", None)
+    if isinstance(named, Tensor):
+        return named
+    parts = outputs.values() if is_mapping else outputs if isinstance(outputs, tuple | list) else []
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    # Beside a matrix, a scalar loss or a feature map cannot be meant as the scores.
+    candidates = [tensor for tensor in tensors if tensor.dim() == 2] or tensors
+    if len(candidates) != 1:
+        raise ValueError(
+            f"the model's output is ambiguous: a {type(outputs).__name__} with tensors of shapes "
+            f"{[tuple(tensor.shape) for tensor in tensors]}. Wrap the model to return its logits "
+            "alone, or name them 'logits'"
+        )
+    return candidates[0]
+
+
+def to_logits(scores: Tensor, kind: OutputKind) -> Tensor:
+    """One score is the logit or probability of class 1, and becomes two classes."""
+    binary = scores.shape[1] == 1
+    if kind == "logits":
+        return torch.cat([torch.zeros_like(scores), scores], dim=1) if binary else scores
+    probabilities = torch.cat([1 - scores, scores], dim=1) if binary else scores
+    return probabilities.clamp_min(torch.finfo(scores.dtype).tiny).log()
+
+
+def could_be_probabilities(scores: Tensor) -> bool:
+    scores = scores[~scores.isnan().any(1)]
+    sums_to_one = scores.shape[1] == 1 or ((scores.sum(1) - 1).abs() < 0.02).all()
+    return bool(len(scores) and sums_to_one and ((scores >= 0) & (scores <= 1)).all())
+
+
+def look_like_probabilities(scores: Tensor) -> bool:
+    """A few lone logits often lie in [0, 1] by chance, so one score needs a larger batch."""
+    return could_be_probabilities(scores) and (scores.shape[1] > 1 or len(scores) >= 16)

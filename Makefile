@@ -1,0 +1,36 @@
+# Every target but gpu-check makes its own environment in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNEL_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint bench gpu-check
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python -m qnorm_cuda demo
+
+test: $(VENV)/test.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL_FILES)
+
+bench: $(VENV)/test.installed
+	$(BIN)/python -m pytest bench/ --benchmark-only
+
+# Uses $(PYTHON) as it is, and needs no network.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(FLAGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The targets run the checkout's Python files, so only the kernels need a new install.
+.PRECIOUS: $(VENV)/%.installed
+$(VENV)/%.installed: pyproject.toml setup.py $(filter csrc/%,$(KERNEL_FILES)) | $(BIN)/python
+	$(BIN)/python -m pip install ".[$*]"
+	touch $@

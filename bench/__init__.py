@@ -1,0 +1,1 @@
+"""Speed and accuracy benchmarks. See docs/benchmarks.md."""

@@ -1,0 +1,88 @@
+"""Models whose Z_q is known exactly. The tests use them too."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class ExactTarget:
+    """Class 0 is the true one, and inputs lie in [0, 1]."""
+
+    model: nn.Module
+    x: Tensor
+    eps: float
+
+    @property
+    def y(self) -> Tensor:
+        return torch.zeros(len(self.x), dtype=torch.int64)
+
+    def corners(self) -> tuple[Tensor, Tensor]:
+        x = self.x.double()
+        return (x - self.eps).clamp(0, 1), (x + self.eps).clamp(0, 1)
+
+    def log_z(self, q: float) -> Tensor:
+        raise NotImplementedError
+
+
+class LinearModes(ExactTarget):
+    """A linear model with margins so wide that the loss is a sum of exp(v·x + b), one a rival."""
+
+    def log_moment(self, v: Tensor) -> Tensor:
+        """log E[exp(v·x)] for (n, D) directions, as (B, n)."""
+        lower, upper = (corner[:, None] for corner in self.corners())
+        a = (v * (upper - lower) / 2).abs().clamp_min(1e-12)
+        return (v * (lower + upper) / 2 + a + (-(-2 * a).expm1() / (2 * a)).log()).sum(-1)
+
+    def log_z(self, q: float) -> Tensor:
+        v, b = (p.detach().cpu().double()[1:] for p in self.model.parameters())
+        if len(v) == 1:
+            return b + self.log_moment(q * v)[:, 0] / q
+        if len(v) != 2 or q != int(q):
+            raise ValueError("the binomial sum needs two modes and a whole q")
+        counts = torch.tensor([[j, q - j] for j in range(int(q) + 1)], dtype=torch.float64)
+        log_binomial = math.lgamma(q + 1) - (counts + 1).lgamma().sum(1)
+        return (log_binomial + counts @ b + self.log_moment(counts @ v)).logsumexp(1) / q
+
+
+class Quadrature(ExactTarget):
+    """Any model on two inputs, by Simpson's rule on a grid that is denser towards the walls."""
+
+    def log_z(self, q: float, points: int = 801) -> Tensor:
+        t = torch.linspace(0, math.pi, points, dtype=torch.float64)
+        simpson = 2 + 2 * (torch.arange(points) % 2)  # the ends have no weight anyway
+        weights = simpson * t.sin().clamp_min(0)
+        log_weights = (weights.outer(weights) / weights.sum() ** 2).log().flatten()
+        grid = torch.cartesian_prod(*[(1 - t.cos()) / 2] * 2)
+        values = []
+        for lower, upper in zip(*self.corners(), strict=True):
+            with torch.no_grad():
+                logits = self.model(torch.lerp(lower, upper, grid).to(self.x)).double()
+            loss = nn.functional.softplus(logits[:, 1:].logsumexp(1) - logits[:, 0])
+            values.append((q * loss.log() + log_weights).logsumexp(0) / q)
+        return torch.stack(values)
+
+
+def linear_modes(
+    modes: int, size: int = 784, examples: int = 8, scale: float = 0.12, seed: int = 0
+) -> LinearModes:
+    """With two modes and the defaults, this is the standard instance."""
+    generator = torch.Generator().manual_seed(seed)
+    model = nn.Linear(size, 1 + modes).requires_grad_(False)
+    model.weight.zero_()[1:] = scale * torch.randn(modes, size, generator=generator)
+    model.bias.zero_()[1:] = -70
+    return LinearModes(model, torch.rand(examples, size, generator=generator), eps=0.3)
+
+
+def small_network(examples: int = 8, seed: int = 0) -> Quadrature:
+    """A tanh network on two inputs, whose loss peaks in corners, on walls and in the interior."""
+    generator = torch.Generator().manual_seed(seed)
+    model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 3)).requires_grad_(False)
+    first, last = model[0], model[2]
+    first.weight.normal_(0, 4, generator=generator)
+    first.bias.copy_(-(first.weight * torch.rand(16, 2, generator=generator)).sum(1))
+    last.weight.normal_(0, 0.5, generator=generator)
+    last.bias.zero_()
+    return Quadrature(model, torch.rand(examples, 2, generator=generator), eps=0.3)

@@ -1,0 +1,55 @@
+"""The emulator must catch planted faults, and find none in the real kernels."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from .build import ROOT, emulated_kernels, sanitized_environment
+
+NONE, OUT_OF_BOUNDS, MISSING_BARRIER, EARLY_EXIT, MISALIGNED = range(5)
+
+
+def reverses(fault):
+    values = torch.randn(256)
+    expected = values.flip(0)
+    emulated_kernels()["cuda.planted.float32"]([values.data_ptr(), fault], 0, 0, 0)
+    return torch.equal(values, expected)
+
+
+def run_sanitized(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, env=sanitized_environment(), cwd=ROOT, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("order", ["forward", "reverse"])
+def test_a_missing_barrier_gives_a_wrong_answer(order, monkeypatch):
+    monkeypatch.setenv("QNORM_EMULATOR_ORDER", order)
+    assert reverses(NONE)
+    assert not reverses(MISSING_BARRIER)
+
+
+def test_a_lane_that_leaves_before_a_shuffle_is_an_error():
+    with pytest.raises(RuntimeError, match="only some lanes"):
+        reverses(EARLY_EXIT)
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [(OUT_OF_BOUNDS, "heap-buffer-overflow"), (MISALIGNED, "misaligned address")],
+)
+def test_sanitizers_catch_a_bad_access(fault, report):
+    done = run_sanitized("-c", f"from {__name__} import reverses; reverses({fault})")
+    assert done.returncode != 0
+    assert report in done.stderr
+    assert "planted_kernel" in done.stderr or "planted.cu" in done.stderr
+
+
+def test_the_real_kernels_are_clean_under_sanitizers():
+    tests = "tests/ops/test_against_twins.py"
+    done = run_sanitized("-m", "pytest", tests, "-qxs", "-k", "emulated-forward and not full_size")
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert " passed" in done.stdout

@@ -1,0 +1,15 @@
+import torch
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    """Two estimates from the same random numbers, up to the model's rounding."""
+    assert found.log_value.isfinite().all()
+    torch.testing.assert_close(
+        found.log_value, expected.log_value, rtol=tolerance, atol=tolerance, check_dtype=False
+    )
+
+
+def assert_unbiased(errors, slack=0.0):
+    """Independent errors must average zero, within four standard errors."""
+    errors = errors.double().flatten()
+    assert abs(errors.mean()) <= 4 * errors.std() / len(errors) ** 0.5 + slack

@@ -98,6 +98,19 @@ def load(name: str, data: Path) -> tuple[nn.Module, Tensor, Tensor]:
     return model.eval(), *recipe.read(data, False)
 
 
+def imagenet_photos() -> tuple[nn.Module, Tensor]:
+    """timm's ResNet-18 on inputs in [0, 1], and two of scikit-image's photos at 224×224."""
+    import skimage.data
+    import timm
+    from torchvision.transforms import v2
+
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    normalise = v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+    prepare = v2.Compose([v2.ToImage(), v2.Resize(235), v2.CenterCrop(224)])
+    photos = [prepare(photo) for photo in (skimage.data.chelsea(), skimage.data.coffee())]
+    return nn.Sequential(normalise, network).eval(), torch.stack(photos) / 255
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)

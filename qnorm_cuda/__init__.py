@@ -3,6 +3,7 @@
 The names below are the public interface. The subpackages are private.
 """
 
+from .estimators.adaptive import Adaptive
 from .estimators.attack import pgd
 from .estimators.estimate import Estimate
 from .estimators.monte_carlo import mc
@@ -11,4 +12,4 @@ from .estimators.published import Paper
 from .messages import QNormWarning
 
 __version__ = "0.1.0"
-__all__ = ["Estimate", "Paper", "QNormWarning", "mc", "pgd", "ps_hmc"]
+__all__ = ["Adaptive", "Estimate", "Paper", "QNormWarning", "mc", "pgd", "ps_hmc"]

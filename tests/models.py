@@ -37,33 +37,17 @@ class Wrapped(nn.Module):
         return self.call(self.model, x)
 
 
-class PassCounter(nn.Module):
-    """Counts passes over all examples from outside: a half forward, and a half backward."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.passes, self.largest_batch = model, 0.0, 0
-
-    def count(self, tensor):
-        self.passes += len(tensor) / 2
-        self.largest_batch = max(self.largest_batch, len(tensor))
-
-    def forward(self, x):
-        self.count(x)
-        if x.requires_grad:
-            x.register_hook(self.count)
-        return self.model(x)
-
-
 def quick(estimator, **defaults):
     return functools.partial(estimator, **{"seed": 0} | defaults)
 
 
 ESTIMATORS = {
+    "adaptive": quick(qn.ps_hmc, q=10, method=qn.Adaptive(40)),
+    "annealed": quick(qn.ps_hmc, q=50, method=qn.Adaptive(170)),
     "paper": quick(qn.ps_hmc, q=10, method=qn.Paper(m=6, L=2)),
     "mc": quick(qn.mc, q=2, m=24),
     "pgd": quick(qn.pgd, steps=5),
 }
-WITH_GRADIENT = ["paper", "pgd"]
+WITH_GRADIENT = ["adaptive", "annealed", "paper", "pgd"]
 WITH_Q = [name for name in ESTIMATORS if name != "pgd"]
 IN_A_BOX = list(ESTIMATORS)

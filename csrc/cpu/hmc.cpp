@@ -1,8 +1,6 @@
 // HMC in a box: a leapfrog step, and the turn from one trajectory to the next.
 #include "math/hmc.h"
 
-#include <numeric>
-
 #include "cpu/parallel.h"
 
 namespace qnorm::cpu {
@@ -40,8 +38,7 @@ void end_trajectory(const HmcTurn<T>& op, const Tile tile) {
 
 template <class T>
 void begin_trajectory(const HmcTurn<T>& op, const Tile tile) {
-  const double* parts = op.energy_change + tile.row * op.shape.row_tiles();
-  const double change = std::accumulate(parts, parts + op.shape.row_tiles(), 0.0);
+  const double change = row_sum(op.energy_change, op.shape, tile.row);
   const bool accepted = metropolis_accepts(op.counter[tile.row], change);
   T *position = op.position + tile.at, *gradient = op.gradient + tile.at;
   T *proposal = op.proposal + tile.at, *momentum = op.momentum + tile.at;

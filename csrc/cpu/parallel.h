@@ -2,9 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "math/random.h"
 #include "registry.h"
+
+// Vectorises the next loop. GCC's `omp simd` gives up on a loop that holds a struct.
+#ifdef __clang__
+#define QNORM_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define QNORM_INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 namespace qnorm::cpu {
 
@@ -65,7 +73,22 @@ void for_each_tile(const Shape& shape, const Context& context, const Task& task)
                [&](int64_t index) { task(shape.tile(uint32_t(index))); });
 }
 
-// A tile's random numbers, from `uniforms` or `normals`, vectorised across Philox counters.
+template <class T>
+T tile_sum(const T* values, const Tile& tile) {
+  T sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int i = 0; i < tile.count; ++i) sum += values[i];
+  return sum;
+}
+
+// The sum of what an earlier loop wrote for each tile of a row.
+inline double row_sum(const double* by_tile, const Shape& shape, int64_t row) {
+  const double* first = by_tile + row * shape.row_tiles();
+  return std::accumulate(first, first + shape.row_tiles(), 0.0);
+}
+
+// A tile's random numbers, from `philox`, `uniforms` or `normals`, vectorised across Philox
+// counters.
 template <class T, Quad<T> (*draw)(const Counter&, uint32_t)>
 struct TileNoise {
   T values[kTileSize];

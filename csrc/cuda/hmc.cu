@@ -94,9 +94,7 @@ void hmc_leapfrog(const HmcLeapfrog<T>& op, const Context& context) {
 
 template <class T>
 void hmc_turn(const HmcTurn<T>& op, const Context& context) {
-  if (op.shape.row_tiles() == 1) return launch(hmc_turn_kernel<T>, op.shape.tiles(), op, context);
-  launch(hmc_end_kernel<T>, op.shape.tiles(), op, context);
-  launch(hmc_begin_kernel<T>, op.shape.tiles(), op, context);
+  launch_around_row_sum(hmc_turn_kernel<T>, hmc_end_kernel<T>, hmc_begin_kernel<T>, op, context);
 }
 
 QNORM_REGISTER(cuda, hmc_leapfrog);

@@ -32,12 +32,31 @@ __device__ T block_max(T value) {
   return block_reduce(value, [](T a, T b) { return larger(a, b); });
 }
 
+// Sums the tile's coordinates, and has one thread store the sum too.
+template <class T>
+__device__ double tile_sum(const Slot& slot, const Quad<T>& values, double& stored) {
+  T own = 0;
+  for (int i = 0; i < 4; ++i) own += i < slot.count ? values[i] : T(0);
+  const double sum = block_sum(double(own));
+  if (threadIdx.x == 0) stored = sum;
+  return sum;
+}
+
 // The sum of what an earlier launch wrote for each tile of a row.
 __device__ inline double row_sum(const double* by_tile, const Shape& shape, int64_t row) {
   const int64_t tiles = shape.row_tiles();
   double sum = 0;
   for (int64_t i = threadIdx.x; i < tiles; i += kThreads) sum += by_tile[row * tiles + i];
   return block_sum(sum);
+}
+
+// Work that needs a sum over each row halfway through: one launch if a row fits a block, else two.
+template <class Op>
+void launch_around_row_sum(void (*whole)(Op), void (*before)(Op), void (*after)(Op), const Op& op,
+                           const Context& context) {
+  if (op.shape.row_tiles() == 1) return launch(whole, op.shape.tiles(), op, context);
+  launch(before, op.shape.tiles(), op, context);
+  launch(after, op.shape.tiles(), op, context);
 }
 
 }  // namespace qnorm::cuda

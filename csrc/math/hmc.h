@@ -57,8 +57,8 @@ QNORM_INLINE double potential_change(double temperature, double log_loss, double
 
 // One tile's part of the energy change, less its final kinetic energy. A row's first tile carries
 // the potential, so that the Metropolis test reads nothing that the same launch writes.
-template <class T>
-QNORM_INLINE double energy_offset(const HmcTurn<T>& op, const Tile& tile) {
+template <class Turn>
+QNORM_INLINE double energy_offset(const Turn& op, const Tile& tile) {
   const int64_t row = tile.row;
   const double potential = tile.begin ? 0
                                       : potential_change(op.temperature[row], op.log_loss[row],

@@ -45,6 +45,13 @@ QNORM_INLINE T to_uniform(uint32_t bits) {
   return (T(int32_t(bits >> 9)) + T(0.5)) * T(1.0 / (1 << 23));
 }
 
+// Point `point` of a rank-1 lattice of `points`, whose generator and shift come from `bits`. Each
+// point is uniform, and when `points` is prime they fall one in each of that many equal cells.
+QNORM_INLINE uint32_t on_lattice(uint32_t bits, uint32_t point, uint32_t points) {
+  const uint32_t generator = 1 + (((bits & 511) * (points - 1)) >> 9);
+  return bits + generator * point * (0xFFFFFFFFu / larger(points, 1u));
+}
+
 template <class T>
 QNORM_INLINE Quad<T> uniforms(const Counter& counter, uint32_t quad) {
   const Quad<uint32_t> bits = philox(counter, quad);

@@ -61,6 +61,17 @@ QNORM_INLINE T log(T x) {
   return std::log(x);
 }
 
+template <class T>
+QNORM_INLINE T expm1(T x) {
+  return std::expm1(x);
+}
+
+// The chance that a standard normal exceeds z >= 0.
+template <class T>
+QNORM_INLINE T normal_tail(T z) {
+  return std::erfc(z * T(M_SQRT1_2)) / 2;
+}
+
 // The cosine and sine of 2 pi turns, for |turns| <= 1/2.
 template <class T>
 QNORM_INLINE Direction<T> direction(T turns) {
@@ -90,6 +101,23 @@ QNORM_INLINE float exp(float x) {
       polynomial(rest, 1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
   const float result = series * bit_cast<float>((int32_t(power) + 127) << 23);
   return x < -87.0f ? 0.0f : x > 88.0f ? float(kInfinity) : result;
+}
+
+template <>
+QNORM_INLINE float expm1(float x) {
+  const float series =
+      x * polynomial(x, 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
+  const float direct = exp(x) - 1;
+  return std::fabs(x) < 0.35f ? series : direct;
+}
+
+// The polynomial is a least-squares fit of the relative error on 0 <= z <= 14.
+template <>
+QNORM_INLINE float normal_tail(float z) {
+  const float t = 4 / (4 + z);
+  return exp(-z * z / 2) * t *
+         polynomial(t - 0.6f, 0.223485233, 0.393559947, 0.514055165, 0.474419243, 0.261639752,
+                    0.0168434551, -0.0868507633, -0.0355283303, 0.0270910335, 0.0186610607);
 }
 
 // For positive, normal, finite x.

@@ -47,8 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     x, y = images[: arguments.examples], labels[: arguments.examples]
     options: Options = {"seed": 0, "progress": True}
     curves = {
+        "ps_hmc": ps_hmc(model, x, y, POWERS, eps=EPS, **options),
+        "as published": ps_hmc(model, x, y, POWERS, eps=EPS, method=Paper(), **options),
         "Monte Carlo": mc(model, x, y, POWERS, eps=EPS, **options),
-        "ps_hmc, Paper": ps_hmc(model, x, y, POWERS, eps=EPS, method=Paper(), **options),
     }
     worst = pgd(model, x, y, eps=EPS, **options)
 

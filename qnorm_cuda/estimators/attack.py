@@ -1,6 +1,7 @@
 """Projected gradient ascent: the worst case, q = inf."""
 
 import math
+from collections.abc import Callable
 from typing import Unpack
 
 from torch import Tensor
@@ -58,13 +59,24 @@ def attack(target: Target, box: Box, streams: Streams, steps: int, restarts: int
         return found
 
     judge(target.record(target.x[:, None], target.clean))
-    stride = box.eps * (REACH / steps)
-    inner = box.inside_bounds(target.boundary.model.input_dtype)
     for stack in target.boundary.batching.stacks(restarts, len(target.x)):
-        position = box.draw(streams.take(stack))
-        for walls in [inner] * (steps - 1) + [box]:
-            gradient = judge(target.with_gradient(position)).gradient
-            pgd_step(box.backend, position, gradient, walls.lower, walls.upper, stride)
-        judge(target.forward(position))
+        ascend(target, box, box.draw(streams.take(stack)), steps, judge)
     diagnostics = {} if target.classes is None else {"robust": robust}
     return Outcome(target.worst_log_loss.clone(), diagnostics=diagnostics)
+
+
+def ascend(
+    target: Target,
+    box: Box,
+    position: Tensor,
+    steps: int,
+    watch: Callable[[Evaluation], Evaluation] = lambda found: found,
+) -> None:
+    """Sign steps from (B, K, D) starts. The target remembers the best iterate."""
+    stride = box.eps * (REACH / max(steps, 1))
+    inner = box.inside_bounds(target.boundary.model.input_dtype)
+    for step in range(1, steps + 1):
+        walls = box if step == steps else inner
+        gradient = watch(target.with_gradient(position)).gradient
+        pgd_step(box.backend, position, gradient, walls.lower, walls.upper, stride)
+    watch(target.forward(position))

@@ -184,3 +184,4 @@ def _progress(name: str, total: float, shown: bool) -> Iterator[Callable[[float]
 
     with tqdm(desc=name, total=total, unit=" passes", unit_scale=True) as bar:
         yield bar.update
+        bar.total = bar.n  # a budget is a limit, and may not all be spent

@@ -9,10 +9,14 @@ from ..perturbations.base import Bounds, PerChannel
 from ..perturbations.box import DEFAULT_EPS, Ball
 from ..target.model import Model
 from ..target.target import CLEAN_PASSES, Target
+from .adaptive import Adaptive
 from .arguments import Powers, as_tuple, read_examples, read_q
 from .driver import Algorithm, Options, Outcome, estimate
 from .estimate import Estimate
 from .published import Paper, published_hmc
+from .tilted.run import adaptive_hmc
+
+DEFAULT_METHOD = Adaptive()
 
 
 def ps_hmc(
@@ -22,7 +26,7 @@ def ps_hmc(
     q: Powers,
     *,
     eps: PerChannel = DEFAULT_EPS,
-    method: Paper = Paper(),  # noqa: B008 (it is frozen)
+    method: Adaptive | Paper = DEFAULT_METHOD,
     bounds: Bounds = (0, 1),
     **options: Unpack[Options],
 ) -> Estimate:
@@ -36,7 +40,7 @@ def ps_hmc(
         y: Class indices (B,), or class probabilities (B, C).
         q: A positive number, inf for the worst case found, or a sequence of them.
         eps: The ball's radius, or one for each channel.
-        method: How to sample.
+        method: `Adaptive(budget)`, or `Paper(...)` for the estimator as published.
         bounds: The valid range of x, each side a number or one for each channel; or None.
         loss: `(outputs, y) -> (B,)`, non-negative and not logged. Cross-entropy by default.
         outputs: "probabilities" if the model ends in a softmax or sigmoid.
@@ -47,20 +51,28 @@ def ps_hmc(
         backend: "native" for the compiled kernels, "torch" for their twins, or "auto".
     """
     (x, y), powers = read_examples(x, y), read_q(q)
-    if not isinstance(method, Paper):
-        raise TypeError(f"method must be Paper(...), got {method!r}")
-    ball = Ball(eps, bounds, x)
+    method, ball = read_method(method), Ball(eps, bounds, x)
 
     def run(target: Target, streams: Streams) -> list[Outcome]:
         box = ball.around(target)
+        if isinstance(method, Adaptive):
+            return adaptive_hmc(target, box, streams, as_tuple(powers), method.budget)
         return [published_hmc(target, box, streams, q, method) for q in as_tuple(powers)]
 
+    each = method.budget if isinstance(method, Adaptive) else CLEAN_PASSES + method.evaluations
     algorithm = Algorithm(
         name="ps_hmc",
         q=powers,
         run=run,
-        passes=CLEAN_PASSES + method.evaluations * len(as_tuple(powers)),
+        passes=each * len(as_tuple(powers)),
         settings={"eps": eps, "bounds": bounds, "method": method},
-        advice={"stuck": "accepted almost no moves, so their estimates mean little: lower rho"},
+        has_stderr=isinstance(method, Adaptive),
+        advice=method.advice(),
     )
     return estimate(algorithm, model, x, y, options)
+
+
+def read_method(method: object) -> Adaptive | Paper:
+    if not isinstance(method, Adaptive | Paper):
+        raise TypeError(f"method must be Adaptive(budget=...) or Paper(...), got {method!r}")
+    return method

@@ -49,6 +49,9 @@ class Paper:
     def rho_at(self, q: float) -> float:
         return self.rho or PUBLISHED_RHO[min(PUBLISHED_RHO, key=lambda at: abs(math.log(q / at)))]
 
+    def advice(self) -> dict[str, str]:
+        return {"stuck": "accepted almost no moves, so their estimates mean little: lower rho"}
+
     @property
     def evaluations(self) -> int:
         """For one q. The paper's last transition is never recorded, so it is not made."""

@@ -1,6 +1,16 @@
 """The operators in torch.ops.qnorm_cuda. Importing this package registers them all."""
 
-from . import box, cross_entropy, hmc, qnorm, worst
+from . import anneal, box, cross_entropy, hmc, qnorm, tilt, worst
 from .operator import OPERATORS, Backend
 
-__all__ = ["OPERATORS", "Backend", "box", "cross_entropy", "hmc", "qnorm", "worst"]
+__all__ = [
+    "OPERATORS",
+    "Backend",
+    "anneal",
+    "box",
+    "cross_entropy",
+    "hmc",
+    "qnorm",
+    "tilt",
+    "worst",
+]

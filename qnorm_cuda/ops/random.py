@@ -53,6 +53,11 @@ def random_words(counter: Tensor, size: int) -> Tensor:
     ]
 
 
+def on_lattice(words: Tensor, point: Tensor, points: int) -> Tensor:
+    generator = 1 + ((((words & 511) * (points - 1)) & LOW) >> 9)
+    return (words + generator * point * (LOW // max(points, 1))) & LOW
+
+
 def uniforms(counter: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     return to_uniform(random_words(counter, size), dtype)
 

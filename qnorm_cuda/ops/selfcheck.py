@@ -9,7 +9,7 @@ from torch import Tensor
 from .operator import OPERATORS, Operator
 from .signature import tiles_of
 
-SIZES = {"B": 3, "K": 2, "D": 1030, "C": 11, "Q": 3, "2": 2, "3": 3}
+SIZES = {"B": 3, "K": 2, "D": 1030, "C": 11, "Q": 3, "M": 3, "points": 7, "2": 2, "3": 3}
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 
 
@@ -26,6 +26,12 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "labels": lambda u: u * 2,
     "logits": lambda u: 60 * u,
     "q": _cycle(0.5, 3, 1000),
+    "tilt": lambda u: (16 * u - 8).sinh() / 50,  # from nearly flat to steep
+    "tilts": lambda u: (16 * u - 8).sinh() / 50,
+    "component": lambda u: u * 3,
+    "point": lambda u: u * 7,
+    "power": lambda u: 1 + 9 * u,
+    "rate": lambda u: u * 0.9,
     "sums": lambda u: 1 + u,
     "kinetic": lambda u: _cycle(0, 1e4)(u[..., 0])[..., None].expand_as(u),  # reject, accept, ...
     "worst_log_loss": lambda u: (u[:, :1] - 0.5).expand_as(u),

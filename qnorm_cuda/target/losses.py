@@ -82,6 +82,18 @@ class LogLoss:
         assert logits is not None
         return log_ce(self.backend, logits, y) if y.dim() == 1 else self._soft(logits, y)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is cross-entropy with one true class."""
+        return self.function is None and self.y.dim() == 1
+
+    def against(self, logits: Tensor | None, examples: Tensor, rivals: Tensor) -> Tensor:
+        """The log cross-entropy if there were only the true class and one rival."""
+        assert logits is not None
+        assert self.classes is not None
+        pair = logits.gather(1, torch.stack([self.classes[examples], rivals.clamp_min(0)], dim=1))
+        return log_ce(self.backend, pair, torch.zeros_like(rivals))
+
     def _soft(self, logits: Tensor, weights: Tensor) -> Tensor:
         """The predicted class's loss plus a sum of logit gaps: no term is negative or cancels."""
         top, predicted = logits.max(1, keepdim=True)

@@ -36,7 +36,8 @@ class Boundary:
 class Evaluation(NamedTuple):
     log_loss: Tensor  # (B, K)
     logits: Tensor  # (B, K, C), where C is 0 unless the model is a classifier
-    gradient: Tensor  # (B, K, D), where D is 0 unless it was asked for
+    objective: Tensor  # (B, K): the log-loss, or that against one rival class alone
+    gradient: Tensor  # (B, K, D), of the objective, where D is 0 unless it was asked for
 
 
 class Target:
@@ -56,8 +57,9 @@ class Target:
     def forward(self, inputs: Tensor) -> Evaluation:
         return self.record(inputs, self._evaluate(inputs, differentiate=False))
 
-    def with_gradient(self, inputs: Tensor) -> Evaluation:
-        return self.record(inputs, self._evaluate(inputs, differentiate=True))
+    def with_gradient(self, inputs: Tensor, rivals: Tensor | None = None) -> Evaluation:
+        """`rivals` gives each row a class to aim at, or -1 for the loss itself."""
+        return self.record(inputs, self._evaluate(inputs, differentiate=True, rivals=rivals))
 
     def record(self, inputs: Tensor, found: Evaluation) -> Evaluation:
         keep_worst(
@@ -101,29 +103,38 @@ class Target:
             "assume a fixed function, so turn its noise off or fix its seed."
         )
 
-    def _evaluate(self, inputs: Tensor, differentiate: bool) -> Evaluation:
+    def _evaluate(
+        self, inputs: Tensor, differentiate: bool, rivals: Tensor | None = None
+    ) -> Evaluation:
         examples, draws, size = inputs.shape
         rows, owners = inputs.view(-1, size), self._owners.repeat_interleave(draws)
-        parts = self.boundary.batching.map(
-            lambda part: self._call_model(rows[part], owners[part], differentiate), len(rows)
-        )
+
+        def call(part: slice) -> Evaluation:
+            aims = None if rivals is None else rivals.flatten()[part]
+            return self._call_model(rows[part], owners[part], differentiate, aims)
+
+        parts = self.boundary.batching.map(call, len(rows))
         passes = draws * (1 if differentiate else 0.5)
         self.passes += passes
         self.boundary.count_passes(passes * examples)
         joined = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
         return Evaluation(*(tensor.unflatten(0, (examples, draws)) for tensor in joined))
 
-    def _call_model(self, rows: Tensor, owners: Tensor, differentiate: bool) -> Evaluation:
+    def _call_model(
+        self, rows: Tensor, owners: Tensor, differentiate: bool, rivals: Tensor | None
+    ) -> Evaluation:
         loss, nothing = self.boundary.loss, rows.new_empty(len(rows), 0)
         leaf = rows.detach().requires_grad_(differentiate)
         with torch.set_grad_enabled(differentiate):
             outputs = self.boundary.model(leaf.view(-1, *self.input_shape))
             loss.inspect(outputs, len(rows))
             logits = loss.logits(outputs, len(rows))
-            log_loss = loss(outputs, logits, loss.y[owners])
-            gradient = input_gradient(log_loss, leaf) if differentiate else nothing
+            objective = log_loss = loss(outputs, logits, loss.y[owners])
+            if rivals is not None:
+                objective = loss.against(logits, owners, rivals).where(rivals >= 0, log_loss)
+            gradient = input_gradient(objective, leaf) if differentiate else nothing
         logits = nothing if logits is None else logits.detach()
-        return Evaluation(log_loss.detach().to(rows), logits, gradient)
+        return Evaluation(log_loss.detach().to(rows), logits, objective.detach().to(rows), gradient)
 
 
 def input_gradient(objective: Tensor, leaf: Tensor) -> Tensor:

@@ -13,3 +13,14 @@ def assert_unbiased(errors, slack=0.0):
     """Independent errors must average zero, within four standard errors."""
     errors = errors.double().flatten()
     assert abs(errors.mean()) <= 4 * errors.std() / len(errors) ** 0.5 + slack
+
+
+def repeated(estimator, target, q, device, copies=40, **options):
+    """An estimate on many copies of each example, and the exact log Z_q beside it."""
+    x, y, exact = (
+        target.x.repeat(copies, 1),
+        target.y.repeat(copies),
+        target.log_z(q).repeat(copies),
+    )
+    found = estimator(target.model.to(device), x, y, q, eps=target.eps, seed=0, **options)
+    return found, exact.to(device)

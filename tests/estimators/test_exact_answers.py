@@ -10,18 +10,7 @@ from bench.exact import linear_modes, small_network
 from qnorm_cuda.estimators import published
 
 from ..models import small_problem
-from .checks import assert_unbiased
-
-
-def repeated(estimator, target, q, device, copies=40, **options):
-    """An estimate on many copies of each example, and the exact log Z_q beside it."""
-    x, y, exact = (
-        target.x.repeat(copies, 1),
-        target.y.repeat(copies),
-        target.log_z(q).repeat(copies),
-    )
-    found = estimator(target.model.to(device), x, y, q, eps=target.eps, seed=0, **options)
-    return found, exact.to(device)
+from .checks import assert_unbiased, repeated
 
 
 def test_the_two_kinds_of_exact_answer_agree():

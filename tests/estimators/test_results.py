@@ -6,8 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 import qnorm_cuda as qn
+from bench.counting import PassCounter
 
-from ..models import PassCounter, small_problem
+from ..models import small_problem
 from .checks import assert_same
 
 
@@ -92,11 +93,13 @@ class PeakMemory(TorchDispatchMode):
 @pytest.mark.parametrize(
     "run",
     [
+        lambda problem, n: qn.ps_hmc(*problem, 100, method=qn.Adaptive(200 + 2 * n)),
+        lambda problem, n: qn.ps_hmc(*problem, 1, method=qn.Adaptive(200 + 2 * n)),
         lambda problem, n: qn.mc(*problem, [1, 10], m=n),
         lambda problem, n: qn.ps_hmc(*problem, 10, method=qn.Paper(m=n, L=1)),
         lambda problem, n: qn.pgd(*problem, steps=n),
     ],
-    ids=["mc", "paper", "pgd"],
+    ids=["annealed", "adaptive", "mc", "paper", "pgd"],
 )
 def test_memory_does_not_grow_with_the_work(run):
     problem = torch.nn.Linear(3000, 4), torch.rand(4, 3000), torch.arange(4)

@@ -1,0 +1,147 @@
+// The tilt: on each coordinate, scaled to u in [-1, 1], a density proportional to exp(a u).
+//
+// Everything is written in the depth s in [0, 2], the distance from the wall that `a` favours, and
+// the rate |a|, so that a steep tilt neither overflows nor cancels.
+#pragma once
+
+#include "math/random.h"
+
+namespace qnorm {
+
+template <class T>
+struct TiltDraw {
+  Shape shape;
+  int64_t components;
+  T* position;
+  const T* tilts;
+  const int64_t* component;
+  const T *lower, *upper;
+  const Counter* counter;
+  const int64_t* point;
+  int64_t points;
+
+  QNORM_INLINE const T* tilt_of(const Tile& tile) const {
+    const int64_t chosen = clamp(component[tile.row], int64_t(0), components - 1);
+    return tilts + (tile.example * components + chosen) * shape.size;
+  }
+};
+
+// Its tiles run over the tilts, so that each normaliser is found once for all the draws.
+template <class T>
+struct TiltLogDensity {
+  Shape shape;
+  int64_t draws;
+  const T *tilts, *position, *lower, *upper;
+  double* log_density;
+
+  QNORM_INLINE const T* draw_of(const Tile& tile, int64_t draw) const {
+    return position + (tile.example * draws + draw) * shape.size;
+  }
+  QNORM_INLINE double& result(const Tile& tile, int64_t draw) const {
+    return log_density[(tile.row * draws + draw) * shape.row_tiles() + tile.begin / kTileSize];
+  }
+};
+
+template <class T>
+struct TiltUpdate {
+  Shape shape;
+  T *tilt, *position;
+  double *log_density, *step_squares, *tilt_squares, *gain, *divergence;
+  const T *gradient, *lower, *upper, *power, *rate;
+  const Counter* counter;
+};
+
+template <class T>
+struct Quantile {
+  T depth;
+  T slope;  // of the depth, with respect to the probability
+};
+
+template <class T>
+struct Tilt {
+  T a, rate, far, mass;  // `far` is the density at the far wall over that at the near one
+
+  QNORM_INLINE explicit Tilt(T a)
+      : a(a), rate(larger(std::fabs(a), T(1e-12))), far(exp(-2 * rate)), mass(-expm1(-2 * rate)) {}
+
+  QNORM_INLINE T sign() const { return a < 0 ? T(-1) : T(1); }
+
+  // Densities are with respect to the uniform distribution.
+  QNORM_INLINE T log_density(T depth) const { return log(2 * rate / mass) - rate * depth; }
+
+  // The inverse CDF. It takes both tails, since whichever is small has the precision.
+  QNORM_INLINE Quantile<T> quantile(T below, T above) const {
+    const T decay = larger(above + below * far, T(1e-30));  // exp(-rate * depth)
+    const T direct = -log(decay);
+    // Near 1, log(decay) / (1 - decay) is accurate though neither of its parts is.
+    const T ratio = direct / (1 - decay);
+    const T scaled = decay < T(0.5) ? direct : below * mass * (decay == 1 ? T(1) : ratio);
+    return {scaled / rate, mass / (rate * decay)};
+  }
+
+  QNORM_INLINE T mean_depth() const {
+    const T series = 1 - rate * polynomial(rate * rate, 1. / 3, -1. / 45, 2. / 945);
+    const T closed = 1 / rate - 2 * far / mass;
+    return rate < T(0.2) ? series : closed;
+  }
+
+  // The Stein kernel over its mean, the variance. With this weight on the gradient, the fit's fixed
+  // point is the best tilt even where the log-loss is not linear.
+  QNORM_INLINE T stein_weight(T depth) const {
+    const T kernel = depth - 2 * (exp(rate * (depth - 2)) - far) / mass;
+    const T closed = kernel / (1 / rate - 4 * rate * far / (mass * mass));
+    return larger(rate < T(0.2) ? T(1.5) * depth * (2 - depth) : closed, T(0));
+  }
+};
+
+template <class T>
+QNORM_INLINE T depth_of(T position, T a, T lower, T upper) {
+  const T depth = 2 * (a < 0 ? position - lower : upper - position) / (upper - lower);
+  return upper > lower ? depth : T(0);
+}
+
+template <class T>
+QNORM_INLINE T position_at(T depth, T a, T lower, T upper) {
+  const T distance = depth * (upper - lower) / 2;
+  return clamp(a < 0 ? lower + distance : upper - distance, lower, upper);
+}
+
+template <class T>
+QNORM_INLINE T draw_from(const Tilt<T>& tilt, T uniform, T lower, T upper) {
+  return position_at(tilt.quantile(uniform, 1 - uniform).depth, tilt.a, lower, upper);
+}
+
+// The gradient with respect to u, bounded so that its square is finite.
+template <class T>
+QNORM_INLINE T scaled_gradient(T gradient, T power, T lower, T upper) {
+  return clamp(power * finite_or_zero(gradient) * (upper - lower) / 2, T(-1e15), T(1e15));
+}
+
+// One coordinate of a fit: what a draw says of its tilt.
+template <class T>
+struct Lesson {
+  T u, pull, step, log_density;  // `pull` is the tilt that the gradient alone would choose
+
+  QNORM_INLINE Lesson(T a, T position, T gradient, T lower, T upper, T power, T rate) {
+    const Tilt<T> tilt(a);
+    const T depth = depth_of(position, a, lower, upper), weight = tilt.stein_weight(depth);
+    u = tilt.sign() * (1 - depth);
+    pull = scaled_gradient(gradient, power, lower, upper);
+    step = (pull - a) * weight / (1 + rate * (weight - 1));
+    log_density = tilt.log_density(depth);
+  }
+
+  // What a linear log-loss would gain, times the power, from this draw to the new tilt's mean.
+  QNORM_INLINE T gain(const Tilt<T>& next) const {
+    return pull * (next.sign() * (1 - next.mean_depth()) - u);
+  }
+};
+
+// Far from the answer a whole step overshoots, so its RMS may not much exceed the tilt's own.
+QNORM_INLINE double capped_rate(double rate, double step_squares, double tilt_squares,
+                                int64_t size) {
+  const double cap = larger(1 + std::sqrt(tilt_squares / size), 2.5);
+  return smaller(cap / std::sqrt(step_squares / size), rate);
+}
+
+}  // namespace qnorm

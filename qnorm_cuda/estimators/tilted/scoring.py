@@ -1,0 +1,104 @@
+"""Unbiased weights from a frozen mixture: by importance sampling, or by annealing.
+
+Each function returns (B, n) estimates of log Z_q, whose q-th powers average to Z_q^q in
+expectation. Nothing that tunes a draw may depend on that draw.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...ops.qnorm import RunningQNorm
+from ...ops.random import Streams
+from ...samplers.anneal import QUARTER_TURN, TiltedHmc
+from ...samplers.mixture import Mixture
+from ...target.target import Target
+from .plan import CHAINS, clip
+from .search import Findings
+
+REPLICATES = 8
+LARGEST_LATTICE = 127
+TARGET_ACCEPTANCE = 0.7
+
+
+def lattice_layout(draws: int) -> tuple[int, int, int]:
+    """(replicates, lattices in each, points in each lattice) that use the most of the draws."""
+    primes = [n for n in range(1, LARGEST_LATTICE + 1) if all(n % d for d in range(2, n))]
+    layouts = [
+        (replicates, draws // (replicates * points), points)
+        for replicates in range(min(draws, REPLICATES - 2), min(draws, REPLICATES + 2) + 1)
+        for points in primes
+    ]
+    # A larger lattice is worth a few unused draws.
+    return max(layouts, key=lambda layout: math.prod(layout) * (1 - 0.5 / (layout[2] + 1)))
+
+
+def importance_sample(
+    target: Target, mixture: Mixture, streams: Streams, q: float, draws: int
+) -> Tensor:
+    """Draws come on random lattices, which cancel what any one coordinate does to a weight."""
+    examples, device = len(target.x), target.x.device
+    replicates, lattices, points = lattice_layout(draws)
+    estimates = []
+    for _ in range(replicates):
+        norm = RunningQNorm(target.backend, examples, [q], device)
+        for _ in range(lattices):
+            offset, lattice, done = streams.take(1), streams.take(1), 0
+            for stack in target.boundary.batching.stacks(points, examples):
+                point = torch.arange(done, done + stack, device=device).repeat(examples, 1)
+                component = mixture.allot(offset, point, points)
+                position = mixture.draw(component, lattice.repeat(1, stack, 1), point, points)
+                norm.add(target.forward(position).log_loss - mixture.log_density(position) / q)
+                done += stack
+        estimates.append(norm.log_value)
+    return torch.cat(estimates, dim=1)
+
+
+def anneal(
+    target: Target, findings: Findings, streams: Streams, q: float, passes: int
+) -> tuple[Tensor, Tensor]:
+    """Also returns the (B,) share of moves that were accepted."""
+    pilot_steps = clip(passes / 10, 8, 60)
+    steps = (passes - pilot_steps) // CHAINS
+    roughness = tune(start_chains(target, findings, streams, q, 1), findings, pilot_steps)
+    chains = start_chains(target, findings, streams, q, CHAINS)
+    estimates, reached = torch.zeros_like(chains.residual, dtype=torch.float64), 0.0
+    for step in range(1, steps + 1):
+        beta = schedule(step / steps)
+        chains.step(beta, step_size(roughness, beta))
+        estimates.add_(chains.residual, alpha=beta - reached)
+        reached = beta
+    acceptance = (chains.accepted - 1).sum(1) / (CHAINS * (steps - 1))
+    # The last importance step goes to the true target, not to the one with a floor.
+    return estimates - chains.shortfall, acceptance
+
+
+def start_chains(
+    target: Target, findings: Findings, streams: Streams, q: float, count: int
+) -> TiltedHmc:
+    mixture = findings.mixture
+    component = mixture.allot(streams.take(1), torch.arange(count, device=target.x.device), count)
+    floor = (findings.level - 4 * findings.spread - 6 / q).to(target.x)[:, None]
+    return TiltedHmc(target, mixture, component, q, floor, streams.take(count))
+
+
+def schedule(progress: float) -> float:
+    return progress**1.5
+
+
+def step_size(roughness: Tensor, beta: float) -> Tensor:
+    """On real networks the step that keeps the acceptance steady falls as this power of beta."""
+    return (1.3 * (beta * roughness) ** -0.8).clamp_max(QUARTER_TURN)
+
+
+def tune(pilot: TiltedHmc, findings: Findings, steps: int) -> Tensor:
+    """(B, 1) roughness, first guessed from the fit and then corrected by an unscored chain."""
+    roughness = (pilot.q * findings.spread).clamp_min(0.5).to(pilot.residual)[:, None]
+    for step in range(steps):
+        beta = min(1.0, 2 * (step + 1) / steps)
+        pilot.step(beta, step_size(roughness, beta))
+        if step:
+            error = TARGET_ACCEPTANCE - pilot.acceptance_chance
+            roughness = (roughness * (error * 1.5 / math.sqrt(step + 2)).exp()).clamp_min(0.5)
+    return roughness

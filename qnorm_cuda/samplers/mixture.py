@@ -1,0 +1,49 @@
+"""A frozen mixture of tilts: the proposal that the scored draws and chains start from."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..ops.random import uniforms
+from ..ops.signature import tiles_of
+from ..ops.tilt import tilt_draw, tilt_log_density
+from ..perturbations.box import Box
+
+
+@dataclass(frozen=True)
+class Mixture:
+    box: Box
+    tilts: Tensor  # (B, M, D)
+    shares: Tensor  # (B, M) float64, summing to 1
+
+    def allot(self, counter: Tensor, turn: Tensor, turns: int) -> Tensor:
+        """The components of some of `turns` draws, which together match the shares closely.
+
+        `counter` is (B, 1, 3), and the same for all the turns: this is systematic sampling.
+        """
+        quantiles = (turn + uniforms(counter[:, 0], 1, torch.float64)) / turns
+        return torch.searchsorted(self.shares.cumsum(1)[:, :-1].contiguous(), quantiles)
+
+    def draw(self, component: Tensor, counter: Tensor, point: Tensor, points: int) -> Tensor:
+        box, position = self.box, self.box.empty(component.shape[1])
+        tilt_draw(
+            box.backend,
+            position,
+            self.tilts,
+            component,
+            box.lower,
+            box.upper,
+            counter,
+            point,
+            points,
+        )
+        return position
+
+    def log_density(self, position: Tensor) -> Tensor:
+        """(B, K) float64, with respect to the uniform distribution."""
+        _, draws, size = position.shape
+        parts = self.shares.new_empty(*self.shares.shape, draws, tiles_of(size))
+        box = self.box
+        tilt_log_density(box.backend, self.tilts, position, box.lower, box.upper, parts)
+        return (parts.sum(-1) + self.shares.log()[..., None]).logsumexp(1)

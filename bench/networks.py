@@ -95,7 +95,7 @@ def load(name: str, data: Path) -> tuple[nn.Module, Tensor, Tensor]:
         torch.save({"model": train(recipe, data).state_dict()}, checkpoint)
     model = recipe.network()
     model.load_state_dict(torch.load(checkpoint, weights_only=True)["model"])
-    return model.eval(), *recipe.read(data, False)
+    return model.eval().to(memory_format=torch.channels_last), *recipe.read(data, False)
 
 
 def imagenet_photos() -> tuple[nn.Module, Tensor]:
@@ -108,7 +108,8 @@ def imagenet_photos() -> tuple[nn.Module, Tensor]:
     normalise = v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
     prepare = v2.Compose([v2.ToImage(), v2.Resize(235), v2.CenterCrop(224)])
     photos = [prepare(photo) for photo in (skimage.data.chelsea(), skimage.data.coffee())]
-    return nn.Sequential(normalise, network).eval(), torch.stack(photos) / 255
+    model = nn.Sequential(normalise, network).eval().to(memory_format=torch.channels_last)
+    return model, torch.stack(photos) / 255
 
 
 def main() -> None:

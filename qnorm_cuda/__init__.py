@@ -7,9 +7,24 @@ from .estimators.adaptive import Adaptive
 from .estimators.attack import pgd
 from .estimators.estimate import Estimate
 from .estimators.monte_carlo import mc
-from .estimators.path_sampling import ps_hmc
+from .estimators.path_sampling import ps_hmc, ps_mh
 from .estimators.published import Paper
 from .messages import QNormWarning
+from .perturbations.affine import affine_warp
+from .perturbations.spatial import Spatial
+from .perturbations.transform import Transform
 
 __version__ = "0.1.0"
-__all__ = ["Adaptive", "Estimate", "Paper", "QNormWarning", "mc", "pgd", "ps_hmc"]
+__all__ = [
+    "Adaptive",
+    "Estimate",
+    "Paper",
+    "QNormWarning",
+    "Spatial",
+    "Transform",
+    "affine_warp",
+    "mc",
+    "pgd",
+    "ps_hmc",
+    "ps_mh",
+]

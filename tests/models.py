@@ -47,7 +47,10 @@ ESTIMATORS = {
     "paper": quick(qn.ps_hmc, q=10, method=qn.Paper(m=6, L=2)),
     "mc": quick(qn.mc, q=2, m=24),
     "pgd": quick(qn.pgd, steps=5),
+    "mh": quick(qn.ps_mh, q=20, method=qn.Adaptive(60)),
+    "mh-paper": quick(qn.ps_mh, q=10, method=qn.Paper(m=6, L=2)),
+    "mc-spatial": quick(qn.mc, q=2, m=24, perturbation=qn.Spatial()),
 }
 WITH_GRADIENT = ["adaptive", "annealed", "paper", "pgd"]
 WITH_Q = [name for name in ESTIMATORS if name != "pgd"]
-IN_A_BOX = list(ESTIMATORS)
+IN_A_BOX = [*WITH_GRADIENT, "mc"]

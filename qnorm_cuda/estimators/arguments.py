@@ -1,11 +1,13 @@
 """Checks on the arguments that all estimators take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..messages import require_whole
+from ..perturbations.bounds import Bounds, check_bounds
+from ..perturbations.cube import CubePerturbation
 from ..target.labels import first_true
 
 Powers = float | Sequence[float] | Tensor
@@ -39,6 +41,25 @@ def read_examples(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         kind = "NaN" if x[at].isnan().any() else "inf"
         raise ValueError(f"x[{at}] contains {kind}: repair the example or leave it out")
     return x, y
+
+
+def read_perturbation(perturbation: object, bounds: Bounds, x: Tensor) -> CubePerturbation:
+    if not isinstance(perturbation, CubePerturbation):
+        raise TypeError(
+            "perturbation must be Spatial(...) or Transform(function, dimensions), got "
+            f"{perturbation!r}. For noise in an ℓ∞ ball, give eps= to ps_hmc or mc"
+        )
+    perturbation.check(x)
+    check_bounds(bounds, x)
+    return perturbation
+
+
+def refuse_perturbation(name: str, options: Mapping[str, object]) -> None:
+    if "perturbation" in options:
+        raise TypeError(
+            f"{name} follows gradients in the ℓ∞ ball that eps= sets. For perturbation="
+            f"{options['perturbation']!r} use ps_mh, or mc"
+        )
 
 
 def read_seed(seed: int | None) -> int:

@@ -9,11 +9,11 @@ from torch import Tensor
 from ..messages import require_whole
 from ..ops.box import pgd_step
 from ..ops.random import Streams
-from ..perturbations.base import Bounds, PerChannel
+from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import DEFAULT_EPS, Ball, Box
 from ..target.model import Model
 from ..target.target import CLEAN_PASSES, Evaluation, Target
-from .arguments import read_examples
+from .arguments import read_examples, refuse_perturbation
 from .driver import Algorithm, Options, Outcome, estimate
 from .estimate import Estimate
 
@@ -36,6 +36,7 @@ def pgd(
     `robust_accuracy` is the share of examples that are classified right at x and at every iterate.
     Takes the arguments that `ps_hmc` describes.
     """
+    refuse_perturbation("pgd", options)
     x, y = read_examples(x, y)
     require_whole("steps", steps, 1)
     require_whole("restarts", restarts, 1)

@@ -108,6 +108,7 @@ class Batch:
     clean_loss: Tensor
     worst_loss: Tensor
     worst_input: Tensor
+    worst_transform: dict[str, Tensor]
     passes: float
 
 
@@ -120,14 +121,19 @@ def _finish(target: Target, outcomes: list[Outcome]) -> Batch:
         outcome.flags["nan"] = target.saw_nan
     worst_input = target.worst_input.view(-1, *target.input_shape)
     return Batch(
-        outcomes, target.clean.log_loss[:, 0].exp(), worst.exp(), worst_input, target.passes
+        outcomes,
+        target.clean.log_loss[:, 0].exp(),
+        worst.exp(),
+        worst_input,
+        target.worst_transform(),
+        target.passes,
     )
 
 
 def _empty(algorithm: Algorithm, x: Tensor) -> Batch:
     none = x.new_empty(0)
     outcome = Outcome(none, none if algorithm.has_stderr else None, {"nan": none.bool()})
-    return Batch([outcome] * len(as_tuple(algorithm.q)), none, none, x, passes=0)
+    return Batch([outcome] * len(as_tuple(algorithm.q)), none, none, x, {}, passes=0)
 
 
 def _gather(
@@ -152,6 +158,10 @@ def _gather(
         clean_loss=torch.cat([batch.clean_loss for batch in batches]),
         worst_loss=torch.cat([batch.worst_loss for batch in batches]),
         worst_input=torch.cat([batch.worst_input for batch in batches]),
+        worst_transform={
+            name: torch.cat([batch.worst_transform[name] for batch in batches])
+            for name in batches[0].worst_transform
+        },
         passes=max(batch.passes for batch in batches),
         backend=backend,
         settings=settings,

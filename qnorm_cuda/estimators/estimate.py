@@ -21,6 +21,7 @@ class Estimate:
         diagnostics: Per-example figures that depend on the method, such as "acceptance".
         clean_loss: (B,) losses of the unperturbed inputs.
         worst_loss: (B,) largest losses seen, at `worst_input`, which is shaped like x.
+        worst_transform: The parameters that made `worst_input`, by name. Empty in the ℓ∞ ball.
         passes: Forward and backward passes an example, for all q. A forward alone is a half.
         backend: What really ran, "native" or "torch".
         settings: The call's arguments, with the seed that repeats it.
@@ -35,6 +36,7 @@ class Estimate:
     clean_loss: Tensor
     worst_loss: Tensor
     worst_input: Tensor
+    worst_transform: dict[str, Tensor]
     passes: float
     backend: str
     settings: dict[str, Any]
@@ -92,6 +94,18 @@ class Estimate:
                 if count := int(torch.atleast_2d(flag)[row].sum()):
                     line += f"  [{name}: {count}]"
             lines.append(line)
+        if self.worst_transform:
+            worst = int(self.worst_loss.argmax())
+            parts = (f"{name} {_brief(v[worst])}" for name, v in self.worst_transform.items())
+            lines.append(
+                f"  worst loss  {self.worst_loss[worst]:.4g}, example {worst}: {', '.join(parts)}"
+            )
         if self.robust_accuracy is not None:
             lines.append(f"  robust accuracy  {self.robust_accuracy:.2%}")
         return "\n".join(lines)
+
+
+def _brief(values: Tensor) -> str:
+    return " ".join(
+        str(v) if isinstance(v, bool) else f"{v:.3g}" for v in values.flatten().tolist()
+    )

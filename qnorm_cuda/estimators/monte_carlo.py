@@ -1,6 +1,7 @@
 """Plain Monte Carlo."""
 
 import math
+from collections.abc import Callable
 from typing import Unpack
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 from ..messages import require_whole
 from ..ops.qnorm import RunningQNorm
 from ..ops.random import Streams
-from ..perturbations.base import Bounds, PerChannel, Region
-from ..perturbations.box import DEFAULT_EPS, Ball
+from ..perturbations.bounds import Bounds, PerChannel
+from ..perturbations.box import DEFAULT_EPS, Ball, Box
+from ..perturbations.cube import CubePerturbation
 from ..target.model import Model
-from ..target.target import CLEAN_PASSES, Target
-from .arguments import Powers, as_tuple, read_examples, read_q
+from ..target.target import CLEAN_PASSES, Evaluation, Target
+from .arguments import Powers, as_tuple, read_examples, read_perturbation, read_q
 from .driver import Algorithm, Options, Outcome, estimate
 from .estimate import Estimate
 
@@ -26,7 +28,8 @@ def mc(
     y: Tensor,
     q: Powers,
     *,
-    eps: PerChannel = DEFAULT_EPS,
+    eps: PerChannel | None = None,
+    perturbation: CubePerturbation | None = None,
     m: int = 2000,
     bounds: Bounds = (0, 1),
     **options: Unpack[Options],
@@ -34,33 +37,53 @@ def mc(
     """Z_q from `m` independent draws an example, which serve every q. It needs no gradient.
 
     It is accurate at small q. At large q a few draws carry all the weight and it reads low: such
-    examples get the flag "few_draws". Takes the arguments that `ps_hmc` describes.
+    examples get the flag "few_draws". It draws from `perturbation`, as `ps_mh` does, or else
+    from the ℓ∞ ball (eps = 0.03 by default). Takes the arguments that `ps_hmc` describes.
     """
     (x, y), powers = read_examples(x, y), read_q(q)
     require_whole("m", m, 1)
-    ball = Ball(eps, bounds, x)
+    if perturbation is not None and eps is not None:
+        raise ValueError(f"give eps or perturbation, not both: got {eps!r} and {perturbation!r}")
+    if perturbation is None:
+        eps = DEFAULT_EPS if eps is None else eps
+        source: Ball | CubePerturbation = Ball(eps, bounds, x)
+    else:
+        source = read_perturbation(perturbation, bounds, x)
+
+    def run(target: Target, streams: Streams) -> list[Outcome]:
+        region = source.around(target)
+
+        def sample(counter: Tensor) -> Evaluation:
+            if isinstance(region, Box):
+                return target.forward(region.draw(counter))
+            return region.evaluate(region.uniform(counter))
+
+        return average(target, sample, streams, as_tuple(powers), m)
+
     algorithm = Algorithm(
         name="mc",
         q=powers,
-        run=lambda target, streams: average(
-            target, ball.around(target), streams, as_tuple(powers), m
-        ),
+        run=run,
         passes=CLEAN_PASSES + m / 2,
-        settings={"eps": eps, "bounds": bounds, "m": m},
+        settings={"eps": eps, "perturbation": perturbation, "bounds": bounds, "m": m},
         has_stderr=True,
     )
     return estimate(algorithm, model, x, y, options)
 
 
 def average(
-    target: Target, region: Region, streams: Streams, powers: tuple[float, ...], draws: int
+    target: Target,
+    sample: Callable[[Tensor], Evaluation],
+    streams: Streams,
+    powers: tuple[float, ...],
+    draws: int,
 ) -> list[Outcome]:
     examples, device = len(target.x), target.x.device
     # The sums at 2q give the variance of those at q.
     norms = RunningQNorm(target.backend, examples, [*powers, *(2 * q for q in powers)], device)
     correct = target.x.new_zeros(examples)
     for stack in target.boundary.batching.stacks(draws, examples):
-        found = target.forward(region.draw(streams.take(stack)))
+        found = sample(streams.take(stack))
         norms.add(found.log_loss)
         if target.classes is not None:
             correct += target.correct(found).sum(1)

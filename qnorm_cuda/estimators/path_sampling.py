@@ -5,18 +5,29 @@ from typing import Unpack
 from torch import Tensor
 
 from ..ops.random import Streams
-from ..perturbations.base import Bounds, PerChannel
+from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import DEFAULT_EPS, Ball
+from ..perturbations.cube import CubePerturbation
+from ..perturbations.spatial import Spatial
 from ..target.model import Model
 from ..target.target import CLEAN_PASSES, Target
 from .adaptive import Adaptive
-from .arguments import Powers, as_tuple, read_examples, read_q
+from .arguments import (
+    Powers,
+    as_tuple,
+    read_examples,
+    read_perturbation,
+    read_q,
+    refuse_perturbation,
+)
 from .driver import Algorithm, Options, Outcome, estimate
 from .estimate import Estimate
-from .published import Paper, published_hmc
+from .published import Paper, published_hmc, published_walk
+from .searched.run import adaptive_walk
 from .tilted.run import adaptive_hmc
 
-DEFAULT_METHOD = Adaptive()
+HMC_METHOD, MH_METHOD = Adaptive(budget=200), Adaptive(budget=1000)
+PAPER_TRANSFORM = Spatial()
 
 
 def ps_hmc(
@@ -26,7 +37,7 @@ def ps_hmc(
     q: Powers,
     *,
     eps: PerChannel = DEFAULT_EPS,
-    method: Adaptive | Paper = DEFAULT_METHOD,
+    method: Adaptive | Paper = HMC_METHOD,
     bounds: Bounds = (0, 1),
     **options: Unpack[Options],
 ) -> Estimate:
@@ -50,6 +61,7 @@ def ps_hmc(
         progress: Whether to show a progress bar.
         backend: "native" for the compiled kernels, "torch" for their twins, or "auto".
     """
+    refuse_perturbation("ps_hmc", options)
     (x, y), powers = read_examples(x, y), read_q(q)
     method, ball = read_method(method), Ball(eps, bounds, x)
 
@@ -66,6 +78,48 @@ def ps_hmc(
         run=run,
         passes=each * len(as_tuple(powers)),
         settings={"eps": eps, "bounds": bounds, "method": method},
+        has_stderr=isinstance(method, Adaptive),
+        advice=method.advice(),
+    )
+    return estimate(algorithm, model, x, y, options)
+
+
+def ps_mh(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    q: Powers,
+    *,
+    perturbation: CubePerturbation = PAPER_TRANSFORM,
+    method: Adaptive | Paper = MH_METHOD,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Z_q of each example under transforms with a few parameters. The model needs no gradient.
+
+    `perturbation` is `Spatial(...)` or a `Transform`. The result's `worst_transform` gives the
+    parameters of the largest loss seen. Takes the other arguments that `ps_hmc` describes.
+    """
+    if "eps" in options:
+        raise TypeError("ps_mh takes perturbation=, not eps=. For the ℓ∞ ball use ps_hmc, or mc")
+    (x, y), powers = read_examples(x, y), read_q(q)
+    method, perturbation = read_method(method), read_perturbation(perturbation, bounds, x)
+    if isinstance(method, Paper) and method != Paper(method.m, method.L):
+        raise ValueError(f"rho and sigma belong to ps_hmc: give ps_mh Paper(m, L), got {method!r}")
+
+    def run(target: Target, streams: Streams) -> list[Outcome]:
+        region = perturbation.around(target)
+        if isinstance(method, Adaptive):
+            return adaptive_walk(region, streams, as_tuple(powers), method.budget)
+        return [published_walk(region, streams, q, method) for q in as_tuple(powers)]
+
+    each = method.budget if isinstance(method, Adaptive) else CLEAN_PASSES + method.evaluations / 2
+    algorithm = Algorithm(
+        name="ps_mh",
+        q=powers,
+        run=run,
+        passes=each * len(as_tuple(powers)),
+        settings={"perturbation": perturbation, "bounds": bounds, "method": method},
         has_stderr=isinstance(method, Adaptive),
         advice=method.advice(),
     )

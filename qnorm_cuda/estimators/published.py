@@ -10,7 +10,9 @@ from torch import Tensor
 from ..messages import require_positive, require_whole
 from ..ops.random import Streams
 from ..perturbations.box import Box
+from ..perturbations.cube import CubeRegion
 from ..samplers.hmc import BoxHmc
+from ..samplers.walk import PublishedWalk
 from ..target.labels import first_true
 from ..target.target import Target
 from .attack import attack
@@ -29,8 +31,9 @@ class Paper:
 
     Attributes:
         m: Samples along the path.
-        L: Leapfrog steps between two samples.
-        rho: Scales the step, rho · sigma² / L. By default, the published value for the nearest q.
+        L: Leapfrog steps (`ps_hmc`) or random-walk moves (`ps_mh`) between two samples.
+        rho: Scales the leapfrog step, rho · sigma² / L. By default, as published for the
+            nearest q.
         sigma: The momentum's standard deviation.
     """
 
@@ -61,6 +64,7 @@ class Paper:
 class Chain(Protocol):
     log_loss: Tensor  # (B, 1)
     accepted: Tensor  # (B, 1)
+    moves: int  # Metropolis tests in a transition
 
     def transition(self, next_temperature: float) -> None: ...
 
@@ -73,6 +77,16 @@ def published_hmc(target: Target, box: Box, streams: Streams, q: float, method: 
     step_size = method.rho_at(q) * method.sigma / method.L
     chain = BoxHmc(target, box, streams.take(1), step_size, method.L)
     return follow_path(target, chain, q, method.m)
+
+
+def published_walk(region: CubeRegion, streams: Streams, q: float, method: Paper) -> Outcome:
+    chain = PublishedWalk(region, streams.take(1), method.L)
+    if q == math.inf:  # the paper's adversarial loss is the largest seen on the way
+        follow_path(region.target, chain, max(PUBLISHED_RHO), method.m)
+        return Outcome(region.target.worst_log_loss.clone())
+    outcome = follow_path(region.target, chain, q, method.m)
+    outcome.flags.clear()  # among finitely many transforms, a cold chain is right to stay put
+    return outcome
 
 
 def follow_path(target: Target, chain: Chain, q: float, samples: int) -> Outcome:
@@ -88,7 +102,7 @@ def follow_path(target: Target, chain: Chain, q: float, samples: int) -> Outcome
         total += chain.log_loss.where(usable, 0)
         count += usable
     refuse_zero_loss(target)
-    acceptance = (chain.accepted[:, 0] / (samples - 2)).to(target.x)
+    acceptance = (chain.accepted[:, 0] / ((samples - 2) * chain.moves)).to(target.x)
     return Outcome(
         log_value=(total / count).masked_fill(count == 0, -math.inf)[:, 0],
         flags={"stuck": acceptance < LEAST_ACCEPTANCE},

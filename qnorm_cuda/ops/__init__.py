@@ -1,6 +1,6 @@
 """The operators in torch.ops.qnorm_cuda. Importing this package registers them all."""
 
-from . import anneal, box, cross_entropy, hmc, qnorm, tilt, worst
+from . import anneal, box, cross_entropy, hmc, qnorm, tilt, walk, warp, worst
 from .operator import OPERATORS, Backend
 
 __all__ = [
@@ -12,5 +12,7 @@ __all__ = [
     "hmc",
     "qnorm",
     "tilt",
+    "walk",
+    "warp",
     "worst",
 ]

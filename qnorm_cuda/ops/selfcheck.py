@@ -7,9 +7,30 @@ import torch
 from torch import Tensor
 
 from .operator import OPERATORS, Operator
-from .signature import tiles_of
+from .signature import FIXED_SIZES, tiles_in
 
-SIZES = {"B": 3, "K": 2, "D": 1030, "C": 11, "Q": 3, "M": 3, "points": 7, "2": 2, "3": 3}
+SIZES = {
+    "B": 3,
+    "K": 2,
+    "D": 1030,
+    "C": 3,
+    "Q": 3,
+    "M": 3,
+    "P": 6,
+    "H": 29,
+    "W": 37,
+    "Y": 9,
+    "X": 14,
+}
+INTEGERS = {
+    "points": 7,
+    "pad_height": 4,
+    "pad_width": 5,
+    "nearest": 0,
+    "padding": 0,
+    "align_corners": 0,
+}
+MOST_TIES = 0.005  # the share of warped pixels that may round to another neighbour
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 
 
@@ -32,6 +53,11 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "point": lambda u: u * 7,
     "power": lambda u: 1 + 9 * u,
     "rate": lambda u: u * 0.9,
+    "cube": lambda u: u,
+    "ranges": _cycle(0.5, 0.9, 1.1, -30, 30),
+    "log_loss_copies": lambda u: u[:, :, :1].expand_as(u),
+    "cube_copies": lambda u: u[:, :, :1].expand_as(u),
+    "proposal_copies": lambda u: u[:, :, :1].expand_as(u),
     "sums": lambda u: 1 + u,
     "kinetic": lambda u: _cycle(0, 1e4)(u[..., 0])[..., None].expand_as(u),  # reject, accept, ...
     "worst_log_loss": lambda u: (u[:, :1] - 0.5).expand_as(u),
@@ -42,8 +68,8 @@ def example_arguments(
     operator: Operator[...], dtype: torch.dtype, seed: int = 0, **sizes: int
 ) -> list[Any]:
     """Valid CPU arguments for any operator, from its signature. Leaves the global RNG alone."""
-    sizes = SIZES | sizes
-    sizes["T"] = tiles_of(sizes["D"])
+    sizes = FIXED_SIZES | SIZES | INTEGERS | sizes
+    sizes["T"] = tiles_in(sizes, operator.signature.letters)
     generator = torch.Generator().manual_seed(seed)
     arguments: list[Any] = []
     for name, spec in operator.signature.specs.items():
@@ -66,10 +92,12 @@ def compare_with_twin(operator: Operator[...], arguments: list[Any], device: tor
     tolerance = TOLERANCES[arguments[0].dtype]
     for name, actual, expected in zip(operator.signature.specs, native, twin, strict=False):
         slack = tolerance if expected.is_floating_point() else 0
+        actual = actual.cpu()
+        if name == "warped":
+            ties = (actual - expected).abs() > slack
+            actual = expected.where(ties & (ties.double().mean() < MOST_TIES), actual)
         try:
-            torch.testing.assert_close(
-                actual.cpu(), expected, rtol=slack, atol=slack, equal_nan=True
-            )
+            torch.testing.assert_close(actual, expected, rtol=slack, atol=slack, equal_nan=True)
         except AssertionError as error:
             raise AssertionError(
                 f"{operator.name} and its twin differ in {name}: {error}"

@@ -1,6 +1,7 @@
 """What an operator's tensors must look like, and the one check that guards every pointer.
 
-Sizes are letters: B examples, K draws of each, D coordinates, and T for the tiles that D makes.
+Sizes are letters: B examples, K draws of each, D coordinates, or C channels of H×W pixels;
+and T for the tiles that those coordinates or pixels make.
 """
 
 import inspect
@@ -13,10 +14,15 @@ import torch
 from torch import Tensor
 
 TILE_SIZE = 1024  # kTileSize in csrc/math/tile.h
+FIXED_SIZES = {"2": 2, "3": 3, "5": 5}
 
 
 def tiles_of(size: int) -> int:
     return -(-size // TILE_SIZE)
+
+
+def tiles_in(sizes: dict[str, int], letters: list[str]) -> int:
+    return tiles_of(sizes["D"] if "D" in letters else sizes["H"] * sizes["W"])
 
 
 @dataclass(frozen=True)
@@ -66,10 +72,10 @@ class Signature:
         dtype, device = arguments[0].dtype, arguments[0].device
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"{self.name} takes float32 or float64, got {dtype}")
-        sizes = {"2": 2, "3": 3}
+        sizes = dict(FIXED_SIZES)
         for (name, spec, letters), tensor in zip(self._layout, arguments, strict=False):
             if "T" in letters:
-                sizes["T"] = tiles_of(sizes["D"])
+                sizes["T"] = tiles_in(sizes, self.letters)
             shape = tensor.shape
             expected = tuple(map(sizes.setdefault, letters, shape))
             if len(letters) != len(shape) or expected != shape:

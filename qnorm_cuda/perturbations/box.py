@@ -9,7 +9,7 @@ from ..messages import warn
 from ..ops import Backend
 from ..ops.box import box_uniform
 from ..target.target import Target
-from .base import Bounds, PerChannel, check_bounds, per_coordinate
+from .bounds import Bounds, PerChannel, check_bounds, per_coordinate
 
 DEFAULT_EPS = 0.03
 

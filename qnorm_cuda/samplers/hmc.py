@@ -19,6 +19,8 @@ class BoxHmc:
     the next temperature.
     """
 
+    moves = 1  # Metropolis tests in a transition
+
     def __init__(
         self,
         target: Target,

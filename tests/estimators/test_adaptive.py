@@ -206,15 +206,15 @@ def test_too_small_a_budget_gives_flags_and_one_warning_with_the_remedy():
             target.model,
             target.x,
             target.y,
-            [100, 1000],
+            1000,
             eps=0.3,
             method=qn.Adaptive(8),
             batch_size=4,
         )
     assert len(caught) == 1
-    low = found.log_value[1] < target.log_z(1000) - 0.1
+    low = found.log_value < target.log_z(1000) - 0.1
     assert low.any()
-    assert found.flags["rising"][1][low].all()
+    assert found.flags["rising"][low].all()
 
 
 def test_draws_that_disagree_are_flagged():

@@ -90,6 +90,7 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
+@pytest.mark.filterwarnings("ignore:ps_.*rising")
 @pytest.mark.parametrize(
     "run",
     [
@@ -98,11 +99,13 @@ class PeakMemory(TorchDispatchMode):
         lambda problem, n: qn.mc(*problem, [1, 10], m=n),
         lambda problem, n: qn.ps_hmc(*problem, 10, method=qn.Paper(m=n, L=1)),
         lambda problem, n: qn.pgd(*problem, steps=n),
+        lambda problem, n: qn.ps_mh(*problem, 100, method=qn.Adaptive(300 + n)),
     ],
-    ids=["annealed", "adaptive", "mc", "paper", "pgd"],
+    ids=["annealed", "adaptive", "mc", "paper", "pgd", "mh"],
 )
 def test_memory_does_not_grow_with_the_work(run):
-    problem = torch.nn.Linear(3000, 4), torch.rand(4, 3000), torch.arange(4)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3000, 4))
+    problem = model, torch.rand(4, 3, 25, 40), torch.arange(4)
     peaks = []
     for work in (10, 1000):
         with PeakMemory() as memory:

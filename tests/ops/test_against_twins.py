@@ -12,11 +12,19 @@ every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPE
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 
 
+def sizes_near(operator, size):
+    """Rows of about this many elements, whatever the operator calls them."""
+    if "H" in operator.signature.letters:
+        side = {784: 28, 150_528: 224}.get(size)
+        return {"H": side or 1 + size // 47, "W": side or min(size, 47), "C": 1 + size % 3}
+    return {"D": size, "C": min(size + 1, 5000), "P": min(size, 151)}
+
+
 @every_operator
 @every_dtype
 @pytest.mark.parametrize("size", [1, 151, 1024, 2051])
 def test_awkward_sizes(kernels, operator, dtype, size):
-    arguments = example_arguments(operator, dtype, B=2, D=size, C=size + 1)
+    arguments = example_arguments(operator, dtype, B=2, **sizes_near(operator, size))
     compare_with_twin(operator, arguments, kernels.device)
 
 
@@ -24,7 +32,9 @@ def test_awkward_sizes(kernels, operator, dtype, size):
 @pytest.mark.parametrize(("examples", "size"), [(128, 784), (2, 150_528)])
 def test_full_size(kernels, operator, examples, size):
     # In float64, since among this many floats some would round to the other side of a wall.
-    arguments = example_arguments(operator, torch.float64, B=examples, K=1, D=size, C=1000, Q=1)
+    arguments = example_arguments(
+        operator, torch.float64, B=examples, K=1, Q=1, **sizes_near(operator, size)
+    )
     compare_with_twin(operator, arguments, kernels.device)
 
 
@@ -32,7 +42,9 @@ def test_full_size(kernels, operator, examples, size):
 @settings(max_examples=15)
 @given(
     sizes=st.fixed_dictionaries(
-        {c: st.integers(1, 4) for c in "BKQ"} | {"D": st.integers(1, 3100)}
+        {c: st.integers(1, 4) for c in "BKQM"}
+        | {c: st.integers(2, 50) for c in "CHWYXP"}
+        | {"D": st.integers(1, 3100)}
     ),
     seed=st.integers(0, 2**32),
 )
@@ -57,7 +69,9 @@ def test_odd_addresses_change_nothing_and_nothing_beside_is_written(kernels, ope
 def test_thread_count_changes_no_bit(operator):
     results, threads = [], torch.get_num_threads()
     for count in (1, 3):
-        results.append(example_arguments(operator, torch.float32, B=4, D=5000, C=5000))
+        results.append(
+            example_arguments(operator, torch.float32, B=4, **sizes_near(operator, 5000))
+        )
         torch.set_num_threads(count)
         operator("native", *results[-1])
     torch.set_num_threads(threads)

@@ -1,21 +1,13 @@
-"""What every perturbation provides, and the range that inputs must lie in."""
+"""The range that inputs must lie in."""
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 PerChannel = float | Sequence[float] | Tensor
 Bounds = tuple[PerChannel, PerChannel] | None
-
-
-class Region(Protocol):
-    """A perturbation around one batch of examples."""
-
-    def draw(self, counter: Tensor) -> Tensor:
-        """Independent (B, K, D) model inputs for (B, K, 3) counters."""
 
 
 def per_coordinate(name: str, value: PerChannel, x: Tensor) -> Tensor:

@@ -1,0 +1,90 @@
+"""ps_mh and mc against enumeration, on CIFAR-10 images and a trained network.
+
+    python -m bench.spatial_accuracy DATA OUT
+
+The first rows look the losses up in the enumeration, which makes many seeds cheap. The last run the
+network itself, whose angle is continuous. It resumes from OUT.
+"""
+
+import argparse
+import functools
+import math
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import qnorm_cuda as qn
+
+from . import networks
+from .enumeration import SIZES, log_z, loss_table
+from .store import remembered
+from .trust import describe
+
+IMAGES, ANGLES = 8, 120
+POWERS = (1, 10, 100, 1000)
+
+
+def looked_up(tables: Tensor, seeds: int) -> tuple[tuple, dict]:
+    """A problem whose "image" is its number, to which the transform appends its parameters."""
+
+    def model(inputs: Tensor) -> Tensor:
+        image, flip, scale, angle, left, top = inputs.unbind(1)
+        size = (scale * SIZES).long()
+        cell = (image, 2 * flip, size, angle * ANGLES, left * (size + 5), top * (size + 5))
+        return tables[tuple(index.long() for index in cell)].exp()
+
+    x = torch.arange(len(tables)).repeat(seeds)[:, None].expand(-1, 6).float()
+    append = qn.Transform(lambda x, parameters: torch.cat([x[:, :1], parameters], dim=1), 5)
+    options = {"perturbation": append, "loss": lambda loss, y: loss, "batch_size": 2**16}
+    # The clean input is looked up too, so its other columns must be valid parameters.
+    return (model, x * (torch.arange(6) == 0), x[:, 0]), options | {"bounds": None}
+
+
+def run(method: str, problem: tuple, options: dict, forwards: int) -> tuple[Tensor, Tensor]:
+    """log Z_q and the flags, (len(POWERS), B) each. No q of ps_mh shares work with another."""
+    if method == "mc":
+        together = qn.mc(*problem, POWERS, m=forwards - 2, seed=0, **options)
+        return together.log_value, together.flagged
+    chosen = qn.Paper(m=forwards // 20, L=20) if method == "Paper" else qn.Adaptive(forwards // 2)
+    found = [qn.ps_mh(*problem, q, method=chosen, seed=0, **options) for q in POWERS]
+    return torch.stack([f.log_value for f in found]), torch.stack([f.flagged for f in found])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", qn.QNormWarning)
+    model, x, y = networks.load("cifar10", arguments.data)
+    keep = functools.partial(remembered, arguments.out)
+    tables = torch.stack(
+        [
+            keep(f"table {i}", functools.partial(loss_table, model, x[i], y[i], ANGLES))
+            for i in range(IMAGES)
+        ]
+    )
+    truth = torch.stack([log_z(tables, q) for q in POWERS])
+
+    def report(name: str, problem: tuple, options: dict, method: str, forwards: int) -> None:
+        compute = functools.partial(run, method, problem, options, forwards)
+        found, flagged = keep(f"{name} {method} {forwards}", compute)
+        errors = found - truth.repeat(1, found.shape[1] // IMAGES)
+        cells = "".join(f"{error:8.3f}" for error in errors.abs().mean(1))
+        flags = describe(errors < math.log(0.9), flagged) if method == "Adaptive" else ""
+        print(f"{name:8}{forwards:7} {method:10}{cells}   {flags}", flush=True)
+
+    print("Mean absolute error of log Z_q at q =", *POWERS)
+    for forwards in (500, 2000, 10_000):
+        for method in ("Adaptive", "mc", "Paper"):
+            report("table", *looked_up(tables, seeds=20), method, forwards)
+    for forwards, seeds in ((2000, 3), (10_000, 1)):
+        problem = (model, x[:IMAGES].repeat(seeds, 1, 1, 1), y[:IMAGES].repeat(seeds))
+        for method in ("Adaptive", "mc"):
+            report("network", problem, {"perturbation": qn.Spatial()}, method, forwards)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Flips, scaling, rotation and shifts."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..ops.signature import tiles_of
+from ..ops.walk import spatial_step
+from ..ops.warp import place, spatial_warp
+from ..target.target import Target
+from .cube import CubePerturbation, CubeRegion
+
+FRESH = 10.0  # a reflected step this long forgets where it began
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spatial(CubePerturbation):
+    """The paper's transform: pad by reflection, flip, resize, rotate, and crop to the first size.
+
+    Attributes:
+        flip: The chance of a left-right flip.
+        rotation: Degrees anticlockwise: a (least, most) pair, or r for (-r, r).
+        scale: A (least, most) pair of factors, or s for (1 - s, 1 + s).
+        shift: Each side's padding as a share of that dimension, rounded up to whole pixels. The
+            crop lies anywhere in the resized image, so at scale 1 this is the largest shift.
+    """
+
+    flip: float = 0.5
+    rotation: float | tuple[float, float] = 10.0
+    scale: float | tuple[float, float] = (0.9, 1.1)
+    shift: float = 0.125
+
+    def __post_init__(self) -> None:
+        if isinstance(self.flip, bool) and self.flip:
+            raise ValueError("flip is a chance: use 0.5 for random flips, or 1.0 to flip always")
+        for name, value in (("flip", self.flip), ("shift", self.shift)):
+            if not isinstance(value, numbers.Real) or not 0 <= value <= 1:
+                raise ValueError(f"{name} must be a share between 0 and 1, got {value!r}")
+        least = self.ranges[1]
+        if (1 + 2 * self.shift) * least < 1 - 1e-9:
+            raise ValueError(
+                f"scale={self.scale!r} with shift={self.shift!r} could leave less than a whole "
+                f"crop: the least scale must be {1 / (1 + 2 * self.shift):.4g} or more"
+            )
+
+    @property
+    def ranges(self) -> tuple[float, ...]:
+        scale, rotation = (
+            read_range("scale", self.scale, 1),
+            read_range("rotation", self.rotation, 0),
+        )
+        return (float(self.flip), *scale, *rotation)
+
+    def check(self, x: Tensor) -> None:
+        if x.dim() != 4:
+            raise ValueError(f"Spatial needs images of shape (B, C, H, W), got {tuple(x.shape)}")
+
+    def around(self, target: Target) -> "SpatialRegion":
+        return SpatialRegion(target, self)
+
+
+def read_range(name: str, value: Any, centre: float) -> tuple[float, float]:
+    try:
+        pair: Any = (centre - value, centre + value) if isinstance(value, numbers.Real) else value
+        least, most = map(float, pair)
+    except (TypeError, ValueError):
+        least = most = math.nan
+    if not -math.inf < least <= most < math.inf:
+        raise ValueError(f"{name} must be a (least, most) pair or a half-width >= 0, got {value!r}")
+    return least, most
+
+
+class SpatialRegion(CubeRegion):
+    published_steps = (FRESH, FRESH, 0.25, 0.25, 0.25)
+
+    def __init__(self, target: Target, spatial: Spatial) -> None:
+        super().__init__(target, dimensions=5)
+        self.images = target.x.view(-1, *target.input_shape)
+        self.ranges = self.worst_point.new_tensor(spatial.ranges)
+        _, height, width = target.input_shape
+        self.size = (height, width)
+        self.pad = (
+            math.ceil(spatial.shift * height - 1e-9),
+            math.ceil(spatial.shift * width - 1e-9),
+        )
+
+    def apply(self, cube: Tensor) -> Tensor:
+        warped = self.images.new_empty(*cube.shape[:2], *self.target.input_shape)
+        spatial_warp(self.target.backend, warped, self.images, cube, self.ranges, *self.pad)
+        return warped.flatten(2)
+
+    def copies(self) -> int:
+        return tiles_of(math.prod(self.size))
+
+    def step(
+        self, inputs: Tensor, chains: tuple[Tensor, ...], settings: tuple[Tensor, ...]
+    ) -> None:
+        warped = inputs.view(*inputs.shape[:2], *self.target.input_shape)
+        arguments: list[Any] = [*chains, *settings, self.images, self.ranges, *self.pad]
+        spatial_step(self.target.backend, warped, *arguments)
+
+    def describe(self, cube: Tensor) -> dict[str, Tensor]:
+        placed = place(cube, self.ranges, self.size, self.pad)
+        down, right = (
+            (placed.resized[axis] - self.size[axis]) / 2 - placed.corner[axis] for axis in (0, 1)
+        )
+        return {
+            "flip": placed.flip,
+            "scale": placed.scale,
+            "degrees": placed.degrees,
+            "pixels_right": right,
+            "pixels_down": down,
+        }

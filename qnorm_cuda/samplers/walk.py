@@ -1,0 +1,70 @@
+"""Random-walk Metropolis-Hastings in the unit cube."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..ops.random import advance
+from ..perturbations.cube import CubeRegion
+
+
+class RandomWalk:
+    """K chains an example on loss^temperature. A step costs K forwards.
+
+    `temperature` (B, K) and `step_size` (B, K, P) may be changed in place between steps.
+    """
+
+    def __init__(
+        self, region: CubeRegion, cube: Tensor, log_loss: Tensor, step_size: Tensor, counter: Tensor
+    ) -> None:
+        self.region, self.counter = region, counter
+        self.step_size = step_size.expand_as(cube).contiguous()
+        self.temperature = torch.zeros_like(log_loss)
+        self.accepted = torch.zeros_like(log_loss, dtype=torch.int64)
+        self._inputs = log_loss.new_empty(*log_loss.shape, region.target.x.shape[1])
+        self.restart(cube, log_loss)
+
+    @property
+    def log_loss(self) -> Tensor:
+        return self._chains[0][:, :, 0]
+
+    @property
+    def cube(self) -> Tensor:
+        return self._chains[1][:, :, 0]
+
+    def restart(self, cube: Tensor, log_loss: Tensor) -> None:
+        """Moves the chains to points whose losses are known, at no cost in passes."""
+        self._chains = tuple(
+            state[:, :, None].repeat_interleave(self.region.copies(), dim=2)
+            for state in (log_loss, cube, cube)
+        )
+        self._judge_and_propose(torch.full_like(log_loss, math.nan))
+        self.accepted.zero_()
+
+    def step(self) -> tuple[Tensor, Tensor]:
+        """Returns the points that were tried, and their log-losses."""
+        tried = self._chains[2][:, :, 0].clone()
+        log_loss = self.region.evaluate(tried, self._inputs).log_loss
+        self._judge_and_propose(log_loss)
+        return tried, log_loss
+
+    def _judge_and_propose(self, log_loss: Tensor) -> None:
+        advance(self.counter)
+        settings = (self.accepted, log_loss, self.temperature, self.step_size, self.counter)
+        self.region.step(self._inputs, self._chains, settings)
+
+
+class PublishedWalk:
+    """One chain an example from a uniform draw, which makes `steps` moves for each transition."""
+
+    def __init__(self, region: CubeRegion, counter: Tensor, steps: int) -> None:
+        start = region.uniform(counter)
+        step_size = start.new_tensor(region.published_steps)
+        self.walk = RandomWalk(region, start, region.evaluate(start).log_loss, step_size, counter)
+        self.log_loss, self.accepted, self.moves = self.walk.log_loss, self.walk.accepted, steps
+
+    def transition(self, next_temperature: float) -> None:
+        for _ in range(self.moves):
+            self.walk.step()
+        self.walk.temperature.fill_(next_temperature)

@@ -1,5 +1,7 @@
 // The affine warp and the paper's transform.
 #include "cpu/gather.h"
+#include "math/affine.h"
+#include "math/spatial.h"
 
 namespace qnorm::cpu {
 

@@ -1,5 +1,7 @@
 // The affine warp and the paper's transform: a block a tile of pixels, through all channels.
 #include "cuda/gather.cuh"
+#include "math/affine.h"
+#include "math/spatial.h"
 
 namespace qnorm::cuda {
 

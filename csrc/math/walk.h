@@ -3,7 +3,7 @@
 #pragma once
 
 #include "math/hmc.h"
-#include "math/warp.h"
+#include "math/spatial.h"
 
 namespace qnorm {
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..estimators.arguments import Options
 from ..estimators.attack import pgd
-from ..estimators.driver import Options
 from ..estimators.estimate import Estimate
 from ..estimators.monte_carlo import mc
 from ..estimators.path_sampling import ps_hmc

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..messages import require_whole
-from .driver import Outcome
+from .outcome import Outcome
 
 LEAST_BUDGET = 5
 MOST_HEADROOM = 0.1  # past these, in units of log Z_q, an example is flagged

@@ -1,16 +1,52 @@
-"""Checks on the arguments that all estimators take."""
+"""The arguments that all estimators take, and their checks."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from ..messages import require_whole
+from ..ops.backend import BackendChoice
 from ..perturbations.bounds import Bounds, check_bounds
 from ..perturbations.cube import CubePerturbation
 from ..target.labels import first_true
+from ..target.losses import LossFunction
+from ..target.outputs import OutputKind
 
 Powers = float | Sequence[float] | Tensor
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that every estimator takes. docs/reference.md describes them."""
+
+    loss: LossFunction | None
+    outputs: OutputKind
+    seed: int | None
+    index: Sequence[int] | Tensor | None
+    batch_size: int | None
+    progress: bool
+    backend: BackendChoice
+
+
+DEFAULTS: Options = {
+    "loss": None,
+    "outputs": "logits",
+    "seed": None,
+    "index": None,
+    "batch_size": None,
+    "progress": False,
+    "backend": "auto",
+}
+
+
+def read_options(estimator: str, given: Options) -> Options:
+    if unknown := sorted(given.keys() - DEFAULTS.keys()):
+        raise TypeError(
+            f"{estimator}() has no argument {unknown[0]!r}; beside its own it takes "
+            f"{', '.join(DEFAULTS)}"
+        )
+    return DEFAULTS | given
 
 
 def read_q(q: Powers) -> float | tuple[float, ...]:

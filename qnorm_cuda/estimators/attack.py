@@ -13,9 +13,10 @@ from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import DEFAULT_EPS, Ball, Box
 from ..target.model import Model
 from ..target.target import CLEAN_PASSES, Evaluation, Target
-from .arguments import read_examples, refuse_perturbation
-from .driver import Algorithm, Options, Outcome, estimate
+from .arguments import Options, read_examples, refuse_perturbation
+from .driver import Algorithm, estimate
 from .estimate import Estimate
+from .outcome import Outcome
 
 REACH = 2.5  # all the steps together cover this many eps
 
@@ -40,11 +41,11 @@ def pgd(
     x, y = read_examples(x, y)
     require_whole("steps", steps, 1)
     require_whole("restarts", restarts, 1)
-    ball = Ball(eps, bounds, x)
     algorithm = Algorithm(
         name="pgd",
         q=math.inf,
-        run=lambda target, streams: [attack(target, ball.around(target), streams, steps, restarts)],
+        around=Ball(eps, bounds, x).around,
+        run=lambda target, box, streams: [attack(target, box, streams, steps, restarts)],
         passes=CLEAN_PASSES + restarts * (steps + 0.5),
         settings={"eps": eps, "bounds": bounds, "steps": steps, "restarts": restarts},
     )

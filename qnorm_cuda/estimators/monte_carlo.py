@@ -11,13 +11,15 @@ from ..messages import require_whole
 from ..ops.qnorm import RunningQNorm
 from ..ops.random import Streams
 from ..perturbations.bounds import Bounds, PerChannel
-from ..perturbations.box import DEFAULT_EPS, Ball, Box
+from ..perturbations.box import DEFAULT_EPS, Ball
 from ..perturbations.cube import CubePerturbation
+from ..perturbations.region import Region
 from ..target.model import Model
-from ..target.target import CLEAN_PASSES, Evaluation, Target
-from .arguments import Powers, as_tuple, read_examples, read_perturbation, read_q
-from .driver import Algorithm, Options, Outcome, estimate
+from ..target.target import CLEAN_PASSES, Target
+from .arguments import Options, Powers, as_tuple, read_examples, read_perturbation, read_q
+from .driver import Algorithm, estimate
 from .estimate import Estimate
+from .outcome import Outcome
 
 FEW_DRAWS = 5  # below this many effective draws, the standard error means little
 
@@ -46,24 +48,15 @@ def mc(
         raise ValueError(f"give eps or perturbation, not both: got {eps!r} and {perturbation!r}")
     if perturbation is None:
         eps = DEFAULT_EPS if eps is None else eps
-        source: Ball | CubePerturbation = Ball(eps, bounds, x)
+        around: Callable[[Target], Region] = Ball(eps, bounds, x).around
     else:
-        source = read_perturbation(perturbation, bounds, x)
-
-    def run(target: Target, streams: Streams) -> list[Outcome]:
-        region = source.around(target)
-
-        def sample(counter: Tensor) -> Evaluation:
-            if isinstance(region, Box):
-                return target.forward(region.draw(counter))
-            return region.evaluate(region.uniform(counter))
-
-        return average(target, sample, streams, as_tuple(powers), m)
+        around = read_perturbation(perturbation, bounds, x).around
 
     algorithm = Algorithm(
         name="mc",
         q=powers,
-        run=run,
+        around=around,
+        run=lambda target, region, streams: average(target, region, streams, as_tuple(powers), m),
         passes=CLEAN_PASSES + m / 2,
         settings={"eps": eps, "perturbation": perturbation, "bounds": bounds, "m": m},
         has_stderr=True,
@@ -73,7 +66,7 @@ def mc(
 
 def average(
     target: Target,
-    sample: Callable[[Tensor], Evaluation],
+    region: Region,
     streams: Streams,
     powers: tuple[float, ...],
     draws: int,
@@ -83,7 +76,7 @@ def average(
     norms = RunningQNorm(target.backend, examples, [*powers, *(2 * q for q in powers)], device)
     correct = target.x.new_zeros(examples)
     for stack in target.boundary.batching.stacks(draws, examples):
-        found = sample(streams.take(stack))
+        found = region.sample(target, streams.take(stack))
         norms.add(found.log_loss)
         if target.classes is not None:
             correct += target.correct(found).sum(1)

@@ -6,13 +6,14 @@ from torch import Tensor
 
 from ..ops.random import Streams
 from ..perturbations.bounds import Bounds, PerChannel
-from ..perturbations.box import DEFAULT_EPS, Ball
-from ..perturbations.cube import CubePerturbation
+from ..perturbations.box import DEFAULT_EPS, Ball, Box
+from ..perturbations.cube import CubePerturbation, CubeRegion
 from ..perturbations.spatial import Spatial
 from ..target.model import Model
 from ..target.target import CLEAN_PASSES, Target
 from .adaptive import Adaptive
 from .arguments import (
+    Options,
     Powers,
     as_tuple,
     read_examples,
@@ -20,8 +21,9 @@ from .arguments import (
     read_q,
     refuse_perturbation,
 )
-from .driver import Algorithm, Options, Outcome, estimate
+from .driver import Algorithm, estimate
 from .estimate import Estimate
+from .outcome import Outcome
 from .published import Paper, published_hmc, published_walk
 from .searched.run import adaptive_walk
 from .tilted.run import adaptive_hmc
@@ -65,8 +67,7 @@ def ps_hmc(
     (x, y), powers = read_examples(x, y), read_q(q)
     method, ball = read_method(method), Ball(eps, bounds, x)
 
-    def run(target: Target, streams: Streams) -> list[Outcome]:
-        box = ball.around(target)
+    def run(target: Target, box: Box, streams: Streams) -> list[Outcome]:
         if isinstance(method, Adaptive):
             return adaptive_hmc(target, box, streams, as_tuple(powers), method.budget)
         return [published_hmc(target, box, streams, q, method) for q in as_tuple(powers)]
@@ -75,6 +76,7 @@ def ps_hmc(
     algorithm = Algorithm(
         name="ps_hmc",
         q=powers,
+        around=ball.around,
         run=run,
         passes=each * len(as_tuple(powers)),
         settings={"eps": eps, "bounds": bounds, "method": method},
@@ -107,8 +109,7 @@ def ps_mh(
     if isinstance(method, Paper) and method != Paper(method.m, method.L):
         raise ValueError(f"rho and sigma belong to ps_hmc: give ps_mh Paper(m, L), got {method!r}")
 
-    def run(target: Target, streams: Streams) -> list[Outcome]:
-        region = perturbation.around(target)
+    def run(target: Target, region: CubeRegion, streams: Streams) -> list[Outcome]:
         if isinstance(method, Adaptive):
             return adaptive_walk(region, streams, as_tuple(powers), method.budget)
         return [published_walk(region, streams, q, method) for q in as_tuple(powers)]
@@ -117,6 +118,7 @@ def ps_mh(
     algorithm = Algorithm(
         name="ps_mh",
         q=powers,
+        around=perturbation.around,
         run=run,
         passes=each * len(as_tuple(powers)),
         settings={"perturbation": perturbation, "bounds": bounds, "method": method},

@@ -16,7 +16,7 @@ from ..samplers.walk import PublishedWalk
 from ..target.labels import first_true
 from ..target.target import Target
 from .attack import attack
-from .driver import Outcome
+from .outcome import Outcome
 
 PUBLISHED_RHO = {1: 0.6, 10: 0.6, 100: 0.4, 1000: 0.2}
 LEAST_ACCEPTANCE = 0.05

@@ -18,8 +18,8 @@ OPERATORS: dict[str, "Operator[...]"] = {}
 class Operator(Generic[P]):
     """Decorates a twin, and registers the kernel of the same name in torch.ops.qnorm_cuda.
 
-    Operators write into their arguments and return nothing, so that a sampler's loop allocates
-    nothing and keeps fixed addresses.
+    Operators write into their arguments and return nothing, so that a chain's state keeps its
+    addresses from step to step.
     """
 
     def __init__(self, twin: Callable[P, None]) -> None:

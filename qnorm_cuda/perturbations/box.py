@@ -8,7 +8,7 @@ from torch import Tensor
 from ..messages import warn
 from ..ops import Backend
 from ..ops.box import box_uniform
-from ..target.target import Target
+from ..target.target import Evaluation, Target
 from .bounds import Bounds, PerChannel, check_bounds, per_coordinate
 
 DEFAULT_EPS = 0.03
@@ -44,6 +44,12 @@ class Box:
         position = self.empty(counter.shape[1])
         box_uniform(self.backend, position, self.lower, self.upper, counter)
         return position
+
+    def sample(self, target: Target, counter: Tensor) -> Evaluation:
+        return target.forward(self.draw(counter))
+
+    def worst_transform(self) -> dict[str, Tensor]:
+        return {}
 
 
 class Ball:

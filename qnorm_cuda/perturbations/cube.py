@@ -1,7 +1,6 @@
 """Perturbations with a few parameters, each a fraction of its range: points of a unit cube."""
 
 import abc
-import functools
 import math
 
 import torch
@@ -24,7 +23,6 @@ class CubeRegion(abc.ABC):
         self.worst_point = target.x.new_zeros(len(target.x), dimensions, dtype=torch.float64)
         self._worst = per_tile(self.worst_point).fill_(-math.inf)
         self._faults = torch.zeros_like(self._worst[:, 0], dtype=torch.int64)
-        target.worst_transform = functools.partial(self.describe, self.worst_point)
 
     @abc.abstractmethod
     def apply(self, cube: Tensor) -> Tensor:
@@ -58,6 +56,12 @@ class CubeRegion(abc.ABC):
         log_loss = found.log_loss.double()
         keep_worst(self.target.backend, cube, log_loss, self.worst_point, self._worst, self._faults)
         return found
+
+    def sample(self, target: Target, counter: Tensor) -> Evaluation:
+        return self.evaluate(self.uniform(counter))
+
+    def worst_transform(self) -> dict[str, Tensor]:
+        return self.describe(self.worst_point)
 
 
 class CubePerturbation(abc.ABC):

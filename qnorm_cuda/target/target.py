@@ -48,7 +48,6 @@ class Target:
         self.input_shape, self.passes = x.shape[1:], 0.0
         self.x = x.reshape(len(x), -1)
         self.worst_input = self.x.clone()
-        self.worst_transform: Callable[[], dict[str, Tensor]] = dict  # a region may replace this
         self._worst = x.new_full((len(x), tiles_of(self.x.shape[1])), -math.inf)
         self._faults = x.new_zeros(len(x), dtype=torch.int64)
         self._owners = torch.arange(examples.start, examples.stop, device=x.device)

@@ -10,7 +10,7 @@ from ...perturbations.cube import CubeRegion
 from ...samplers.patches import Patches
 from ...target.target import CLEAN_PASSES
 from ..adaptive import judged, pool
-from ..driver import Outcome
+from ..outcome import Outcome
 from .climb import MOVES, climb
 from .leaders import LEADERS, Leaders
 from .spread import Spread

@@ -11,7 +11,7 @@ from ...samplers.tilt import margin_of
 from ...target.target import Target
 from ..adaptive import judged, pool
 from ..attack import ascend
-from ..driver import Outcome
+from ..outcome import Outcome
 from .plan import Plan, make_plan, scouts_for
 from .scoring import anneal, importance_sample
 from .search import Findings, Search, finite_mean

@@ -1,0 +1,15 @@
+"""What every perturbation gives the estimators, once it is placed around a batch."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from ..target.target import Evaluation, Target
+
+
+class Region(Protocol):
+    def sample(self, target: Target, counter: Tensor) -> Evaluation:
+        """The model's answers on independent draws, one for each of the (B, K, 3) counters."""
+
+    def worst_transform(self) -> dict[str, Tensor]:
+        """The parameters behind each example's largest loss, if the region has any."""

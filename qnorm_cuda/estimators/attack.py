@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Unpack
 
+import torch
 from torch import Tensor
 
 from ..messages import require_whole
@@ -78,7 +79,10 @@ def ascend(
     stride = box.eps * (REACH / max(steps, 1))
     inner = box.inside_bounds(target.boundary.model.input_dtype)
     for step in range(1, steps + 1):
-        walls = box if step == steps else inner
         gradient = watch(target.with_gradient(position)).gradient
+        walls = inner if step < steps else box
+        if walls is box:  # whatever was held back from a bound now goes all the way
+            for held, bound in ((inner.lower, box.lower), (inner.upper, box.upper)):
+                position = torch.where(position == held[:, None], bound[:, None], position)
         pgd_step(box.backend, position, gradient, walls.lower, walls.upper, stride)
     watch(target.forward(position))

@@ -40,6 +40,10 @@ def native_obstacle(device: torch.device) -> str | None:
 
 def choose_backend(choice: BackendChoice, device: torch.device) -> Backend:
     require_choice("backend", choice, ("auto", "native", "torch"))
+    if device.type == "mps":
+        raise ValueError(
+            "the samplers' sums need float64, which mps lacks: move the model to the CPU"
+        )
     if choice == "torch":
         return "torch"
     if not (obstacle := native_obstacle(device)):

@@ -35,7 +35,9 @@ TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 
 
 def _cycle(*values: float) -> Callable[[Tensor], Tensor]:
-    return lambda u: u.new_tensor(values)[torch.arange(u.numel()) % len(values)].view_as(u)
+    return lambda u: u.new_tensor(values)[
+        torch.arange(u.numel(), device=u.device) % len(values)
+    ].view_as(u)
 
 
 # Maps uniform noise to a valid value of the parameter of this name. Others lie in (-1, 1).

@@ -29,10 +29,10 @@ def affine_warp(
 ) -> None:
     """grid_sample(images, affine_grid(theta)), K times an image. `padding` indexes PADDINGS."""
     mode, aligned = "nearest" if nearest else "bilinear", bool(align_corners)
-    with torch.autocast(images.device.type, enabled=False):
-        for draw in range(warped.shape[1]):
-            grid = affine_grid(theta[:, draw], list(warped[:, draw].shape), aligned)
-            warped[:, draw] = grid_sample(images, grid, mode, PADDINGS[padding], aligned)
+    for draw in range(warped.shape[1]):
+        # The grid is a matrix product, which torch may be set to run at low precision in float32.
+        grid = affine_grid(theta[:, draw].double(), list(warped[:, draw].shape), aligned)
+        warped[:, draw] = grid_sample(images, grid.to(images), mode, PADDINGS[padding], aligned)
 
 
 def fold(x: Tensor, span: float) -> Tensor:

@@ -60,12 +60,23 @@ class Ball:
         if not ((self.eps >= 0) & self.eps.isfinite()).all():
             raise ValueError(f"eps must be finite and at least 0, got {eps!r}")
         self.lowest, self.highest = check_bounds(bounds, x)
+        self._largest = float(x.abs().max()) if len(x) else 0.0
         if (self.eps > self.highest - self.lowest).all():
             largest = float(self.eps.max())
             warn(f"eps={largest:g} is wider than bounds={bounds!r}. Did you mean {largest:g}/255?")
 
     def around(self, target: Target) -> Box:
         x = target.x
+        if target.examples.start == 0:
+            self._check_resolution(target.boundary.model.input_dtype)
         eps, lowest, highest = (side.to(x) for side in (self.eps, self.lowest, self.highest))
         lower, upper = (torch.clamp(side, lowest, highest) for side in (x - eps, x + eps))
         return Box(target.backend, lower, upper, eps.contiguous(), (lowest, highest))
+
+    def _check_resolution(self, dtype: torch.dtype) -> None:
+        rounding, eps = torch.finfo(dtype).eps * self._largest / 4, float(self.eps.max())
+        if 0 < eps < 8 * rounding:
+            warn(
+                f"The model takes {dtype}, which rounds x by about {rounding:.2g}: too coarse for "
+                f"eps={eps:.2g}, so inputs can leave the ball. Use the model in a wider dtype."
+            )

@@ -74,7 +74,9 @@ class LogLoss:
             )
 
     def logits(self, outputs: Any, rows: int) -> Tensor | None:
-        return None if self.classes is None else to_logits(find_scores(outputs, rows), self.kind)
+        if self.classes is None:
+            return None
+        return to_logits(find_scores(outputs, rows), self.kind).to(self.classes.device)
 
     def __call__(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
         if self.function is not None:
@@ -102,7 +104,7 @@ class LogLoss:
         return own.logaddexp(safe_log(gaps))
 
     def _log_of(self, loss: Any, rows: int) -> Tensor:
-        if not isinstance(loss, Tensor) or loss.shape not in ((rows,), (rows, 1)):
+        if not isinstance(loss, Tensor) or loss.numel() != rows or loss.dim() > 2:
             got = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(
                 f"loss must return one value an example, shape ({rows},), got {got}; "

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 Model = Callable[[Tensor], Any]
 
@@ -29,7 +30,11 @@ class ModelView:
         self.dtype = torch.promote_types(weight.dtype, torch.float32)
         self._call = model
         # Autograd cannot save weights that were made under inference_mode.
-        frozen = {name: tensor for name, tensor in state.items() if tensor.is_inference()}
+        frozen = {
+            name: tensor
+            for name, tensor in state.items()
+            if not is_lazy(tensor) and tensor.is_inference()
+        }
         if frozen and model is owner:
             with torch.inference_mode(False):
                 copies = {name: tensor.detach().clone() for name, tensor in frozen.items()}
@@ -42,18 +47,25 @@ class ModelView:
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
         """Eval mode and a known autograd state, with each submodule's own mode restored after."""
-        modes = [(module, module.training) for module in self.module.modules()]
-        was_training, was_caching = self.module.training, torch.is_autocast_cache_enabled()
+        # A frozen TorchScript module has no mode.
+        modes = {m: m.training for m in self.module.modules() if hasattr(m, "training")}
+        was_caching, had_cudnn = torch.is_autocast_cache_enabled(), torch.backends.cudnn.enabled
         try:
-            self._set_mode(False)
+            if self.module in modes:
+                self._set_mode(False)
             # Weights that autocast cached here would reach a later training step with no graph.
             torch.set_autocast_cache_enabled(False)
+            if any(isinstance(module, nn.RNNBase) for module in modes):
+                torch.backends.cudnn.enabled = False  # its RNNs have no backward in eval mode
             with torch.inference_mode(False), torch.no_grad():
                 yield
         finally:
             torch.set_autocast_cache_enabled(was_caching)
-            self._set_mode(was_training)
-            for module, training in modes:
+            if torch.backends.cudnn.enabled != had_cudnn:
+                torch.backends.cudnn.enabled = had_cudnn
+            if self.module in modes:
+                self._set_mode(modes[self.module])
+            for module, training in modes.items():
                 module.training = training
 
     def _set_mode(self, training: bool) -> None:

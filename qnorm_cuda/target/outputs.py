@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,8 @@ OutputKind = Literal["logits", "probabilities"]
 def find_scores(outputs: Any, rows: int) -> Tensor:
     """The class scores, as (rows, C) in float32 or wider."""
     scores = _unwrap(outputs)
+    if rows == 1 and scores.dim() < 2:  # a final squeeze() drops a batch of one
+        scores = scores.reshape(1, -1)
     if scores.dim() == 0 or len(scores) != rows or any(n != 1 for n in scores.shape[2:]):
         raise ValueError(
             f"the model must return scores of shape ({rows}, classes) for {rows} inputs, got "
@@ -23,6 +26,8 @@ def find_scores(outputs: Any, rows: int) -> Tensor:
 def _unwrap(outputs: Any) -> Tensor:
     if isinstance(outputs, Tensor):
         return outputs
+    if isinstance(outputs, np.ndarray):
+        return torch.tensor(outputs)
     is_mapping = isinstance(outputs, Mapping)
     named = outputs.get("logits") if is_mapping else getattr(outputs, "logits", None)
     if isinstance(named, Tensor):

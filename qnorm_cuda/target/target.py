@@ -111,7 +111,9 @@ class Target:
 
         def call(part: slice) -> Evaluation:
             aims = None if rivals is None else rivals.flatten()[part]
-            return self._call_model(rows[part], owners[part], differentiate, aims)
+            found = self._call_model(rows[part], owners[part], differentiate, aims)
+            is_whole = len(found.log_loss) == len(rows)
+            return found if is_whole else found._replace(gradient=found.gradient.clone())
 
         parts = self.boundary.batching.map(call, len(rows))
         passes = draws * (1 if differentiate else 0.5)
@@ -133,7 +135,8 @@ class Target:
             if rivals is not None:
                 objective = loss.against(logits, owners, rivals).where(rivals >= 0, log_loss)
             gradient = input_gradient(objective, leaf) if differentiate else nothing
-        logits = nothing if logits is None else logits.detach()
+        # What outlives the next call is copied, since a CUDA graph reuses its output buffers.
+        logits = nothing if logits is None else logits.detach().clone()
         return Evaluation(log_loss.detach().to(rows), logits, objective.detach().to(rows), gradient)
 
 

@@ -60,6 +60,15 @@ def test_at_q_1_it_beats_monte_carlo(make):
     assert ((ours.log_value - exact) / ours.stderr).std().item() == pytest.approx(1.1, abs=0.4)
 
 
+@pytest.mark.parametrize("size", [2, 20, 768])
+@pytest.mark.parametrize(("q", "budget"), [(0.1, 30), (1, 30), (1, 100), (4, 30)])
+def test_it_beats_monte_carlo_where_the_loss_hardly_varies(size, q, budget):
+    target = linear_modes(1, size, scale=0.01 / size**0.5)
+    ours, exact = repeated(qn.ps_hmc, target, q, "cpu", copies=4, method=qn.Adaptive(budget))
+    plain, _ = repeated(qn.mc, target, q, "cpu", copies=4, m=2 * budget - 2)
+    assert (ours.log_value - exact).abs().mean() < (plain.log_value - exact).abs().mean()
+
+
 def weight_errors(monkeypatch, anneals, device="cpu", backend="native"):
     """Z^q over the truth, less 1, from a search so short that the weights have real work to do."""
     plan = make_plan(12, 4, 2, 12)

@@ -207,6 +207,66 @@ def test_pgd_leaves_a_bound_where_the_model_clamps(dtype):
     assert (iterates[1:] != iterates[:-1])[at_a_bound].all()
 
 
+def test_pgd_ends_on_the_bound_in_half_precision():
+    x = torch.full((2, 4), 0.9, dtype=torch.bfloat16)
+    found = qn.pgd(lambda x: x.sum(1), x, torch.zeros(2), eps=0.2, steps=200)
+    assert (found.worst_input == 1).all()
+
+
+def test_an_eps_finer_than_the_models_dtype_gets_a_warning(box_estimator, problem):
+    model, x, y = problem
+    with pytest.warns(qn.QNormWarning, match="bfloat16.*too coarse for eps"):
+        box_estimator(model.bfloat16(), x, y, eps=1 / 255)
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_a_final_squeeze_works_in_a_batch_of_one(estimator, device, classes):
+    model, x, y = small_problem(device, examples=3, classes=classes)
+    squeezed = Wrapped(model, lambda m, x: m(x).squeeze())
+    assert_same(estimator(squeezed, x, y, batch_size=2), estimator(model, x, y))
+
+
+def test_a_model_that_reuses_its_output_buffer(estimator, problem):
+    model, x, y = problem
+    previous = []
+
+    def call(model, x):
+        if previous:
+            previous.pop().data.neg_()
+        previous.append(model(x))
+        return previous[0]
+
+    assert_same(estimator(Wrapped(model, call), x, y), estimator(model, x, y))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_frozen_scripts_and_lazy_modules(estimator):
+    _, x, y = small_problem()
+    lazy = nn.Sequential(nn.Flatten(), nn.LazyLinear(4))
+    expected = estimator(lazy, x, y)
+    assert_same(estimator(torch.jit.freeze(torch.jit.script(lazy.eval())), x, y), expected)
+
+
+def test_a_recurrent_model_runs_without_cudnn(gradient_estimator, device):
+    seen = []
+
+    def call(lstm, x):
+        seen.append(torch.backends.cudnn.enabled)
+        return lstm(x)[0][:, -1]
+
+    model = Wrapped(nn.LSTM(3, 4, batch_first=True).to(device), call)
+    found = gradient_estimator(model, torch.rand(2, 5, 3), torch.zeros(2))
+    assert (found.worst_loss > found.clean_loss).all()
+    assert not any(seen)
+    assert torch.backends.cudnn.enabled
+
+
+def test_a_model_that_returns_an_array(problem):
+    model, x, y = problem
+    in_numpy = Wrapped(model, lambda m, x: m(x).cpu().numpy())
+    assert_same(qn.mc(in_numpy, x, y, 1, m=8, seed=0), qn.mc(model, x, y, 1, m=8, seed=0))
+
+
 def test_out_of_memory_halves_the_batch(estimator, device):
     model, x, y = small_problem(device, examples=7)
 

@@ -33,11 +33,21 @@ def test_kernels_that_pass_are_used_and_checked_once(emulated, monkeypatch):
     assert qn.mc(*problem, 1, m=4).backend == "native"
 
 
+def test_the_check_is_blind_to_torchs_global_settings():
+    with torch.device("meta"), torch.autocast("cpu", torch.bfloat16):
+        assert backend.native_obstacle(torch.device("cpu")) is None
+
+
+def test_a_device_without_float64_is_refused():
+    with pytest.raises(ValueError, match="move the model to the CPU"):
+        backend.choose_backend("auto", torch.device("mps"))
+
+
 @pytest.mark.parametrize(
     ("find_kernel", "cause"),
     [
         (lambda *a: cannot_launch, "do not launch.*no kernel image"),
-        (lambda *a: lambda *a: None, "box_uniform and its twin differ in position"),
+        (lambda *a: lambda *a: None, "and its twin differ in"),
         (not_built, "no kernels were built"),
     ],
 )

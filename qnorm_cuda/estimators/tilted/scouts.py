@@ -50,24 +50,25 @@ class Scouts:
         self.aims = torch.cat([self.aims[:, :keep_loss], rivals], dim=1)
         self.merit = torch.cat([self.merit[:, :keep_loss], merit], dim=1)
 
-    def candidates(self, first: int, count: int) -> Candidates:
+    def candidates(self, first: int, count: int, q: float) -> Candidates:
         """Each aim from its best draw; once the aims run out, each from its next best."""
         _, aims, draws = self.merit.shape
         numbers = torch.arange(first, first + count, device=self.merit.device)
         ranking = self.merit[:, numbers % aims].argsort(dim=2, descending=True, stable=True)
         start = ranking[:, numbers - first, numbers // aims % draws]
-        return self._starting_at(start, self.aims[:, numbers % aims])
+        return self._starting_at(start, self.aims[:, numbers % aims], q)
 
-    def best(self) -> Candidates:
+    def best(self, q: float) -> Candidates:
         start = self.log_loss.argmax(1, keepdim=True)
-        return self._starting_at(start, torch.full_like(start, -1))
+        return self._starting_at(start, torch.full_like(start, -1), q)
 
-    def _starting_at(self, start: Tensor, rival: Tensor) -> Candidates:
+    def _starting_at(self, start: Tensor, rival: Tensor, q: float) -> Candidates:
         position = self.box.draw(self.counter.take_along_dim(start[..., None], dim=1))
         lower, upper = self.box.lower[:, None], self.box.upper[:, None]
         towards = ((2 * position - lower - upper) / (upper - lower)).nan_to_num(0, 0, 0)
-        # The best of n draws holds about log n nats, so lean towards it by that much: firmly in a
-        # few dimensions, and hardly at all in many.
-        lean = math.sqrt(18 * math.log(self.counter.shape[1]) / position.shape[-1])
-        stands_out = self.log_loss.amax(1) > self.log_loss.amin(1)
-        return Candidates(lean * towards * stands_out[:, None, None], position, rival)
+        # Lean towards the draw as far as its lead suggests: firmly in a few dimensions, and hardly
+        # at all in many. The best of n draws holds no more than about log n nats.
+        size, count = position.shape[-1], self.counter.shape[1]
+        lead = (self.log_loss.amax(1, keepdim=True) - self.log_loss).mean(1).nan_to_num(0)
+        lean = (3 * q * lead / size).clamp_max(math.sqrt(18 * math.log(count) / size))
+        return Candidates(lean[:, None, None] * towards, position, rival)

@@ -41,7 +41,7 @@ class Search:
         if plan.heats:
             field, scores = self._heats(q, plan)
         else:
-            field = self.scouts.best()
+            field = self.scouts.best(q)
             scores = torch.zeros_like(field.rival, dtype=torch.float64)
         if plan.semifinal_steps:
             scores = self._race(field, q, plan.heat_steps, plan.semifinal_steps)
@@ -54,11 +54,11 @@ class Search:
     def _heats(self, q: float, plan: Plan) -> tuple[Candidates, Tensor]:
         field, steps = self._first_heat, (plan.heat_steps + 1) // 2
         if field is None or field.rival.shape[1] != plan.field:
-            field = self._first_heat = self.scouts.candidates(0, plan.field)
+            field = self._first_heat = self.scouts.candidates(0, plan.field, q)
             steps = plan.heat_steps
         field, scores = best_of(field, self._race(field, q, 0, steps), plan.semifinalists)
         for heat in range(1, plan.heats):
-            fresh = self.scouts.candidates(heat * plan.field, plan.field)
+            fresh = self.scouts.candidates(heat * plan.field, plan.field, q)
             scores = torch.cat([scores, self._race(fresh, q, 0, plan.heat_steps)], dim=1)
             field, scores = best_of(field.joined(fresh), scores, plan.semifinalists)
         return field, scores

@@ -71,6 +71,6 @@ def smc(target: ExactTarget, q: float, passes: int) -> Tensor:
     keys = jax.random.split(jax.random.key(0), len(target.x))
     lower, upper = (jnp.array(corner.float().numpy()) for corner in target.corners())
     batched = jax.jit(jax.vmap(run, (0, 0, 0, None)))
-    tries = [torch.tensor(np.array(batched(keys, lower, upper, size))) for size in STEP_SIZES]
+    tries = [torch.tensor(np.array(batched(keys, lower, upper, step))) for step in STEP_SIZES]
     exact = target.log_z(q)
     return min(tries, key=lambda found: (found - exact).abs().mean().nan_to_num(math.inf))

@@ -61,6 +61,8 @@ def main() -> None:
 
 
 def describe(low: torch.Tensor, flagged: torch.Tensor) -> str:
+    if not low.any():
+        return f"none low; flagged {flagged.float().mean():.0%}"
     caught, false = (flagged[rows].float().mean() for rows in (low, ~low))
     return (
         f"{low.float().mean():.0%} low; flagged {caught:.0%} of those and {false:.0%} of the rest"

@@ -1,5 +1,6 @@
 """The default method against exact answers, and its promises about its own results."""
 
+import itertools
 import math
 
 import pytest
@@ -200,8 +201,8 @@ def test_the_budget_is_never_exceeded(budget, q, classes, size):
 
 def test_every_plan_leaves_passes_to_score_with():
     for budget in [*range(5, 700), 5000, 10**6]:
-        for q, rivals in [(1, 1), (10, 1), (10, 999), (100, 2), (100, 999)]:
-            plan = make_plan(budget, q, rivals, 784)
+        for q, rivals, size in itertools.product([1, 10, 100], [1, 2, 999], [784, 150_528]):
+            plan = make_plan(budget, q, rivals, size)
             fitting = plan.heats * plan.field * plan.heat_steps + plan.finalists * plan.final_steps
             fitting += plan.semifinalists * plan.semifinal_steps
             assert 1 + scouts_for(budget) / 2 + fitting + plan.scoring == pytest.approx(budget)

@@ -40,7 +40,8 @@ def make_plan(budget: int, q: float, rivals: int, size: int) -> Plan:
 
     # A small budget goes mostly on the search, whose needs then grow slowly.
     mild = q <= MILD_Q
-    search = min(passes * (0.75 if mild else 0.88), 8 * passes**0.5)
+    most = passes * (0.75 if mild else 0.88)
+    search = min(most, 8 * passes**0.5)
     field = clip(min(search * (0.2 if mild else 0.4), max(2 * rivals, 4)), 1, FIELD)
     heats = clip(min(search / 45, -(-rivals // FIELD)), 1, 8)
     heat_steps = clip(search * 0.33 / (heats * FIELD), 1, 12)
@@ -48,8 +49,11 @@ def make_plan(budget: int, q: float, rivals: int, size: int) -> Plan:
     semifinalists = min(SEMIFINALISTS, field)
     semifinal_steps = clip(min(left * 0.45, 6 + left * 0.2) / semifinalists, 0, 30)
     left -= semifinalists * semifinal_steps
-    finalists = clip(1 + left / 40, 1, semifinalists)
-    final_steps = clip(left / finalists, 1, 150)
+    # On large images the climb is long, and only long chains gain more from a pass than it does.
+    stretch = 1 if mild or passes - search >= 250 else max(1, (size / 4096) ** 0.3)
+    finalists = clip(1 + left / (40 * stretch), 1, semifinalists)
+    extra = min(most, search * stretch) - search
+    final_steps = clip((left + extra) / finalists, 1, int(150 * stretch))
     scoring = passes - (search - left) - finalists * final_steps
     # Short chains do worse than the plain draws that their passes would buy.
     anneal = scoring >= (400 if mild else 60) and size > FEW_DIMENSIONS

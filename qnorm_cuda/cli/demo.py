@@ -1,6 +1,7 @@
 """Train a small network on real digits, then print and plot Z_q from average to worst case."""
 
 import argparse
+import warnings
 from pathlib import Path
 
 import torch
@@ -46,11 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     x, y = images[: arguments.examples], labels[: arguments.examples]
     options: Options = {"seed": 0, "progress": True}
-    curves = {
-        "ps_hmc": ps_hmc(model, x, y, POWERS, eps=EPS, **options),
-        "as published": ps_hmc(model, x, y, POWERS, eps=EPS, method=Paper(), **options),
-        "Monte Carlo": mc(model, x, y, POWERS, eps=EPS, **options),
-    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "ps_hmc: .*raise the budget")  # the table counts these
+        curves = {
+            "ps_hmc": ps_hmc(model, x, y, POWERS, eps=EPS, **options),
+            "as published": ps_hmc(model, x, y, POWERS, eps=EPS, method=Paper(), **options),
+            "Monte Carlo": mc(model, x, y, POWERS, eps=EPS, **options),
+        }
     worst = pgd(model, x, y, eps=EPS, **options)
 
     print(f"\nAccuracy on {HELD_OUT} held-out digits: {accuracy:.1%}")
@@ -77,6 +80,8 @@ def print_table(curves: dict[str, Estimate], worst: Estimate) -> None:
     for name, curve in curves.items():
         cells = "".join(f"{mean:10.3g}" for mean in curve.value.mean(1))
         print(f"{name:18}{cells}{curve.passes:10.0f}")
+    if flagged := int(curves["ps_hmc"].flagged.any(0).sum()):
+        print(f"\nps_hmc flagged {flagged} of the digits as needing a larger budget.")
     print(f"\nClean loss {worst.clean_loss.mean():.3g}; worst case by PGD {float(worst):.3g}")
 
 

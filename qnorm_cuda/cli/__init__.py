@@ -4,8 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import demo, doctor
-from .common import UsageError
+from ..messages import UsageError
+from . import demo, doctor, reproduce, train
+
+COMMANDS = {"demo": demo, "train": train, "reproduce": reproduce, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="qnorm-cuda", description="Robustness between the average and the worst case."
     )
     commands = parser.add_subparsers(title="commands", required=True)
-    for name, module in {"demo": demo, "doctor": doctor}.items():
+    for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -3,9 +3,12 @@
 The names below are the public interface. The subpackages are private.
 """
 
+__version__ = "0.1.0"
+
 from .estimators.adaptive import Adaptive
 from .estimators.attack import pgd
 from .estimators.estimate import Estimate
+from .estimators.loss import QNormLoss
 from .estimators.monte_carlo import mc
 from .estimators.path_sampling import ps_hmc, ps_mh
 from .estimators.published import Paper
@@ -14,11 +17,11 @@ from .perturbations.affine import affine_warp
 from .perturbations.spatial import Spatial
 from .perturbations.transform import Transform
 
-__version__ = "0.1.0"
 __all__ = [
     "Adaptive",
     "Estimate",
     "Paper",
+    "QNormLoss",
     "QNormWarning",
     "Spatial",
     "Transform",

@@ -16,16 +16,20 @@ from .messages import QNormWarning
 from .perturbations.affine import affine_warp
 from .perturbations.spatial import Spatial
 from .perturbations.transform import Transform
+from .workflows.evaluation.evaluate import evaluate
+from .workflows.evaluation.results import Evaluation
 
 __all__ = [
     "Adaptive",
     "Estimate",
+    "Evaluation",
     "Paper",
     "QNormLoss",
     "QNormWarning",
     "Spatial",
     "Transform",
     "affine_warp",
+    "evaluate",
     "mc",
     "pgd",
     "ps_hmc",

@@ -5,9 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from ..messages import UsageError
-from . import demo, doctor, reproduce, train
+from . import compare, demo, doctor, evaluate, reproduce, train
 
-COMMANDS = {"demo": demo, "train": train, "reproduce": reproduce, "doctor": doctor}
+COMMANDS = {
+    "demo": demo,
+    "evaluate": evaluate,
+    "compare": compare,
+    "train": train,
+    "reproduce": reproduce,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,78 @@
+"""Measure a model's robustness on a data set, and write a report."""
+
+import argparse
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..perturbations.spatial import Spatial
+from ..workflows.evaluation.evaluate import DRAWS, POWERS, STEPS, evaluate
+from ..zoo.model_names import FORMS
+from .common import count, fraction
+
+
+def sides(text: str) -> list[int]:
+    return [count(side) for side in text.lower().replace("×", "x").split("x")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help=FORMS)
+    add("data", help="a folder of images, an image, an .npz file, mnist or cifar10")
+    add("--out", type=Path, metavar="DIR", help="for the report; the same command resumes there")
+    add("--limit", type=count, metavar="N", help="measure a random sample of N examples")
+    add("--name", help="what the report calls the model")
+
+    add = parser.add_argument_group("what is measured").add_argument
+    add("--eps", type=fraction, help="the radius of the noise in pixels of 0 to 1, as 4/255 (0.03)")
+    add("--spatial", action="store_true", help="flip, scale, rotate and shift, in place of noise")
+    add("--q", type=float, nargs="+", default=POWERS, help="(1 10 100 1000)")
+    add("--budget", type=count, help="passes for each example and q (200; 1000 with --spatial)")
+    add("--draws", type=count, default=DRAWS, help="for the random accuracy (%(default)s)")
+    add("--steps", type=count, default=STEPS, help="of the attack (%(default)s)")
+    add("--seed", type=int, default=0, help="for the sample and the perturbations (0)")
+
+    add = parser.add_argument_group("reading the model and the data").add_argument
+    add("--labels", metavar="CSV", help="a table of files and labels; `none` to use predictions")
+    add("--classes", type=Path, metavar="FILE", help="the model's class names, one on each line")
+    add("--size", type=sides, help="as 224 or 1x28x28, for a model with no preprocessing")
+    add("--data", dest="root", type=Path, metavar="DIR", help="mnist or cifar10; else downloaded")
+    add("--split", choices=("test", "train"), default="test", help="(test)")
+    add("--bounds", type=float, nargs=2, default=(0, 1), metavar=("LOW", "HIGH"), help="(0 1)")
+    add("--outputs", choices=("logits", "probabilities"), default="logits", help="(logits)")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    add("--batch-size", type=count, metavar="N", help="the most inputs in one model call")
+    add("--backend", choices=("auto", "native", "torch"), default="auto", help="(auto)")
+    add("--quiet", action="store_true", help="print neither the cost nor the progress")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = dict(vars(arguments))
+    del options["run"]
+    options["perturbation"] = Spatial() if options.pop("spatial") else None
+    options["progress"] = not options.pop("quiet")
+    sys.path.append(str(Path.cwd()))  # for a factory, as `python -m` would have it
+    is_first, out = os.environ.get("RANK", "0") == "0", arguments.out
+    if out is None and options["progress"]:
+        print("With no --out there is no report, and a stopped run is lost.", file=sys.stderr)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            evaluation = evaluate(**options)
+    except KeyboardInterrupt:
+        if out is not None and is_first:
+            print(f"\nStopped. The same command goes on from what is in {out}.", file=sys.stderr)
+        raise
+    if is_first:
+        print(f"\n{evaluation}")
+        if out is not None:
+            print(f"\nThe report is {out / 'report.html'}, beside results.json and examples.csv.")
+    return 0
+
+
+def show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+    print(f"qnorm-cuda: warning: {message}", file=sys.stderr)

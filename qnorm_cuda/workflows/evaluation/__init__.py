@@ -1,0 +1,1 @@
+"""Evaluating a model on a data set, from opening both to the report."""

@@ -1,0 +1,82 @@
+"""The data in the form that the model takes: inputs of one shape, and class indices."""
+
+import random
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...messages import UsageError, require_whole
+from ...zoo.classifier import Classifier
+from ...zoo.examples import Examples, Label, Unreadable, printable
+from ...zoo.loaders import HEAD
+
+SAMPLE = 64
+
+
+class Batch(NamedTuple):
+    indices: list[int]
+    inputs: list[Tensor]
+    labels: list[Label | None]
+    skipped: dict[int, str]  # why each of the others could not be read
+
+
+class Feed:
+    """`indices` are the examples to measure, or None for all of a stream."""
+
+    def __init__(
+        self, classifier: Classifier, examples: Examples, limit: int | None, seed: int
+    ) -> None:
+        self.classifier, self.examples = classifier, examples
+        self.indices = _choose(examples.count, limit, seed)
+        self._first: tuple[str, torch.Size] | None = None
+
+    def read(self, indices: Iterable[int]) -> Batch:
+        batch = Batch([], [], [], {})
+        for index in indices:
+            try:
+                if (example := self.examples.read(index)) is None:
+                    break
+                x = self.classifier.to_input(example.image)
+            except Unreadable as fault:
+                batch.skipped[index] = printable(str(fault))
+                continue
+            self._check_shape(self.examples.name(index), x.shape)
+            batch.indices.append(index)
+            batch.inputs.append(x)
+            batch.labels.append(example.label)
+        return batch
+
+    def sample(self) -> Batch:
+        """A few readable examples from all over the data, or from the start of a stream."""
+        pool = range(HEAD) if self.indices is None else self.indices
+        pool = pool[:HEAD] if self.examples.count is None else pool
+        stride = -(-len(pool) // SAMPLE)
+        tries = (pool[start::stride] for start in range(stride))
+        causes: list[str] = []
+        for batch in map(self.read, tries):
+            if batch.indices:
+                return batch
+            causes += (f"{self.examples.name(i)}: {why}" for i, why in batch.skipped.items())
+        raise UsageError(
+            f"{self.examples.description} has no example that can be read"
+            + "".join(f"\n  {cause}" for cause in causes[:5])
+        )
+
+    def _check_shape(self, name: str, shape: torch.Size) -> None:
+        self._first = first, expected = self._first or (name, shape)
+        if shape != expected:
+            raise UsageError(
+                f"example {name} has shape {tuple(shape)}, but {first} has {tuple(expected)}: "
+                "give the size that the model takes, as in --size 224"
+            )
+
+
+def _choose(count: int | None, limit: int | None, seed: int) -> Sequence[int] | None:
+    if limit is None:
+        return None if count is None else range(count)
+    require_whole("limit", limit, 1)
+    if count is None:
+        return range(limit)
+    return sorted(random.Random(int(seed)).sample(range(count), min(limit, count)))

@@ -1,0 +1,139 @@
+"""One model on one data set. Making a job tries it out, so that faults show before any work."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...messages import QNormWarning, UsageError
+from ...target.batching import Batching
+from ...zoo.class_names import Classes
+from ...zoo.examples import Label, checksum
+from ..journal import Row
+from ..sweep import to_rows
+from .feed import Feed
+from .gallery import Gallery
+from .protocol import Protocol
+
+FLAG_WARNING = r"\w+: \d+ of \d+ examples "  # the table counts these
+
+
+class Job:
+    """`warnings` holds what the trial found, for the caller to give once."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        protocol: Protocol,
+        device: torch.device,
+        class_names: Sequence[str] | None,
+        use_labels: bool,
+    ) -> None:
+        self.feed, self.protocol, self.device = feed, protocol, device
+        self.model, self.gallery = feed.classifier.network, Gallery(protocol)
+        sample = feed.sample()
+        self._probe_index, self._probe = sample.indices[0], sample.inputs[0][None].to(device)
+        logits = self._first_logits(torch.stack(sample.inputs).to(device))
+        self.classes = Classes(logits.shape[1], class_names or feed.classifier.classes)
+        self.is_labelled = use_labels and sample.labels[0] is not None
+        if self.is_labelled:
+            self.classes.learn(feed.examples.labels, feed.examples.classes)
+        predicted, labels = logits.argmax(1), self._indices(sample.labels)
+        labels = predicted if labels is None else labels
+        self.sample_size, self.sample_right = len(labels), int((predicted == labels).sum())
+
+        self._probe_label = labels[:1]
+        with warnings.catch_warnings(record=True) as caught, self._blaming([self._probe_index]):
+            warnings.simplefilter("always", QNormWarning)
+            warnings.filterwarnings("ignore", FLAG_WARNING, QNormWarning)
+            trial = protocol.rehearse(self.model, self._probe, self._probe_label, effort=1)
+        self.backend, self._probe_loss = trial.backend, float(trial.clean_loss)
+        self.warnings = [*feed.examples.warnings, *dict.fromkeys(str(w.message) for w in caught)]
+
+    def settings(self) -> dict[str, Any]:
+        """What a resumed run must share. Paths may change, so contents stand for them."""
+        examples, indices = self.feed.examples, self.feed.indices
+        labels = sorted(examples.labels, key=str) if self.is_labelled else []
+        return self.protocol.settings() | {
+            "examples": None if indices is None else len(indices),
+            "shape": list(self._probe.shape[1:]),
+            "model": self.feed.classifier.fingerprint(),
+            "data": examples.fingerprint(indices or ()),
+            "labels": checksum(map(self.classes.index, labels)) if self.is_labelled else "none",
+        }
+
+    def require_same_answers(self, rows: Iterator[Row]) -> None:
+        """Weights are not all of a model: its code and its preprocessing can change too."""
+        row = next((row for row in rows if row["index"] >= self._probe_index), {})
+        if row.get("index") != self._probe_index or "skipped" in row:
+            return
+        before, now = row["clean_loss"], self._probe_loss
+        is_random = any("is random" in message for message in self.warnings)
+        # Wide enough for the rounding of another device.
+        if not (math.isclose(before, now, rel_tol=0.1) or math.isnan(before + now) or is_random):
+            raise UsageError(
+                f"the clean loss of example {row['name']} was {before:.3g} when this run began and "
+                f"is now {now:.3g}, so the model has changed: choose another folder"
+            )
+
+    def batch_size(self, ranks: int) -> int:
+        """Examples at a time. Each has several inputs in a model call, and a batch is a save."""
+        if self.protocol.batch_size is not None:
+            return self.protocol.batch_size
+        rows = Batching(None, self._probe.numel(), self.device).rows
+        size = max(1, rows // (16 if self.device.type == "cpu" else 4))
+        if self.feed.indices is not None:
+            size = min(size, max(1, len(self.feed.indices) // ranks))
+        return size
+
+    def seconds_an_example(self, batch_size: int) -> float:
+        """A rough forecast, from timing a few passes."""
+        x, y = (torch.cat([part] * batch_size) for part in (self._probe, self._probe_label))
+        start = time.perf_counter()
+        passes = self.protocol.rehearse(self.model, x, y, effort=4).passes
+        return (time.perf_counter() - start) / (passes * batch_size) * self.protocol.passes
+
+    def work(self, indices: list[int], with_pictures: bool) -> list[Row]:
+        batch = self.feed.read(indices)
+        rows: list[Row] = [{"index": i, "skipped": cause} for i, cause in batch.skipped.items()]
+        if batch.indices:
+            x = torch.stack(batch.inputs).to(self.device)
+            with self._blaming(batch.indices):
+                y, index = self._indices(batch.labels), torch.tensor(batch.indices)
+                columns, worst_input = self.protocol.measure(self.model, x, y, index)
+            measured = to_rows(batch.indices, columns)
+            if with_pictures:
+                self.gallery.illustrate(measured, x, worst_input)
+            rows += measured
+        return [row | {"name": self.feed.examples.name(row["index"])} for row in rows]
+
+    def _first_logits(self, x: Tensor) -> Tensor:
+        try:
+            return self.protocol.logits(self.model, x)
+        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            raise UsageError(
+                f"{self.feed.classifier.name} failed on inputs of shape {tuple(x.shape)}, with "
+                f"{type(error).__name__}: {str(error).rstrip('.')}. If it takes another size, give "
+                "that, as in --size 224 or --size 1x28x28"
+            ) from error
+
+    def _indices(self, labels: list[Label | None]) -> Tensor | None:
+        if not self.is_labelled:
+            return None
+        if None in labels:
+            raise UsageError("some examples have labels and others have none: label all or none")
+        return torch.tensor([self.classes.index(label) for label in labels if label is not None])
+
+    @contextlib.contextmanager
+    def _blaming(self, indices: list[int]) -> Iterator[None]:
+        """The estimators know only their own batch, so their errors do not say where they arose."""
+        try:
+            yield
+        except ValueError as error:
+            names = dict.fromkeys(self.feed.examples.name(i) for i in (indices[0], indices[-1]))
+            raise UsageError(f"{error} (at example {' to '.join(names)})") from error

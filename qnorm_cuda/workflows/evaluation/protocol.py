@@ -1,0 +1,185 @@
+"""What is measured on each example."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...estimators.adaptive import Adaptive
+from ...estimators.arguments import Powers, as_tuple, read_q
+from ...estimators.attack import pgd
+from ...estimators.estimate import Estimate
+from ...estimators.monte_carlo import mc
+from ...estimators.path_sampling import ps_hmc, ps_mh
+from ...messages import UsageError, require_choice, require_whole
+from ...ops.backend import BackendChoice
+from ...perturbations.bounds import Bounds, PerChannel
+from ...perturbations.cube import CubePerturbation
+from ...perturbations.transform import Transform
+from ...target.batching import Batching
+from ...target.model import Model, ModelView
+from ...target.outputs import OutputKind, find_scores, to_logits
+from ...target.target import CLEAN_PASSES
+from ..sweep import Columns
+
+
+def finite_powers(q: Powers) -> tuple[float, ...]:
+    """In rising order. The worst case is always measured, so inf adds nothing."""
+    try:
+        powers = sorted(set(as_tuple(read_q(q))) - {math.inf})
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if not powers:
+        raise UsageError("q must include a finite number; the worst case is measured in any case")
+    return tuple(powers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """`eps` is None where there is a `perturbation`."""
+
+    q: tuple[float, ...]
+    eps: PerChannel | None
+    perturbation: CubePerturbation | None
+    budget: int
+    draws: int
+    steps: int
+    bounds: Bounds
+    outputs: OutputKind
+    seed: int
+    backend: BackendChoice
+    batch_size: int | None
+
+    def __post_init__(self) -> None:
+        if self.eps is not None and self.perturbation is not None:
+            raise UsageError("give eps or another perturbation (--spatial), not both")
+        Adaptive(self.budget)
+        require_whole("draws", self.draws, 2)
+        require_whole("steps", self.steps, 1)
+        require_whole("seed", self.seed, -(2**63))
+        require_choice("outputs", self.outputs, ("logits", "probabilities"))
+
+    def settings(self) -> dict[str, Any]:
+        """All that changes the results, as JSON can hold it."""
+        in_ball = self.perturbation is None
+        return {
+            "q": list(self.q),
+            "perturbation": "linf" if in_ball else _describe(self.perturbation),
+            "eps": _plain(self.eps),
+            "budget": int(self.budget),
+            "draws": int(self.draws),
+            "steps": int(self.steps) if in_ball else None,
+            "bounds": None if self.bounds is None else [_plain(side) for side in self.bounds],
+            "outputs": self.outputs,
+            "seed": int(self.seed),
+        }
+
+    @property
+    def passes(self) -> float:
+        """The most that one example costs."""
+        attack = CLEAN_PASSES + self.steps + 0.5 if self.perturbation is None else self.budget
+        return 1 + (CLEAN_PASSES + self.draws / 2) + len(self.q) * self.budget + attack
+
+    def logits(self, model: Model, x: Tensor) -> Tensor:
+        view = ModelView(model, x)
+
+        def call(part: slice) -> Tensor:
+            scores = find_scores(view(x[part].to(view.device)), len(x[part]))
+            return to_logits(scores, self.outputs).to("cpu", copy=True)
+
+        with view.sampling():
+            batching = Batching(self.batch_size, x[0].numel(), view.device)
+            return torch.cat(batching.map(call, len(x)))
+
+    def rehearse(self, model: Model, x: Tensor, y: Tensor, effort: int) -> Estimate:
+        """A short run of the same kind, to find faults and to time a pass."""
+        options = self._options(None)
+        if self.eps is None:
+            return mc(model, x, y, 1, perturbation=self.perturbation, m=2 * effort, **options)
+        return pgd(model, x, y, eps=self.eps, steps=effort, **options)
+
+    def measure(
+        self, model: Model, x: Tensor, y: Tensor | None, index: Tensor
+    ) -> tuple[Columns, Tensor]:
+        """Each example's results, and its worst input. With no y, the prediction is the label."""
+        predicted = self.logits(model, x).argmax(1)
+        y = predicted if y is None else y
+        options, method = self._options(index), Adaptive(self.budget)
+        noise = mc(
+            model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=self.draws, **options
+        )
+        random_accuracy = noise.diagnostics["accuracy"].cpu()
+        robust = (predicted == y) & (random_accuracy == 1)
+        if self.perturbation is None:
+            assert self.eps is not None
+            norms = ps_hmc(model, x, y, self.q, eps=self.eps, method=method, **options)
+            attack = pgd(model, x, y, eps=self.eps, steps=self.steps, **options)
+            robust &= attack.diagnostics["robust"].cpu()
+            searches = [noise, norms, attack]
+        else:
+            powers = (*self.q, math.inf)
+            norms = ps_mh(
+                model, x, y, powers, perturbation=self.perturbation, method=method, **options
+            )
+            searches = [noise, norms]
+
+        worst_loss, winners = torch.stack([found.worst_loss.cpu() for found in searches]).max(0)
+        best = [(searches[winner], row) for row, winner in enumerate(winners.tolist())]
+        worst_input = torch.stack([found.worst_input[row] for found, row in best])
+        worst_predicted = self.logits(model, worst_input).argmax(1)
+        assert norms.stderr is not None
+        columns: Columns = {
+            "label": y,
+            "predicted": predicted,
+            "clean_loss": noise.clean_loss,
+            "random_accuracy": random_accuracy,
+            "log_value": norms.log_value[: len(self.q)].T,
+            "stderr": norms.stderr[: len(self.q)].T,
+            "flags": _flag_names(norms, searches, len(self.q)),
+            "worst_loss": worst_loss,
+            "worst_predicted": worst_predicted,
+            "worst_transform": [
+                {name: values[row].tolist() for name, values in found.worst_transform.items()}
+                for found, row in best
+            ],
+            "robust": robust & (worst_predicted == y),
+        }
+        return columns, worst_input
+
+    def _options(self, index: Tensor | None) -> dict[str, Any]:
+        return {
+            "bounds": self.bounds,
+            "outputs": self.outputs,
+            "seed": self.seed,
+            "index": index,
+            "batch_size": self.batch_size,
+            "backend": self.backend,
+        }
+
+
+def _flag_names(norms: Estimate, searches: list[Estimate], powers: int) -> list[list[list[str]]]:
+    """For each example and q. A NaN counts whichever search met it."""
+    saw_nan = torch.cat([torch.atleast_2d(found.flags["nan"]) for found in searches]).any(0)
+    flags = norms.flags | {"nan": saw_nan.expand(powers, -1)}
+    lists = {name: flag.tolist() for name, flag in sorted(flags.items())}
+    return [
+        [[name for name, flag in lists.items() if flag[q][row]] for q in range(powers)]
+        for row in range(len(saw_nan))
+    ]
+
+
+def _plain(value: PerChannel | None) -> Any:
+    if value is None:
+        return None
+    numbers = torch.as_tensor(value, dtype=torch.float64)
+    return numbers.tolist() if numbers.isfinite().all() else str(numbers.tolist())
+
+
+def _describe(perturbation: object) -> str:
+    if not isinstance(perturbation, Transform):
+        return repr(perturbation)
+    function = perturbation.function  # whose repr holds an address, which no rerun would repeat
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"Transform({name}, dimensions={perturbation.dimensions})"

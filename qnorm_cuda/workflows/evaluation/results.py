@@ -1,0 +1,93 @@
+"""What an evaluation returns, and results.json, which stores it."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ...messages import UsageError
+from ..files import read_json, write_json
+from .summary import Mean
+from .table import as_text
+
+FORMAT, VERSION, FILE = "qnorm-cuda results", 1, "results.json"
+MEANS = ("clean_loss", "clean_accuracy", "random_accuracy", "adversarial_loss", "robust_accuracy")
+PLAIN = (
+    *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
+    *("settings", "versions"),
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Evaluation:
+    """A model's robustness on a data set. It prints as a table.
+
+    Each figure has a `value`, which is a mean over the examples, a `sampling_error` and a
+    `dataset_error`.
+
+    Attributes:
+        labels: Where the labels came from, or None if the clean predictions stood in for them.
+        count: The examples that were measured, which leaves out those in `skipped`.
+        z: Z_q for each q.
+        flagged: How many examples have any flag. `flags` counts each kind at each q.
+        examples: Tensors of shape (count,), or (len(z), count) for "log_value", "stderr" and
+            "flagged".
+    """
+
+    name: str
+    data: str
+    labels: str | None
+    count: int
+    clean_loss: Mean
+    clean_accuracy: Mean
+    random_accuracy: Mean
+    z: dict[float, Mean]
+    adversarial_loss: Mean
+    robust_accuracy: Mean
+    flagged: int
+    flags: dict[float, dict[str, int]]
+    skipped: list[dict[str, str]]
+    notes: list[str]
+    warnings: list[str]
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    examples: dict[str, Tensor] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+
+def write_results(evaluation: Evaluation, folder: Path) -> None:
+    def stored(mean: Mean) -> dict[str, Any]:  # JSON has no inf or NaN
+        return {
+            k: v if v is None or math.isfinite(v) else str(v) for k, v in mean._asdict().items()
+        }
+
+    plain = {name: getattr(evaluation, name) for name in PLAIN}
+    means = {name: stored(getattr(evaluation, name)) for name in MEANS}
+    z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
+    write_json(folder / FILE, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
+
+
+def read_results(path: Path) -> Evaluation:
+    """From results.json or its folder, without the figures for each example."""
+
+    def mean(stored: dict[str, Any]) -> Mean:
+        value, *errors = (stored[name] for name in Mean._fields)
+        return Mean(float(value), *(error and float(error) for error in errors))
+
+    path = path / FILE if path.is_dir() else path
+    if not path.exists():
+        raise UsageError(f"there is no {path}: name the --out folder of a finished evaluation")
+    document = read_json(path, FORMAT, VERSION)
+    try:
+        fields = {name: document[name] for name in PLAIN}
+        fields |= {name: mean(document[name]) for name in MEANS}
+        z = {entry["q"]: mean(entry) for entry in document["z"]}
+        return Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"{path} is damaged ({error!r}): run its evaluation again, which will rewrite it"
+        ) from error

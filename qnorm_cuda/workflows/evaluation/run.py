@@ -1,0 +1,136 @@
+"""Taking a job through its folder: the forecast, the sweep, and the files at the end."""
+
+import functools
+import itertools
+import platform
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from ... import __version__
+from ...messages import QNormWarning, UsageError, warn
+from ..journal import Journal
+from ..ranks import Ranks
+from ..sweep import sweep_indices
+from .examples_csv import write_examples
+from .gallery import most_fragile
+from .job import FLAG_WARNING, Job
+from .results import Evaluation, write_results
+from .summary import near_chance, summarise
+from .table import counted
+
+FORMAT, VERSION = "qnorm-cuda evaluation", 1
+LIBRARIES = ("torch", "numpy", "PIL", "torchvision", "timm", "transformers")
+UNLABELLED = (
+    "There are no labels, so the model's prediction on each clean input stands in for one. Clean "
+    "accuracy is then 100% by definition, and the others say how often it keeps its answer."
+)
+
+
+def run_job(
+    job: Job, folder: Path, ranks: Ranks, *, name: str, keep: bool, progress: bool
+) -> Evaluation:
+    """With `keep` off, the folder is scratch and gets only the journal."""
+    settings, journal = job.settings(), Journal(folder / "journal")
+    if differing := {
+        k for other in ranks.gather(settings) for k in other if other[k] != settings[k]
+    }:
+        raise UsageError(
+            f"the ranks differ in their {' and '.join(sorted(differing))}: give each the same "
+            "model and all the data, in the same order. They share it out themselves"
+        )
+    with ranks.claim(folder, FORMAT, VERSION, settings):
+        ranks.on_first(lambda: job.require_same_answers(journal.rows()))
+        _give(job.warnings + _early_warnings(job), ranks)
+        batch_size = job.batch_size(ranks.size)
+        with warnings.catch_warnings():
+            for given in (FLAG_WARNING, *map(re.escape, job.warnings)):
+                warnings.filterwarnings("ignore", given, QNormWarning)
+            if progress and ranks.is_first:
+                print(_forecast(job, journal, batch_size, ranks), file=sys.stderr)
+            journal = sweep_indices(
+                functools.partial(job.work, with_pictures=keep),
+                job.feed.indices or itertools.count(),
+                journal.folder,
+                ranks,
+                batch_size=batch_size,
+                progress="evaluating" if progress else None,
+            )
+        evaluation = _conclude(job, journal, name, settings)
+        if keep:
+            ranks.on_first(lambda: _write_files(evaluation, job, journal, folder))
+    _give(evaluation.warnings[len(job.warnings) :], ranks)
+    return evaluation
+
+
+def _give(messages: Iterable[str], ranks: Ranks) -> None:
+    for message in messages if ranks.is_first else ():
+        warn(message)
+
+
+def _early_warnings(job: Job) -> list[str]:
+    """So that a long run with wrong labels can be stopped. A short one warns at its end."""
+    indices = job.feed.indices
+    if indices is not None and len(indices) <= 2 * job.sample_size:
+        return []
+    found = near_chance(job.sample_right, job.sample_size, job.classes.count)
+    return [f"In a first sample: {message}" for message in found]
+
+
+def _forecast(job: Job, journal: Journal, batch_size: int, ranks: Ranks) -> str:
+    done, passes = sum(1 for _ in journal.rows()), job.protocol.passes
+    resumed = f"Resuming after {counted(done)}. " if done else ""
+    where = job.device if ranks.size == 1 else f"{ranks.size} {job.device.type} ranks"
+    if job.feed.indices is None:
+        each = _duration(1000 * job.seconds_an_example(batch_size) / ranks.size)
+        return (
+            f"{resumed}Cost: {passes:,.0f} passes an example, roughly {each} a thousand on {where}."
+        )
+    if not (left := len(job.feed.indices) - done):
+        return f"All {counted(done)} were measured before."
+    seconds = job.seconds_an_example(batch_size) * -(-left // ranks.size)
+    advice = " --limit and --budget make it shorter." if seconds > 600 else ""
+    return (
+        f"{resumed}Cost: {counted(left)} × {passes:,.0f} passes = {left * passes:,.0f} passes, "
+        f"roughly {_duration(seconds)} on {where}.{advice}"
+    )
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(round(seconds / length), unit)
+    return counted(max(1, round(seconds)), "second")
+
+
+def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]) -> Evaluation:
+    found = summarise(journal.rows(), job.protocol.q, job.protocol.draws)
+    examples, count, skipped = job.feed.examples, found["count"], len(found["skipped"])
+    notes = [*([] if job.is_labelled else [UNLABELLED]), *job.classes.notes, *examples.notes]
+    if examples.count is not None and count + skipped < examples.count:
+        notes.append(f"This is a random sample of the {counted(examples.count)}.")
+    late = near_chance(round(found["clean_accuracy"].value * count), count, job.classes.count)
+    if skipped:
+        late.append(f"{skipped:,} of {counted(count + skipped)} could not be read.")
+    versions = {"qnorm_cuda": __version__, "python": platform.python_version()}
+    versions |= {n: str(sys.modules[n].__version__) for n in LIBRARIES if sys.modules.get(n)}
+    return Evaluation(
+        name=name,
+        data=examples.description,
+        labels=examples.label_source if job.is_labelled else None,
+        notes=notes,
+        warnings=job.warnings + late,
+        settings=settings | {"device": job.device.type, "backend": job.backend},
+        versions=versions,
+        **found,
+    )
+
+
+def _write_files(evaluation: Evaluation, job: Job, journal: Journal, folder: Path) -> None:
+    from .report import write_report
+
+    write_results(evaluation, folder)
+    write_examples(journal.rows(), job.protocol.q, job.classes, folder)
+    write_report(evaluation, most_fragile(journal.rows()), job.classes, folder)

@@ -1,0 +1,103 @@
+"""From the journal's rows to means over the examples, with their two kinds of error."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..journal import Row
+
+# The columns that are kept for each example, with their types.
+COLUMNS = {
+    "index": torch.int64,
+    "label": torch.int64,
+    "predicted": torch.int64,
+    "clean_loss": torch.float64,
+    "random_accuracy": torch.float64,
+    "worst_loss": torch.float64,
+    "robust": torch.bool,
+}
+BY_Q = {"log_value": torch.float64, "stderr": torch.float64, "flagged": torch.bool}
+NEAR_CHANCE = 0.15  # of the way from chance to a perfect score
+
+
+class Mean(NamedTuple):
+    """A mean over the examples. Each error is a standard error, or None where there is none.
+
+    Attributes:
+        sampling_error: From the random perturbations. A larger budget shrinks it.
+        dataset_error: From which examples were measured. More examples shrink it.
+    """
+
+    value: float
+    sampling_error: float | None
+    dataset_error: float | None
+
+    def __float__(self) -> float:
+        return self.value
+
+
+def mean_of(values: Tensor, errors: Tensor | None = None) -> Mean:
+    """The scatter of the values includes their own errors, which are taken back out of it."""
+    values, count = values.double(), len(values)
+    sampling = None if errors is None else float(errors.square().sum()) / count**2
+    scatter = float(values.var()) / count if count > 1 else math.nan
+    return Mean(
+        float(values.mean()),
+        None if sampling is None else math.sqrt(sampling),
+        math.sqrt(max(scatter - (sampling or 0), 0)) if math.isfinite(scatter) else None,
+    )
+
+
+def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dict[str, Any]:
+    """The fields of an `Evaluation` that come from the rows."""
+    # Packed, so that an example costs a few dozen bytes.
+    packed = {name: array("d") for name in COLUMNS | BY_Q}
+    flags, skipped = [Counter[str]() for _ in powers], []
+    for row in rows:
+        if "skipped" in row:
+            skipped.append({"name": row["name"], "cause": row["skipped"]})
+            continue
+        row["flagged"] = map(bool, row["flags"])
+        for name, column in packed.items():
+            column.extend(row[name] if name in BY_Q else [row[name]])
+        for counter, names in zip(flags, row["flags"], strict=True):
+            counter.update(names)
+    examples = {
+        name: torch.frombuffer(packed[name], dtype=torch.float64).to(dtype, copy=True)
+        for name, dtype in (COLUMNS | BY_Q).items()
+    }
+    examples |= {name: examples[name].view(-1, len(powers)).T for name in BY_Q}
+
+    values, share = examples["log_value"].exp(), examples["random_accuracy"]
+    errors = (values * examples["stderr"]).where(values != 0, 0)
+    return {
+        "count": len(share),
+        "clean_loss": mean_of(examples["clean_loss"]),
+        "clean_accuracy": mean_of(examples["predicted"] == examples["label"]),
+        "random_accuracy": mean_of(share, (share * (1 - share) / (draws - 1)).sqrt()),
+        "z": {q: mean_of(values[row], errors[row]) for row, q in enumerate(powers)},
+        "adversarial_loss": mean_of(examples["worst_loss"]),
+        "robust_accuracy": mean_of(examples["robust"]),
+        "flagged": int(examples["flagged"].any(0).sum()),
+        "flags": {q: dict(sorted(found.items())) for q, found in zip(powers, flags, strict=True)},
+        "skipped": skipped,
+        "examples": examples,
+    }
+
+
+def near_chance(right: int, count: int, classes: int) -> list[str]:
+    """A warning, if so few right answers suggest that the model was fed or read wrongly."""
+    chance = 1 / classes
+    if right / count > chance + NEAR_CHANCE * (1 - chance):
+        return []
+    return [
+        f"Clean accuracy is {right} of {count}, near chance ({100 * chance:.3g}%), so the figures "
+        "may say little. Likely causes: the labels are numbered in another order than the model's "
+        "classes (see --classes); the model expects normalised inputs, and does not normalise them "
+        "itself; it was trained on other images, or at another size; or its weights are not loaded."
+    ]

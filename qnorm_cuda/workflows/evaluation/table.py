@@ -1,0 +1,80 @@
+"""An evaluation's table and sentences, which the terminal and the report share."""
+
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .summary import Mean
+
+if TYPE_CHECKING:
+    from .results import Evaluation
+
+HEADINGS = ("", "mean", "sampling error", "data-set error", "flags")
+MOST_LISTED = 10
+
+
+class Line(NamedTuple):
+    title: str
+    value: str
+    sampling_error: str
+    dataset_error: str
+    flags: str
+
+
+def lines_of(evaluation: "Evaluation") -> list[Line]:
+    def line(title: str, mean: Mean, flags: dict[str, int] | None = None) -> Line:
+        value, error = ("{:.1%}", "± {:.1%}") if "accuracy" in title else ("{:.4g}", "± {:.2g}")
+        errors = ("" if e is None else error.format(e) for e in mean[1:])
+        counts = ", ".join(f"{count} {name}" for name, count in (flags or {}).items())
+        return Line(title, value.format(mean.value), next(errors), next(errors), counts)
+
+    return [
+        line("clean loss", evaluation.clean_loss),
+        *(line(f"Z_{q:g}", mean, evaluation.flags[q]) for q, mean in evaluation.z.items()),
+        line("adversarial loss", evaluation.adversarial_loss),
+        line("clean accuracy", evaluation.clean_accuracy),
+        line("random accuracy", evaluation.random_accuracy),
+        line("robust accuracy", evaluation.robust_accuracy),
+    ]
+
+
+def perturbation_of(settings: dict[str, Any]) -> str:
+    if (eps := settings["eps"]) is None:
+        return settings["perturbation"]
+    if not isinstance(eps, float):
+        return f"ℓ∞ noise, ε = {eps}"
+    is_levels = 0 < eps < 0.2 and math.isclose(eps * 255, round(eps * 255))
+    return f"ℓ∞ noise, ε = {f'{eps * 255:.0f}/255' if is_levels else f'{eps:g}'}"
+
+
+def counted(count: int, noun: str = "example") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def scope_of(evaluation: "Evaluation") -> str:
+    labels = evaluation.labels or "the model's own predictions"
+    return f"{counted(evaluation.count)} from {evaluation.data}, with labels from {labels}"
+
+
+def flags_of(evaluation: "Evaluation") -> str:
+    kinds = {name for counts in evaluation.flags.values() for name in counts}
+    sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged."
+    if kinds - {"nan"}:
+        budget = 5 * evaluation.settings["budget"]
+        sentence += f" Their Z_q may read low: raise the budget, as in --budget {budget}."
+    if "nan" in kinds:
+        sentence += " Where the flag is nan, the model's loss was NaN somewhere."
+    return sentence
+
+
+def as_text(evaluation: "Evaluation") -> str:
+    rows = [HEADINGS, *lines_of(evaluation)]
+    table = [f"{a:<17}{b:>10}{c:>16}{d:>16}   {e}".rstrip() for a, b, c, d, e in rows]
+    sentences = [textwrap.fill(text, 100) for text in (flags_of(evaluation), *evaluation.notes)]
+    if skipped := evaluation.skipped:
+        sentences.append(f"{counted(len(skipped))} skipped:")
+        sentences += [f"  {entry['name']}: {entry['cause']}" for entry in skipped[:MOST_LISTED]]
+        if len(skipped) > MOST_LISTED:
+            sentences.append(f"  and {len(skipped) - MOST_LISTED:,} more, which results.json lists")
+    heading = f"{evaluation.name} under {perturbation_of(evaluation.settings)}"
+    return "\n".join([heading, scope_of(evaluation), "", *table, "", *sentences])

@@ -1,0 +1,144 @@
+"""Examples that are rows of arrays: in memory, or streamed from an .npz file."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..messages import UsageError
+from .examples import Example, Examples, Label, checksum, printable, some
+
+INPUT_NAMES = ("x", "images", "image", "inputs", "data", "arr_0")
+LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
+CHANNELS = (1, 3, 4)
+DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+def read_labels(y: Any, count: int) -> list[Label]:
+    """From indices, names, or a row of probabilities each, whose top class counts."""
+    if isinstance(y, Tensor):
+        y = y.detach().cpu().double()
+    labels = np.atleast_1d(np.asarray(y))
+    if len(labels) != count or labels.ndim > 2:
+        raise UsageError(
+            f"{count} inputs need {count} class labels, but these have shape {labels.shape}"
+        )
+    if labels.ndim == 2:
+        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
+    if labels.dtype.kind in "SUO":
+        return labels.astype(str).tolist()
+    if len(odd := labels[~np.isfinite(labels) | (labels != np.floor(labels.astype(float)))]):
+        raise UsageError(f"the label {odd[0]} is not a class index: give whole numbers or names")
+    return labels.astype(np.int64).tolist()
+
+
+class Arrays(Examples):
+    def __init__(self, x: Any, y: Any, description: str) -> None:
+        self.description, self.count, self._x = description, len(x), x
+        self._labels = None if y is None else read_labels(y, len(x))
+        self.labels = set(self._labels or ())
+
+    def read(self, index: int) -> Example:
+        return Example(self._input(index), self._label(index))
+
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        return checksum(part for index in indices for part in self.read(index))
+
+    def _input(self, index: int) -> Tensor:
+        row = self._x[index]
+        return row if isinstance(row, Tensor) else torch.from_numpy(np.array(row))
+
+    def _label(self, index: int) -> Label | None:
+        return None if self._labels is None else self._labels[index]
+
+
+class Npz(Arrays):
+    """Images may be (N, H, W), (N, H, W, C) or (N, C, H, W)."""
+
+    def __init__(self, path: Path, split: str) -> None:
+        try:
+            archive = zipfile.ZipFile(path)
+            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+            inputs, labels = _choose(path, list(members), split)
+            x = StoredRows(archive, members[inputs])
+            y = StoredRows(archive, members[labels]).whole() if labels else None
+        except UsageError:
+            raise
+        except DAMAGE as error:
+            raise UsageError(
+                f"{path} is damaged, or is not an .npz file ({error}): save it with "
+                "numpy.savez(path, x=images, y=labels)"
+            ) from error
+        super().__init__(x, y, printable(str(path)))
+        self._sums = [archive.getinfo(members[name]).CRC for name in (inputs, labels) if name]
+
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        return checksum(self._sums)
+
+    def _input(self, index: int) -> Tensor:
+        row = super()._input(index)
+        if row.dim() == 2:
+            return row[None]
+        is_last = row.dim() == 3 and row.shape[2] in CHANNELS and row.shape[0] not in CHANNELS
+        return row.permute(2, 0, 1) if is_last else row
+
+
+def _choose(path: Path, names: list[str], split: str) -> tuple[str, str | None]:
+    def find(wanted: Sequence[str]) -> str | None:
+        forms = (form for name in wanted for form in (f"{name}_{split}", f"{split}_{name}", name))
+        return next((form for form in forms if form in names), None)
+
+    inputs, labels = find(INPUT_NAMES), find(LABEL_NAMES)
+    if len(names) == 1:
+        return names[0], None
+    if inputs is None or labels is None:
+        raise UsageError(
+            f"{path} holds the arrays {some(names, 6)}, and it is unclear which to use: "
+            "name the inputs x and the labels y"
+        )
+    return inputs, labels
+
+
+class StoredRows:
+    """One array of an .npz file. `numpy.load` would read all of it to give a row."""
+
+    def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
+        self._file, self._source = archive.open(member), f"{member} in {archive.filename}"
+        formats = np.lib.format
+        is_first = formats.read_magic(self._file) == (1, 0)
+        read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        self._shape, by_column, self._dtype = read_header(self._file)
+        if self._dtype.hasobject or not self._shape:
+            raise UsageError(
+                f"{self._source} holds Python objects or a lone value. Objects are not loaded, "
+                "since that could run code: save an array of numbers or strings"
+            )
+        self._start = self._file.tell()
+        self._loaded = self.whole() if by_column else None  # its rows are not stored together
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def whole(self) -> np.ndarray:
+        self._file.seek(0)
+        return np.lib.format.read_array(self._file, allow_pickle=False)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if self._dtype.kind not in "buif":
+            raise UsageError(f"{self._source} should hold the inputs, but is of type {self._dtype}")
+        native = self._dtype.newbyteorder("=")
+        if self._loaded is not None:
+            return self._loaded[index].astype(native)
+        size = math.prod(self._shape[1:]) * self._dtype.itemsize
+        try:
+            self._file.seek(self._start + index * size)
+            row = np.frombuffer(self._file.read(size), self._dtype).reshape(self._shape[1:])
+        except DAMAGE as error:
+            raise UsageError(f"{self._source} is damaged ({error}): save it again") from error
+        return row.astype(native)

@@ -1,0 +1,154 @@
+"""Matching labels, as people write them, with a model's classes."""
+
+import difflib
+import functools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ..messages import UsageError, require_extra
+from .examples import Label, printable, some
+from .label_table import read_text
+
+SYNSET = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
+NUMBER = re.compile(r"-?\d+(\.0*)?")  # a spreadsheet may write 3 as 3.0
+
+
+def imagenet_classes(subset: str = "imagenet-1k") -> list[str]:
+    """Each like "n01440764 tench, Tinca tinca", which is also how ImageNet's own list has them."""
+    require_extra("timm", "timm")
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    return [f"{synset} {info.label_name_to_description(synset)}" for synset in info.label_names()]
+
+
+def read_class_file(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
+
+
+def _words(name: str) -> str:
+    """The name without its synset, unless that is all there is."""
+    return (name[9:].lstrip(" \t_-") if SYNSET.match(name) else name) or name
+
+
+class Classes:
+    """A model's `count` classes. A name may list synonyms between commas, after a synset."""
+
+    def __init__(self, count: int, names: Sequence[str] | None) -> None:
+        if names and len(names) != count:
+            raise UsageError(
+                f"the model has {count} classes, but there are {len(names)} class names: give "
+                "--classes one name for each, in the order of its outputs"
+            )
+        self.count, self.notes = count, list[str]()
+        self._names = list(names or ())
+        self._found: dict[Label, int] = {}
+
+    def name(self, index: int) -> str:
+        return printable(_words(self._names[index])) if self._names else str(index)
+
+    def learn(self, labels: Collection[Label], meanings: Sequence[str] = ()) -> None:
+        """Checks all the labels before any work is done, and names the classes if they can.
+
+        `meanings` are the names behind a data set's indices, whose order need not be the model's.
+        """
+        if meanings:
+            self._follow(meanings)
+        texts = sorted(label for label in labels if isinstance(label, str))
+        if any(SYNSET.match(text) for text in texts):
+            self._add_synsets()
+        if not self._names and not all(map(NUMBER.fullmatch, texts)):
+            self._name_after(texts)
+        for label in sorted(labels, key=str):
+            self.index(label)
+
+    def index(self, label: Label) -> int:
+        if label not in self._found:
+            self._found[label] = self._match(label) if isinstance(label, str) else label
+        index = self._found[label]
+        if not 0 <= index < self.count:
+            raise UsageError(
+                f"a label is {label!r}, but the model's classes are 0 to {self.count - 1}: "
+                "count from 0, or name the classes in order with --classes"
+            )
+        return index
+
+    def _follow(self, meanings: Sequence[str]) -> None:
+        if not self._names and self.count == len(meanings):
+            self._names = list(meanings)
+        elif all(_key(name) in self._tables[0] for name in meanings):
+            self._found |= dict(enumerate(map(self._match, meanings)))
+        elif self.count != len(meanings):
+            raise UsageError(
+                f"the data's classes ({some(meanings)}) are not among the model's {self.count}: "
+                "choose a model that was trained on them, or give --labels none"
+            )
+
+    def _name_after(self, texts: list[str]) -> None:
+        names = list({_key(text): text for text in texts}.values())
+        if len(names) != self.count:
+            raise UsageError(
+                f"the data has {len(names)} labels ({some(names)}), and the model has "
+                f"{self.count} classes without names. Name them in order with --classes, label by "
+                "index, or give --labels none"
+            )
+        self._names = names
+        self.notes.append(
+            "The model does not name its classes, so the labels were numbered in sorted order, as "
+            f"torchvision's ImageFolder does: {some(names, 10)}."
+        )
+
+    def _add_synsets(self) -> None:
+        """If the classes are ImageNet's thousand in their usual order, maybe after a background."""
+        if self.count not in (1000, 1001) or any(map(SYNSET.match, self._names)):
+            return
+        usual = ["background", *imagenet_classes()][-self.count :]
+        if not self._names:
+            self.notes.append("The model does not name its classes: they were taken as ImageNet's.")
+        firsts = ([_key(_words(name)).split(",")[0] for name in ns] for ns in (usual, self._names))
+        if not self._names or sum(map(str.__eq__, *firsts)) > 900:  # lists differ in spelling
+            self._names = usual
+
+    @functools.cached_property
+    def _tables(self) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
+        """By synset, whole name or first synonym; and by the other synonyms."""
+        main, other = defaultdict(set), defaultdict(set)
+        for index, name in enumerate(self._names):
+            first, *rest = map(_key, _words(name).split(","))
+            synset = SYNSET.match(name)
+            for key in (first, _key(_words(name)), _key(synset[0] if synset else name)):
+                main[key].add(index)
+            for key in rest:
+                other[key].add(index)
+        return dict(main), dict(other)
+
+    def _match(self, label: str) -> int:
+        main, other = self._tables
+        synset = SYNSET.match(label)
+        key = _key(synset[0] if synset else label)
+        found = sorted(main.get(key) or other.get(key) or ())
+        if len(found) > 1:  # names that differ only in case or spacing are still two names
+            found = [index for index in found if self._names[index] == label] or found
+        if len(found) == 1:
+            return found[0]
+        if found:
+            choices = " or ".join(f"{index} ({printable(self._names[index])})" for index in found)
+            raise UsageError(f"the label {label!r} could be class {choices}: label it by index")
+        if NUMBER.fullmatch(label):
+            return int(float(label))
+        keys = [*main, *other]
+        near = [name for name in keys if key in name.split()] or difflib.get_close_matches(
+            key, keys
+        )
+        raise UsageError(
+            f"the label {label!r} is not one of the model's {self.count} classes"
+            f"{f' (it has {some(near)})' if near else ''}. Use a class's name or index, name the "
+            "classes with --classes, or give --labels none to use the model's own predictions"
+        )

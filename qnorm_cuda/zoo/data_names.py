@@ -1,0 +1,71 @@
+"""From what a user gives as the data to its examples."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ..messages import UsageError, require_choice, require_extra
+from .arrays import Arrays, Npz
+from .datasets import CLASSES, load_dataset
+from .examples import Examples, is_image
+from .image_folder import ImageFolder
+from .loaders import open_loader
+
+PathLike = str | os.PathLike[str]
+NO_LABELS = "none"
+
+
+def open_data(data: Any, labels: PathLike | None, root: PathLike | None, split: str) -> Examples:
+    require_choice("split", split, ("test", "train"))
+    table = None if labels in (None, NO_LABELS) else Path(labels or "")
+    is_named = isinstance(data, str) and data in CLASSES
+    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) and not is_named else None
+    if root is not None and not is_named:
+        raise UsageError("--data (root=) says where mnist or cifar10 is kept: leave it out here")
+    if path is not None and not path.exists():
+        raise UsageError(
+            f"there is no {path}: the data must be a folder of images, an image, an .npz file, "
+            f"{' or '.join(CLASSES)}"
+        )
+    if path is not None and (path.is_dir() or is_image(path.name)):
+        require_extra("evaluate", "PIL")
+        return ImageFolder(path, table, by_subfolder=labels is None)
+    if path is not None and path.suffix.lower() != ".npz":
+        raise UsageError(
+            f"{path} is not a folder, an image or an .npz file. A CSV file goes after --labels"
+        )
+    if table is not None:
+        raise UsageError("a CSV file of labels needs a folder of images: leave --labels out here")
+    if path is not None:
+        return Npz(path, split)
+    return _open_named(data, root, split) if is_named else _open_object(data)
+
+
+def _open_named(name: str, root: PathLike | None, split: str) -> Examples:
+    images = load_dataset(name, None if root is None else Path(root), train=split == "train")
+    examples = Arrays(images.pixels, images.labels, f"{name} ({split} set)")
+    examples.classes = CLASSES[name]
+    return examples
+
+
+def _open_object(data: Any) -> Examples:
+    if isinstance(data, Tensor | np.ndarray):
+        return Arrays(data, None, "an array")
+    is_pair = isinstance(data, tuple | list) and len(data) == 2
+    # A pair may also be two batches of images.
+    if is_pair and isinstance(data[0], Tensor | np.ndarray) and not _is_like(*data):
+        return Arrays(data[0], data[1], "arrays")
+    if isinstance(data, Iterable | Dataset):
+        return open_loader(data)
+    raise UsageError(
+        f"data must be a loader, a data set, (x, y), a path or a name, got {type(data).__name__}"
+    )
+
+
+def _is_like(first: Any, second: Any) -> bool:
+    return first.ndim > 2 and first.shape[1:] == getattr(second, "shape", ())[1:]

@@ -1,0 +1,97 @@
+"""Pretrained classifiers from timm, Hugging Face and torchvision, each with its own preprocessing.
+
+None of them is allowed to run code that comes with a model.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..messages import UsageError, require_extra
+from .class_names import SYNSET, imagenet_classes
+from .examples import some
+
+
+class Pretrained(NamedTuple):
+    network: nn.Module
+    transform: Callable[[Any], Tensor]  # the library's own, from an RGB picture
+    classes: Sequence[str] | None
+
+
+def from_timm(name: str) -> Pretrained:
+    require_extra("timm", "timm")
+    import timm
+
+    if Path(name).is_dir():
+        name = f"local-dir:{name}"
+    elif "/" in name and ":" not in name:
+        name = f"hf-hub:{name}"
+    network = timm.create_model(name, pretrained=True)
+    if not network.num_classes:
+        raise UsageError(f"{name} gives features, not classes: choose a model with a classifier")
+    config = timm.data.resolve_model_data_config(network)
+    transform = timm.data.create_transform(**config)
+    mode = "L" if config["input_size"][0] == 1 else "RGB"
+    subset = timm.data.infer_imagenet_subset(network)
+    classes = _timm_classes(network.pretrained_cfg) or (
+        imagenet_classes(subset) if subset else None
+    )
+    return Pretrained(network, lambda picture: transform(picture.convert(mode)), classes)
+
+
+def _timm_classes(config: Mapping[str, Any]) -> list[str]:
+    names, descriptions = config.get("label_names") or [], config.get("label_descriptions") or {}
+    if isinstance(names, Mapping):
+        names = [names[key] for key in sorted(names, key=int)]
+    joint = " " if all(SYNSET.fullmatch(str(name)) for name in names) else ", "
+    return [f"{n}{joint}{descriptions[n]}" if n in descriptions else str(n) for n in names]
+
+
+def from_hugging_face(name: str) -> Pretrained:
+    require_extra("hf", "transformers", "torchvision")
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    network, loading = AutoModelForImageClassification.from_pretrained(
+        name,
+        dtype=torch.float32,
+        output_loading_info=True,
+        trust_remote_code=False,
+        weights_only=True,
+    )
+    if missing := sorted(key for key in loading["missing_keys"] if "num_batches" not in key):
+        raise UsageError(
+            f"{name} has no weights for {some(missing)}, which would be random: choose a model "
+            "that was trained to classify images"
+        )
+    processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    names = [str(label) for _, label in sorted(network.config.id2label.items())]
+    is_unnamed = names == [f"LABEL_{index}" for index in range(len(names))]
+    return Pretrained(
+        network,
+        lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0],
+        None if is_unnamed or len(names) < 2 else names,
+    )
+
+
+def from_torchvision(name: str) -> Pretrained:
+    """`name` is like resnet50, for its default weights, or resnet50.IMAGENET1K_V1."""
+    require_extra("torchvision", "torchvision")
+    from torchvision import models
+
+    architecture, _, version = name.partition(".")
+    if architecture.lower() not in models.list_models(module=models):
+        raise UsageError(
+            f"torchvision has no classifier {architecture!r}: see torchvision.models.list_models()"
+        )
+    versions = models.get_model_weights(architecture).__members__
+    if (weights := versions.get(version.upper() or "DEFAULT")) is None:
+        raise UsageError(f"{architecture} has the weights {', '.join(versions)}, not {version!r}")
+    weights.get_state_dict(check_hash=True, weights_only=True)  # its own loading is not so wary
+    network = models.get_model(architecture, weights=weights)
+    return Pretrained(network, weights.transforms(), weights.meta["categories"])
+
+
+HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}

@@ -1,0 +1,96 @@
+"""A folder of images, labelled by subfolder, by a table, or not at all."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..messages import UsageError
+from .examples import Example, Examples, checksum, is_image, printable, some
+from .label_table import read_label_table
+
+LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+
+
+class ImageFolder(Examples):
+    """`path` may also be a single image. With `by_subfolder` off, only `table` gives labels."""
+
+    def __init__(self, path: Path, table: Path | None, by_subfolder: bool) -> None:
+        self.description = printable(str(path))
+        self._root = path if path.is_dir() else path.parent
+        found = sorted(_walk(path, "", set()), key=printable) if path.is_dir() else [path.name]
+        self._files = [name for name in found if is_image(name)]
+        if not self._files:
+            raise UsageError(
+                f"found no images in {path}. For MNIST's or CIFAR-10's own files, give the data as "
+                f"`mnist` or `cifar10`, with --data {path}"
+            )
+        self._labels: dict[str, str] = {}
+        if table is not None:
+            self._labels, self.warnings = read_label_table(table, self._files)
+            self.label_source = printable(table.name)
+            self._files = [name for name in self._files if name in self._labels]
+        elif by_subfolder:
+            self._labels, self.label_source = self._subfolders(), "its subfolders"
+        others = [
+            name for name in found if not is_image(name) and not _is(self._root / name, table)
+        ]
+        if others:
+            self.notes = [f"Files that are not images were ignored: {some(others)}."]
+        self.count, self.labels = len(self._files), set(self._labels.values())
+
+    def _subfolders(self) -> dict[str, str]:
+        labels = {name: name.partition("/")[0] for name in self._files if "/" in name}
+        if labels and (loose := [name for name in self._files if name not in labels]):
+            raise UsageError(
+                f"{self._root} has subfolders, which give the labels, and also images outside "
+                f"them: {some(loose)}. Move those into a class's folder, or give --labels with a "
+                "CSV file, or --labels none"
+            )
+        return labels
+
+    def read(self, index: int) -> Example:
+        from .pictures import read_picture
+
+        name = self._files[index]
+        return Example(read_picture(self._root / name), self._labels.get(name))
+
+    def name(self, index: int) -> str:
+        return printable(self._files[index])
+
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        def parts() -> Iterator[object]:
+            for index in indices:
+                yield index, self.name(index), self._labels.get(self._files[index])
+                yield from _blocks(self._root / self._files[index])
+
+        return checksum(parts())
+
+
+def _is(path: Path, other: Path | None) -> bool:
+    return other is not None and path.resolve() == other.resolve()
+
+
+def _walk(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
+    """Follows links, except those that lead back up."""
+    if (here := folder.resolve()) in above:
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise UsageError(f"could not list {folder}: {error.strerror}") from error
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name.lower() in LITTER:
+            continue
+        if entry.is_dir():
+            yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {here})
+        elif entry.is_file() or entry.is_symlink():
+            yield prefix + entry.name
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                yield block
+    except OSError:
+        yield b"unreadable"  # it is listed as skipped when its turn comes

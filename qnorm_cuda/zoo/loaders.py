@@ -1,0 +1,125 @@
+"""Examples from torch's data sets and loaders, and from any other iterable of batches."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from ..messages import UsageError
+from .arrays import INPUT_NAMES, LABEL_NAMES, read_labels
+from .examples import Example, Examples, Unreadable, checksum, printable
+
+HEAD = 16  # the first examples, which stand for data that is too costly to read twice
+
+
+def open_loader(loader: Any) -> Examples:
+    """Goes to the data set behind a loader where it can, so that shuffling changes nothing."""
+    if isinstance(loader, data.DataLoader):
+        if (positions := _positions(loader)) is not None:
+            return Indexed(loader.dataset, positions, loader.collate_fn)
+    elif isinstance(loader, data.Dataset) and not isinstance(loader, data.IterableDataset):
+        return Indexed(loader, range(len(loader)), None)  # type: ignore[arg-type]
+    elif isinstance(loader, data.IterableDataset):
+        return Stream(data.DataLoader(loader))
+    return Stream(loader)
+
+
+def _positions(loader: Any) -> Sequence[int] | None:
+    """The examples that a loader visits, if each is visited once."""
+    sampler = loader.sampler
+    if loader.batch_size is None or isinstance(loader.dataset, data.IterableDataset):
+        return None
+    if isinstance(sampler, data.SubsetRandomSampler):
+        return sorted(map(int, sampler.indices))
+    is_shuffle = isinstance(sampler, data.RandomSampler) and len(sampler) == len(loader.dataset)
+    if is_shuffle or isinstance(sampler, data.SequentialSampler | data.DistributedSampler):
+        return range(len(loader.dataset))
+    return None
+
+
+class Indexed(Examples):
+    def __init__(
+        self, dataset: Any, positions: Sequence[int], collate: Callable[[list[Any]], Any] | None
+    ) -> None:
+        self.description, self.count = type(dataset).__name__, len(positions)
+        self._dataset, self._positions, self._collate = dataset, positions, collate
+
+    def read(self, index: int) -> Example:
+        try:
+            item = self._dataset[self._positions[index]]
+        except OSError as error:
+            raise Unreadable(str(error)) from error
+        if self._collate is not None:
+            return next(_examples_of(self._collate([item])))
+        x, y = _split(item)
+        labels = y[None] if isinstance(y, Tensor) else [y]
+        return Example(x, None if y is None else read_labels(labels, 1)[0])
+
+    def name(self, index: int) -> str:
+        position = self._positions[index]
+        is_folder = type(self._dataset).__name__ == "ImageFolder"  # torchvision's
+        return printable(str(self._dataset.samples[position][0] if is_folder else position))
+
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        spread = indices[:: max(1, len(indices) // HEAD)]
+        return f"{self.count}-{checksum(_contents(self, spread))}"
+
+
+class Stream(Examples):
+    """Reads forwards only, once, but remembers its first examples."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self.description = type(batches).__name__
+        self._rest = itertools.chain.from_iterable(map(_examples_of, batches))
+        self._head = list(itertools.islice(self._rest, HEAD))
+        self._next = len(self._head)
+        self.count = self._next if self._next < HEAD else None
+
+    def read(self, index: int) -> Example | None:
+        if index < len(self._head):
+            return self._head[index]
+        skipped, self._next = index - self._next, index + 1
+        return next(itertools.islice(self._rest, skipped, None), None)
+
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        return checksum(_contents(self, range(len(self._head))))
+
+
+def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:
+    for index in indices:
+        try:
+            x, y = examples.read(index) or (None, None)
+        except Unreadable:
+            continue
+        yield x.tobytes() if x is not None and hasattr(x, "tobytes") else x
+        yield y
+
+
+def _examples_of(batch: Any) -> Iterator[Example]:
+    x, y = _split(batch)
+    try:
+        x = torch.as_tensor(x)
+        count = len(x)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(
+            f"each batch must be (x, y), x alone or a dict of them, but x is a {type(x).__name__}"
+        ) from None
+    labels = [None] * count if y is None else read_labels(y, count)
+    return map(Example, x.clone(), labels)  # a loader may refill its buffer
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        x, y = (
+            next((item[name] for name in names if name in item), None)
+            for names in (("pixel_values", "img", *INPUT_NAMES), LABEL_NAMES)
+        )
+        if x is None:
+            raise UsageError(f"a batch has the keys {list(item)}: name the inputs x, the labels y")
+        return x, y
+    if isinstance(item, tuple | list):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None

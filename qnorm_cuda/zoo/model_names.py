@@ -1,0 +1,133 @@
+"""From what a user gives as the model to a classifier."""
+
+import importlib
+import operator
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..messages import UsageError, require_extra, require_whole
+from .checkpoints import load_network
+from .classifier import Classifier
+from .datasets import CLASSES, SHAPES
+from .examples import printable
+from .hubs import HUBS
+from .networks import MnistCnn
+
+FACTORY = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+FORMS = "timm:NAME, hf:NAME, torchvision:NAME, package.module:function, or a checkpoint file"
+
+
+def open_model(model: Any, size: int | Sequence[int] | None, device: torch.device) -> Classifier:
+    """A model that is given by name goes to `device`. One given as an object stays where it is."""
+    if isinstance(model, str | os.PathLike):
+        classifier = _load(os.fspath(model))
+        if isinstance(classifier.network, nn.Module):
+            classifier.network.to(device)
+    else:
+        classifier = _wrap(model, None)
+    if size is None:
+        return classifier
+    if classifier.prepare is not None:
+        raise UsageError(f"{classifier.name} has its own preprocessing: leave --size out")
+    return _fitted(classifier, _read_size(size))
+
+
+def _load(name: str) -> Classifier:
+    source, colon, rest = name.partition(":")
+    path = Path(name).expanduser()
+    if colon and source in HUBS:
+        return _from_hub(source, rest)
+    if path.is_file():
+        network = load_network(path)
+        dataset = "mnist" if isinstance(network, MnistCnn) else "cifar10"
+        classifier = Classifier(printable(name), network, classes=CLASSES[dataset])
+        return _fitted(classifier, SHAPES[dataset])
+    if path.is_dir():
+        raise UsageError(
+            f"{name} is a folder: name a checkpoint file in it, or use hf:{name} or timm:{name}"
+        )
+    if source.endswith(".py"):
+        module = Path(source).stem
+        raise UsageError(f"name a module, not its file: run in its folder, with {module}:{rest}")
+    if FACTORY.fullmatch(name):
+        return _wrap(_call_factory(source, rest), name)
+    raise UsageError(f"there is no file {name}, and a model must be {FORMS}")
+
+
+def _from_hub(source: str, name: str) -> Classifier:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            network, transform, classes = HUBS[source](name)
+    except UsageError:
+        raise
+    except Exception as error:  # each library, and each of its downloaders, has its own errors
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise UsageError(
+            f"could not load {source}:{name}. Check the name and the connection. {cause}"
+        ) from error
+    return replace(_wrap((network.eval(), transform), f"{source}:{name}"), classes=classes)
+
+
+def _call_factory(module_name: str, function: str) -> Any:
+    """Errors in the user's own code keep their tracebacks."""
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(
+            f"there is no module {module_name!r} here or on PYTHONPATH. A model must be {FORMS}"
+        ) from None
+    try:
+        factory = operator.attrgetter(function)(module)
+    except AttributeError:
+        raise UsageError(f"the module {module_name} has no {function!r}") from None
+    return factory if isinstance(factory, nn.Module) or not callable(factory) else factory()
+
+
+def _wrap(model: Any, name: str | None) -> Classifier:
+    is_pair = isinstance(model, tuple) and len(model) == 2 and isinstance(model[0], nn.Module)
+    network, transform = model if is_pair else (model, None)
+    if not callable(network):
+        raise UsageError(
+            f"{name or 'the model'} must give a module, a function or (module, transform), "
+            f"got {type(model).__name__}"
+        )
+    name = printable(name or getattr(network, "__name__", type(network).__name__))
+    if isinstance(network, nn.parallel.DistributedDataParallel):
+        network = network.module  # ranks do unequal work, so its collectives would hang
+    if transform is None:
+        return Classifier(name, network)
+    require_extra("evaluate", "PIL")
+    from .preprocessing import split_transform
+
+    return Classifier(name, *split_transform(network, transform))
+
+
+def _fitted(classifier: Classifier, shape: tuple[int, ...]) -> Classifier:
+    def prepare(image: Any) -> torch.Tensor:
+        if isinstance(image, torch.Tensor) and image.shape == shape:
+            return image  # without needing Pillow
+        require_extra("evaluate", "PIL")
+        from .preprocessing import fit_to
+
+        return fit_to(shape)(image)
+
+    return replace(classifier, prepare=prepare)
+
+
+def _read_size(size: int | Sequence[int]) -> tuple[int, ...]:
+    sides = tuple(size) if isinstance(size, Sequence) else (size,)
+    for side in sides:
+        require_whole("size", side, 1)
+    shape = {1: (3, *sides, *sides), 2: (3, *sides)}.get(len(sides), sides)
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise UsageError(f"size must be like 224, 96x128 or 1x28x28 (1 or 3 channels), got {size}")
+    return shape

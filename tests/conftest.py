@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from conftest import DEVICES
 from qnorm_cuda.ops import native
 
+from .data import write_binary_batches, write_idx
 from .emulator.build import emulated_kernels
 
 settings.register_profile(
@@ -64,3 +65,9 @@ def runner(request, monkeypatch):
 @pytest.fixture
 def emulated(monkeypatch):
     return make_runner("emulated-forward", monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with 40 training and 10 test images of each data set."""
+    return write_binary_batches(write_idx(tmp_path_factory.mktemp("data")))

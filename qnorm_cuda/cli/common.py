@@ -1,21 +1,8 @@
-"""What the subcommands share."""
+"""Types of argument that the subcommands share."""
 
 import argparse
-import importlib.util
-
-import torch
-
-
-class UsageError(Exception):
-    """Something that the user can fix. It is printed without a traceback."""
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise UsageError(
-            f"this command needs {' and '.join(missing)}: run `pip install {' '.join(missing)}`, "
-            f'or `pip install ".[{extra}]"` in the checkout'
-        )
+import math
+from pathlib import Path
 
 
 def count(text: str) -> int:
@@ -24,5 +11,19 @@ def count(text: str) -> int:
     return int(text)
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def fraction(text: str) -> float:
+    top, slash, bottom = text.partition("/")
+    try:
+        value = float(top) / float(bottom if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number like 0.3 or 8/255, got {text!r}")
+    return value
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands that train on MNIST or CIFAR-10."""
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="the data; else it is downloaded")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")

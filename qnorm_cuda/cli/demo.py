@@ -14,9 +14,11 @@ from ..estimators.estimate import Estimate
 from ..estimators.monte_carlo import mc
 from ..estimators.path_sampling import ps_hmc
 from ..estimators.published import Paper
+from ..messages import UsageError, require_extra
+from ..workflows.ranks import best_device
 from ..zoo.digits import packaged_digits
 from ..zoo.networks import MnistCnn
-from .common import UsageError, best_device, count, require_extra
+from .common import count
 
 EPS = 0.3
 POWERS = (1, 10, 100, 1000)

@@ -37,7 +37,9 @@ class LinearModes(ExactTarget):
         return (v * (lower + upper) / 2 + a + (-(-2 * a).expm1() / (2 * a)).log()).sum(-1)
 
     def log_z(self, q: float) -> Tensor:
-        v, b = (p.detach().cpu().double()[1:] for p in self.model.parameters())
+        """It is differentiable in the model's parameters, if they ask for that."""
+        weight, bias = (p.cpu().double() for p in self.model.parameters())
+        v, b = weight[1:] - weight[0], bias[1:] - bias[0]
         if len(v) == 1:
             return b + self.log_moment(q * v)[:, 0] / q
         if len(v) != 2 or q != int(q):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..messages import require_whole
 from .outcome import Outcome
 
-LEAST_BUDGET = 5
+LEAST_BUDGET = 5  # to measure; training needs 2
 MOST_HEADROOM = 0.1  # past these, in units of log Z_q, an example is flagged
 MOST_STDERR = 0.25
 
@@ -25,7 +25,7 @@ class Adaptive:
     budget: int = 200
 
     def __post_init__(self) -> None:
-        require_whole("budget", self.budget, LEAST_BUDGET)
+        require_whole("budget", self.budget, 2)
 
     def advice(self) -> dict[str, str]:
         remedy = f"raise the budget, as in Adaptive(budget={5 * self.budget})"

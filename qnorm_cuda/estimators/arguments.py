@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..messages import require_whole
 from ..ops.backend import BackendChoice
-from ..perturbations.bounds import Bounds, check_bounds
+from ..perturbations.bounds import Bounds, PerChannel, check_bounds
+from ..perturbations.box import DEFAULT_EPS
 from ..perturbations.cube import CubePerturbation
 from ..target.labels import first_true
 from ..target.losses import LossFunction
@@ -88,6 +89,15 @@ def read_perturbation(perturbation: object, bounds: Bounds, x: Tensor) -> CubePe
     perturbation.check(x)
     check_bounds(bounds, x)
     return perturbation
+
+
+def read_eps(eps: PerChannel | None, perturbation: object) -> PerChannel | None:
+    """The ball's radius, or None if there is a perturbation in its place."""
+    if perturbation is None:
+        return DEFAULT_EPS if eps is None else eps
+    if eps is not None:
+        raise ValueError(f"give eps or perturbation, not both: got {eps!r} and {perturbation!r}")
+    return None
 
 
 def refuse_perturbation(name: str, options: Mapping[str, object]) -> None:

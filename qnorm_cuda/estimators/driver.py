@@ -53,8 +53,8 @@ def estimate(
         boundary = Boundary(view, loss, batching, count_passes)
 
         def run_batch(examples: slice) -> Batch:
-            inputs = x[examples].to(view.device, view.dtype, copy=True).contiguous()
-            target = Target(boundary, inputs, examples)
+            target = Target(boundary, x, examples)
+            target.probe()
             region = algorithm.around(target)
             outcomes = algorithm.run(target, region, Streams(seed, index[examples]))
             loss.require_non_negative()

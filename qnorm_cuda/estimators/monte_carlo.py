@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Unpack
 
 import torch
@@ -11,17 +12,27 @@ from ..messages import require_whole
 from ..ops.qnorm import RunningQNorm
 from ..ops.random import Streams
 from ..perturbations.bounds import Bounds, PerChannel
-from ..perturbations.box import DEFAULT_EPS, Ball
+from ..perturbations.box import Ball
 from ..perturbations.cube import CubePerturbation
 from ..perturbations.region import Region
 from ..target.model import Model
 from ..target.target import CLEAN_PASSES, Target
-from .arguments import Options, Powers, as_tuple, read_examples, read_perturbation, read_q
+from .arguments import Options, Powers, as_tuple, read_eps, read_examples, read_perturbation, read_q
 from .driver import Algorithm, estimate
 from .estimate import Estimate
 from .outcome import Outcome
 
 FEW_DRAWS = 5  # below this many effective draws, the standard error means little
+
+
+@dataclass(frozen=True)
+class MonteCarlo:
+    """The method of `QNormLoss` that trains on `m` independent draws an example."""
+
+    m: int = 10
+
+    def __post_init__(self) -> None:
+        require_whole("m", self.m, 1)
 
 
 def mc(
@@ -44,10 +55,7 @@ def mc(
     """
     (x, y), powers = read_examples(x, y), read_q(q)
     require_whole("m", m, 1)
-    if perturbation is not None and eps is not None:
-        raise ValueError(f"give eps or perturbation, not both: got {eps!r} and {perturbation!r}")
-    if perturbation is None:
-        eps = DEFAULT_EPS if eps is None else eps
+    if (eps := read_eps(eps, perturbation)) is not None:
         around: Callable[[Target], Region] = Ball(eps, bounds, x).around
     else:
         around = read_perturbation(perturbation, bounds, x).around

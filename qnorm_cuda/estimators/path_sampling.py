@@ -4,6 +4,7 @@ from typing import Unpack
 
 from torch import Tensor
 
+from ..messages import require_whole
 from ..ops.random import Streams
 from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import DEFAULT_EPS, Ball, Box
@@ -11,7 +12,7 @@ from ..perturbations.cube import CubePerturbation, CubeRegion
 from ..perturbations.spatial import Spatial
 from ..target.model import Model
 from ..target.target import CLEAN_PASSES, Target
-from .adaptive import Adaptive
+from .adaptive import LEAST_BUDGET, Adaptive
 from .arguments import (
     Options,
     Powers,
@@ -106,8 +107,8 @@ def ps_mh(
         raise TypeError("ps_mh takes perturbation=, not eps=. For the ℓ∞ ball use ps_hmc, or mc")
     (x, y), powers = read_examples(x, y), read_q(q)
     method, perturbation = read_method(method), read_perturbation(perturbation, bounds, x)
-    if isinstance(method, Paper) and method != Paper(method.m, method.L):
-        raise ValueError(f"rho and sigma belong to ps_hmc: give ps_mh Paper(m, L), got {method!r}")
+    if isinstance(method, Paper):
+        method.require_no_momentum()
 
     def run(target: Target, region: CubeRegion, streams: Streams) -> list[Outcome]:
         if isinstance(method, Adaptive):
@@ -131,4 +132,6 @@ def ps_mh(
 def read_method(method: object) -> Adaptive | Paper:
     if not isinstance(method, Adaptive | Paper):
         raise TypeError(f"method must be Adaptive(budget=...) or Paper(...), got {method!r}")
+    if isinstance(method, Adaptive):
+        require_whole("budget", method.budget, LEAST_BUDGET)
     return method

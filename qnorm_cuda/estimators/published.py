@@ -1,6 +1,7 @@
 """Path sampling exactly as Rice et al. published it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -52,6 +53,17 @@ class Paper:
     def rho_at(self, q: float) -> float:
         return self.rho or PUBLISHED_RHO[min(PUBLISHED_RHO, key=lambda at: abs(math.log(q / at)))]
 
+    def step_size_at(self, q: float) -> float:
+        """The kernels have unit mass: dividing the momentum by sigma divides the step too."""
+        return self.rho_at(q) * self.sigma / self.L
+
+    def require_no_momentum(self) -> None:
+        if self != Paper(self.m, self.L):
+            raise ValueError(
+                f"rho and sigma belong to ps_hmc and its ball: "
+                f"give transforms Paper(m, L), got {self!r}"
+            )
+
     def advice(self) -> dict[str, str]:
         return {"stuck": "accepted almost no moves, so their estimates mean little: lower rho"}
 
@@ -73,9 +85,7 @@ def published_hmc(target: Target, box: Box, streams: Streams, q: float, method: 
     if q == math.inf:
         worst = attack(target, box, streams, steps=method.evaluations - 1, restarts=1)
         return Outcome(worst.log_value)
-    # The kernels have unit mass: dividing the paper's momentum by sigma divides its step too.
-    step_size = method.rho_at(q) * method.sigma / method.L
-    chain = BoxHmc(target, box, streams.take(1), step_size, method.L)
+    chain = BoxHmc(target, box, streams.take(1), method.step_size_at(q), method.L)
     return follow_path(target, chain, q, method.m)
 
 
@@ -89,19 +99,25 @@ def published_walk(region: CubeRegion, streams: Streams, q: float, method: Paper
     return outcome
 
 
-def follow_path(target: Target, chain: Chain, q: float, samples: int) -> Outcome:
-    """The mean log-loss of a chain, started at temperature 0, as its temperature rises to q."""
+def records(target: Target, chain: Chain, q: float, samples: int) -> Iterator[None]:
+    """Raises a chain's temperature from 0 to q, and pauses wherever the paper records it."""
     refuse_zero_loss(target)
-    total, count = (torch.zeros_like(chain.log_loss, dtype=torch.float64) for _ in range(2))
     for sample in range(samples):
         if sample:
             chain.transition(q * sample / (samples - 1))
         if sample == 1:
             chain.accepted.zero_()  # a move at temperature 0 is always accepted
+        yield
+    refuse_zero_loss(target)
+
+
+def follow_path(target: Target, chain: Chain, q: float, samples: int) -> Outcome:
+    """The mean of the recorded log-losses."""
+    total, count = (torch.zeros_like(chain.log_loss, dtype=torch.float64) for _ in range(2))
+    for _ in records(target, chain, q, samples):
         usable = ~chain.log_loss.isnan()
         total += chain.log_loss.where(usable, 0)
         count += usable
-    refuse_zero_loss(target)
     acceptance = (chain.accepted[:, 0] / ((samples - 2) * chain.moves)).to(target.x)
     return Outcome(
         log_value=(total / count).masked_fill(count == 0, -math.inf)[:, 0],

@@ -8,9 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 Model = Callable[[Tensor], Any]
+
+
+def distributed_wrapper(model: Model) -> DistributedDataParallel | None:
+    """The model if it is a DDP wrapper, or the wrapper that it was compiled from."""
+    inner = getattr(model, "_orig_mod", model)
+    return inner if isinstance(inner, DistributedDataParallel) else None
 
 
 class ModelView:
@@ -19,8 +26,8 @@ class ModelView:
     def __init__(self, model: Model, x: Tensor) -> None:
         if not callable(model):
             raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module  # sampling must not set off its collectives
+        if (wrapper := distributed_wrapper(model)) is not None:
+            model = wrapper.module  # sampling must not set off its collectives
         owner = getattr(model, "__self__", model)
         self.module = owner if isinstance(owner, nn.Module) else nn.Module()
         state = dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))

@@ -18,7 +18,7 @@ from .model import ModelView
 CLEAN_PASSES = 1  # two forwards: one for the clean loss, and one to see that it repeats
 NO_GRADIENT = (
     "the loss has no gradient with respect to the input: the model or the loss detaches it, or "
-    "runs under no_grad. mc and ps_mh need no gradient"
+    "runs under no_grad. mc and ps_mh need no gradient, nor does QNormLoss with MonteCarlo"
 )
 
 
@@ -43,7 +43,10 @@ class Evaluation(NamedTuple):
 class Target:
     """Evaluates (B, K, D) inputs, counts the passes and remembers each example's worst."""
 
-    def __init__(self, boundary: Boundary, x: Tensor, examples: slice) -> None:
+    clean: Evaluation  # set by `probe`
+
+    def __init__(self, boundary: Boundary, all_x: Tensor, examples: slice) -> None:
+        x = all_x[examples].to(boundary.model.device, boundary.model.dtype, copy=True).contiguous()
         self.boundary, self.examples, self.backend = boundary, examples, boundary.loss.backend
         self.input_shape, self.passes = x.shape[1:], 0.0
         self.x = x.reshape(len(x), -1)
@@ -51,15 +54,13 @@ class Target:
         self._worst = x.new_full((len(x), tiles_of(self.x.shape[1])), -math.inf)
         self._faults = x.new_zeros(len(x), dtype=torch.int64)
         self._owners = torch.arange(examples.start, examples.stop, device=x.device)
-        self.clean = self._evaluate(self.x[:, None], differentiate=False)
-        self._check_repeatable()
 
     def forward(self, inputs: Tensor) -> Evaluation:
-        return self.record(inputs, self._evaluate(inputs, differentiate=False))
+        return self.record(inputs, self.evaluate(inputs, differentiate=False))
 
     def with_gradient(self, inputs: Tensor, rivals: Tensor | None = None) -> Evaluation:
         """`rivals` gives each row a class to aim at, or -1 for the loss itself."""
-        return self.record(inputs, self._evaluate(inputs, differentiate=True, rivals=rivals))
+        return self.record(inputs, self.evaluate(inputs, differentiate=True, rivals=rivals))
 
     def record(self, inputs: Tensor, found: Evaluation) -> Evaluation:
         keep_worst(
@@ -91,9 +92,11 @@ class Target:
         largest, predicted = found.logits.max(-1)
         return (predicted == self.classes[:, None]) & ~largest.isnan()
 
-    def _check_repeatable(self) -> None:
+    def probe(self) -> None:
+        """Evaluates the clean inputs, twice, to see that the model is a fixed function."""
+        self.clean = self.evaluate(self.x[:, None], differentiate=False)
         first = self.clean.log_loss
-        again = self._evaluate(self.x[:, None], differentiate=False).log_loss
+        again = self.evaluate(self.x[:, None], differentiate=False).log_loss
         self.boundary.loss.require_non_negative()
         if self.boundary.seen_random or torch.allclose(first, again, 1e-4, 1e-4, equal_nan=True):
             return
@@ -103,9 +106,10 @@ class Target:
             "assume a fixed function, so turn its noise off or fix its seed."
         )
 
-    def _evaluate(
+    def evaluate(
         self, inputs: Tensor, differentiate: bool, rivals: Tensor | None = None
     ) -> Evaluation:
+        """Leaves the record of the worst as it is."""
         examples, draws, size = inputs.shape
         rows, owners = inputs.view(-1, size), self._owners.repeat_interleave(draws)
 

@@ -34,7 +34,8 @@ def at_one_q(search: Search, q: float, budget: int) -> Outcome:
     mixture = findings.mixture
     if q == math.inf:
         target.record(target.x[:, None], target.clean)
-        ascend(target, mixture.box, target.worst_input[:, None].clone(), int(plan.scoring - 0.5))
+        start = target.worst_input[:, None].clone()
+        target.forward(ascend(target, mixture.box, start, int(plan.scoring - 0.5)))
         return Outcome(target.worst_log_loss.clone(), torch.zeros_like(target.worst_log_loss))
 
     diagnostics = {}

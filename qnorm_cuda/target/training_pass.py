@@ -1,0 +1,72 @@
+"""The forward that carries the weights' gradient: in the caller's mode, through their wrappers."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from .losses import LogLoss
+from .model import Model, ModelView, distributed_wrapper
+
+
+def training_pass(
+    model: Model, view: ModelView, loss: LogLoss, inputs: Tensor, chunk: int | None
+) -> Tensor:
+    """The differentiable (B, K) log-losses of (B, K, ...) inputs, `chunk` inputs at a time."""
+    examples, draws = inputs.shape[:2]
+    # Draw by draw, so that the batch statistics of a chunk come from many examples.
+    rows = inputs.transpose(0, 1).flatten(0, 1)
+    owners = torch.arange(examples, device=rows.device).repeat(draws)
+
+    def score(call: Model, rows: Tensor, owners: Tensor) -> Tensor:
+        outputs = call(rows.to(view.input_dtype, copy=True))
+        loss.inspect(outputs, len(rows))
+        return loss(outputs, loss.logits(outputs, len(rows)), loss.y[owners])
+
+    chunks = -(-len(rows) // chunk) if chunk else 1
+    *earlier, last = zip(rows.tensor_split(chunks), owners.tensor_split(chunks), strict=True)
+    # Earlier chunks run again during the backward, where DDP must not see a forward.
+    scores = [
+        checkpoint(
+            score,
+            view,
+            *part,
+            use_reentrant=False,
+            context_fn=lambda: (contextlib.nullcontext(), buffers_kept(view.module)),
+        )
+        for part in earlier
+    ]
+    if (wrapper := distributed_wrapper(model)) is None:
+        scores.append(score(model, *last))
+    else:
+        with torch.autograd._unsafe_preserve_version_counter(tuple(wrapper.buffers())):
+            scores.append(score(model, *last))
+        postpone_broadcast(wrapper, scores[-1])
+    return torch.cat(scores).view(draws, examples).T
+
+
+@contextlib.contextmanager
+def buffers_kept(module: nn.Module) -> Iterator[None]:
+    """Lends the module copies of its buffers, so that no input counts twice in running means."""
+    owned = [
+        (owner, name, buffer)
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+    ]
+    try:
+        for owner, name, buffer in owned:
+            setattr(owner, name, buffer.clone())
+        yield
+    finally:
+        for owner, name, buffer in owned:
+            setattr(owner, name, buffer)
+
+
+def postpone_broadcast(wrapper: DistributedDataParallel, result: Tensor) -> None:
+    """DDP overwrites the buffers at each forward, which would spoil this one's backward."""
+    if result.requires_grad and wrapper.require_forward_param_sync:
+        wrapper.require_forward_param_sync = False
+        result.register_hook(lambda _: setattr(wrapper, "require_forward_param_sync", True))

@@ -1,0 +1,64 @@
+"""Training settings from flags and config files."""
+
+import argparse
+import contextlib
+import difflib
+import json
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ..messages import UsageError
+from ..workflows.files import ENVELOPE
+from ..workflows.training.settings import KINDS, Settings
+from .common import fraction
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...] = ()) -> None:
+    group = parser.add_argument_group("training settings, which override the recipe's")
+    for each in fields(Settings):
+        if each.name in leave_out:
+            continue
+        kind = KINDS[each.name]
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind.choices:
+            how = {"choices": kind.choices}
+        elif kind.type is not bool:
+            how = {
+                "type": fraction if kind.type is float else int,
+                "nargs": "*" if kind.many else None,
+            }
+            how["metavar"] = "X" if kind.type is float else "N"
+        flag = f"--{each.name.replace('_', '-')}"
+        group.add_argument(flag, dest=f"set_{each.name}", help=each.metadata["meaning"], **how)
+
+
+def setting_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(arguments, f"set_{name}", None) for name in KINDS}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A run's own settings.json is a config file too."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        document = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"could not read the config file {path}: {error}") from error
+    if not isinstance(document, dict):
+        raise UsageError(f'{path} must map settings to values, as {{"epochs": 5}} does')
+    config = {}
+    for key, value in document.items():
+        if (name := key.replace("-", "_")) in (*ENVELOPE, "training_images"):
+            continue
+        if name not in KINDS:
+            hint = "".join(
+                f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, KINDS, 1)
+            )
+            raise UsageError(f"{path} has no setting {key!r} to set: --help lists them.{hint}")
+        config[name] = value
+        if KINDS[name].type is float and isinstance(value, str):
+            with contextlib.suppress(argparse.ArgumentTypeError):  # Settings names what is wrong
+                config[name] = fraction(value)
+    return config

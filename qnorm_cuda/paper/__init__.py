@@ -1,0 +1,1 @@
+"""The published experiments: their recipes, tables and figures."""

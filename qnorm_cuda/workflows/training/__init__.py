@@ -1,0 +1,1 @@
+"""Training by any of the objectives, in a run folder that always resumes."""

@@ -1,0 +1,87 @@
+"""A run's images, and which of them make each step. Nothing here has a state to save."""
+
+import functools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...messages import UsageError
+from ...ops.backend import choose_backend
+from ...ops.random import Streams, uniforms
+from ...ops.warp import spatial_warp
+from ...perturbations.spatial import Spatial
+from ...zoo.datasets import Images, load_dataset
+from ..ranks import Ranks
+from .settings import Settings
+
+FLIP_AND_CROP, PADDING = Spatial(rotation=0, scale=0), 4
+ORDER, AUGMENTATION, ATTACK = range(3)  # what a seed is for
+
+
+class Splits(NamedTuple):
+    train: Images
+    validation: Images
+    test: Images
+
+
+def load_shared(name: str, root: Path | None, train: bool, ranks: Ranks) -> Images:
+    """`load_dataset` on every rank, of which only the first downloads."""
+    if root is None and ranks.size > 1:
+        ranks.on_first(lambda: load_dataset(name, None, train=False))
+    return load_dataset(name, root, train)
+
+
+def load_splits(settings: Settings, root: Path | None, ranks: Ranks) -> Splits:
+    sets = (load_shared(settings.dataset, root, train, ranks) for train in (True, False))
+    return split(settings, *sets)
+
+
+def split(settings: Settings, train: Images, test: Images) -> Splits:
+    """The validation images are the training set's last."""
+    if (kept := len(train.labels) - settings.validation) < 1:
+        raise UsageError(
+            f"validation={settings.validation} leaves none of the {len(train.labels)} training "
+            "images to train on: lower it"
+        )
+    limit = slice(settings.limit)
+    return Splits(
+        train.take(slice(kept)).take(limit), train.take(slice(kept, None)), test.take(limit)
+    )
+
+
+def seed_for(settings: Settings, purpose: int, number: int) -> int:
+    words = np.random.SeedSequence([settings.seed, purpose, number]).generate_state(1, np.uint64)
+    return int(words[0]) >> 1
+
+
+class Batches:
+    def __init__(self, settings: Settings, images: Images) -> None:
+        self.settings, self.images = settings, images
+        self.per_epoch = math.ceil(len(images.labels) / settings.batch_size)
+        self._order = functools.lru_cache(maxsize=1)(self._shuffle)
+
+    def index(self, step: int) -> Tensor:
+        epoch, within = divmod(step, self.per_epoch)
+        return self._order(epoch)[within]
+
+    def examples(self, step: int, index: Tensor) -> tuple[Tensor, Tensor]:
+        x, y = self.images.take(index).examples()
+        if self.settings.augment:
+            x = flip_and_crop(x, Streams(seed_for(self.settings, AUGMENTATION, step), index))
+        return x, y
+
+    def _shuffle(self, epoch: int) -> tuple[Tensor, ...]:
+        generator = torch.Generator().manual_seed(seed_for(self.settings, ORDER, epoch))
+        order = torch.randperm(len(self.images.labels), generator=generator)
+        return order.to(self.images.labels.device).split(self.settings.batch_size)
+
+
+def flip_and_crop(x: Tensor, streams: Streams) -> Tensor:
+    cube, warped = uniforms(streams.take(1), 5, torch.float64), torch.empty_like(x)[:, None]
+    ranges, backend = cube.new_tensor(FLIP_AND_CROP.ranges), choose_backend("auto", x.device)
+    spatial_warp(backend, warped, x, cube.contiguous(), ranges, PADDING, PADDING)
+    return warped[:, 0]

@@ -1,0 +1,73 @@
+"""From settings to a loss: `(model, x, y, index=...)` to a differentiable value an example."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from ...estimators.adaptive import Adaptive
+from ...estimators.attack import pgd
+from ...estimators.draws import Method
+from ...estimators.loss import QNormLoss
+from ...estimators.monte_carlo import MonteCarlo
+from ...estimators.published import Paper
+from ...perturbations.spatial import Spatial
+from ...target.model import ModelView
+from .settings import Settings
+
+
+class CleanLoss(nn.Module):
+    def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
+        return cross_entropy(model(x), y, reduction="none")
+
+
+class ReleasedAttackLoss(nn.Module):
+    """The authors' adversarial training, whose attack runs in the model's own mode."""
+
+    def __init__(self, settings: Settings, seed: Callable[[], int]) -> None:
+        super().__init__()
+        self.settings, self.seed = settings, seed
+
+    def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
+        network = ModelView(model, x).module
+        attacked = pgd(
+            lambda inputs: network(inputs),  # a function has no mode to set
+            x,
+            y,
+            eps=self.settings.eps,
+            steps=self.settings.steps,
+            variant="released",
+            seed=self.seed(),
+            index=index,
+            batch_size=self.settings.chunk or len(x),
+        )
+        return cross_entropy(model(attacked.worst_input), y, reduction="none")
+
+
+def make_objective(
+    settings: Settings, q: Callable[[], float], seed: Callable[[], int]
+) -> nn.Module:
+    """`q` and `seed` give their values at the current step."""
+    if settings.objective == "standard":
+        return CleanLoss()
+    if settings.objective == "pgd" and settings.attack == "released":
+        return ReleasedAttackLoss(settings, seed)
+    in_ball = settings.perturbation == "linf"
+    return QNormLoss(
+        math.inf if settings.objective == "pgd" else lambda calls: q(),
+        eps=settings.eps if in_ball else None,
+        perturbation=None if in_ball else Spatial(),
+        method=method_of(settings),
+        reduction="none",
+        seed=settings.seed,
+        batch_size=settings.chunk,
+    )
+
+
+def method_of(settings: Settings) -> Method:
+    if settings.objective == "mc":
+        return MonteCarlo(settings.m)
+    if settings.objective == "ps":
+        return Paper(settings.m, settings.L, settings.rho)
+    return Adaptive(int(settings.passes))

@@ -1,0 +1,93 @@
+"""The loop around the trainer: progress, saving, resuming and stopping."""
+
+import csv
+import io
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ...zoo.checkpoints import read_checkpoint
+from ..files import require_same, write_atomically
+from ..interrupts import Stopped, deferred_signals
+from ..ranks import Ranks
+from .data import Splits
+from .settings import Settings
+from .trainer import Row, Trainer
+
+FORMAT, VERSION = "qnorm-cuda training run", 1
+CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
+SAVE_EVERY = 60.0  # seconds
+
+
+def train(
+    settings: Settings, splits: Splits, folder: Path, ranks: Ranks, save_every: float = SAVE_EVERY
+) -> Path:
+    """Trains, or goes on from what `folder` holds. Returns the trained model's file."""
+    identity = asdict(settings) | {"training_images": splits.train.fingerprint()}
+    with ranks.claim(folder, FORMAT, VERSION, identity):
+        if any(ranks.gather((folder / MODEL).exists())):
+            return folder / MODEL
+        trainer = Trainer(settings, splits, ranks)
+        if any(ranks.gather((folder / CHECKPOINT).exists())):
+            checkpoint = read_checkpoint(folder / CHECKPOINT)
+            require_same(checkpoint.get("settings", {}), asdict(settings), folder / CHECKPOINT)
+            trainer.resume(checkpoint)
+        run_steps(trainer, folder, save_every)
+        ranks.on_first(lambda: write_metrics(folder / METRICS, trainer.progress.metrics))
+        ranks.on_first(lambda: write_tensors(folder / MODEL, trainer.result()))
+    return folder / MODEL
+
+
+def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:
+    progress, ranks = trainer.progress, trainer.ranks
+    bar = tqdm(
+        desc="training",
+        initial=progress.step,
+        total=trainer.total_steps,
+        unit=" steps",
+        disable=not ranks.is_first,
+        mininterval=1,
+    )
+    saved = time.monotonic()
+    began = saved - progress.seconds
+    with bar, deferred_signals() as signals:
+        while progress.step < trainer.total_steps:
+            bar.set_postfix(loss=trainer.step(), refresh=False)
+            bar.update()
+            progress.seconds = time.monotonic() - began
+            if ends_epoch := progress.step % trainer.batches.per_epoch == 0:
+                row = trainer.end_epoch()
+                with tqdm.external_write_mode():
+                    ranks.say(", ".join(f"{name} {value:.4g}" for name, value in row.items()))
+            # A signal or a clock on one rank must reach them all at the same step.
+            stop, is_due = ranks.most([signals.number, time.monotonic() - saved >= save_every])
+            if stop or is_due or ends_epoch:
+                ranks.on_first(lambda: save(trainer, folder))
+                saved = time.monotonic()
+            if stop:
+                raise Stopped(stop, f"step {progress.step} is saved in {folder}")
+
+
+def save(trainer: Trainer, folder: Path) -> None:
+    write_tensors(folder / CHECKPOINT, trainer.checkpoint())
+    write_metrics(folder / METRICS, trainer.progress.metrics)
+
+
+def write_tensors(path: Path, document: dict[str, Any]) -> None:
+    """Through memory, since torch reports a full disk as an obscure RuntimeError."""
+    buffer = io.BytesIO()
+    torch.save(document, buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def write_metrics(path: Path, rows: list[Row]) -> None:
+    if rows:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+        write_atomically(path, text.getvalue().encode())

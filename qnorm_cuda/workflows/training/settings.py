@@ -1,0 +1,139 @@
+"""Everything that decides a run's weights. Each field is also a flag and a key of config files."""
+
+import math
+import typing
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import Any, Literal
+
+from ...messages import UsageError, require_choice, require_positive, require_whole
+
+
+def setting(default: object, meaning: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    dataset: Literal["mnist", "cifar10"] = setting("mnist", "it also chooses the network")
+    widths: tuple[int, ...] = setting((64, 128, 256, 512), "channels of each ResNet stage")
+    blocks: int = setting(2, "blocks in each ResNet stage")
+    limit: int | None = setting(None, "use only this many training images, and test images")
+    augment: bool = setting(False, "random flips and crops")
+
+    objective: Literal["standard", "mc", "ps", "pgd", "adaptive"] = setting("adaptive", "the loss")
+    perturbation: Literal["linf", "spatial"] = setting("linf", "an ℓ∞ ball, or Spatial()")
+    eps: float = setting(0.3, "the ball's radius, like 0.3 or 8/255")
+    q: float = setting(1000.0, "mc, ps, adaptive: the norm")
+    warmup: float = setting(0.0, "epochs over which q rises geometrically from 1")
+    budget: int = setting(10, "adaptive: passes an example")
+    m: int = setting(10, "mc, ps: samples an example")
+    L: int = setting(2, "ps: steps between two samples")
+    rho: float | None = setting(None, "ps: scales the step; by default as published for q")
+    steps: int = setting(10, "pgd: the attack's passes")
+    attack: Literal["projected", "released"] = setting("projected", "pgd: which variant")
+    validation: int = setting(0, "training images held out to choose the best epoch")
+
+    optimiser: Literal["adam", "sgd"] = setting("adam", "sgd has Nesterov momentum")
+    lr: float = setting(0.001, "the largest learning rate")
+    momentum: float = setting(0.9, "sgd: the momentum")
+    weight_decay: float = setting(0.0, "the L2 penalty")
+    schedule: Literal["steps", "triangle"] = setting("steps", "of the learning rate")
+    drops: tuple[float, ...] = setting((1 / 2, 2 / 3), "steps: when the rate falls tenfold")
+    peak: float = setting(0.4, "triangle: when the rate is largest")
+    epochs: int = setting(10, "times through the data")
+    batch_size: int = setting(128, "examples a step, over all the ranks")
+    chunk: int | None = setting(None, "the most inputs in one model call, to bound memory")
+    precision: Literal["float32", "bfloat16"] = setting("float32", "bfloat16 uses autocast")
+    seed: int = setting(0, "fixes the weights, the order and the noise")
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            object.__setattr__(self, each.name, KINDS[each.name].read(getattr(self, each.name)))
+        for name in ("blocks", "limit", "m", "L", "steps", "epochs", "batch_size", "chunk"):
+            if (value := getattr(self, name)) is not None:
+                require_whole(name, value, 1)
+        require_whole("budget", self.budget, 2)
+        require_whole("m", self.m, 2 if self.objective == "ps" else 1)
+        require_whole("the least of widths", min(self.widths, default=None), 1)
+        for name in ("q", "lr", "rho"):
+            if (value := getattr(self, name)) is not None:
+                require_positive(name, value)
+        if self.eps > 1:
+            raise UsageError(
+                f"eps={self.eps:g}, but pixels lie in [0, 1]. Did you mean {self.eps:g}/255?"
+            )
+        if not all(0 <= share <= 1 for share in self.drops) or not 0 < self.peak < 1:
+            raise UsageError(
+                f"drops and peak are shares of the run, between 0 and 1, got {self.drops} and "
+                f"{self.peak}"
+            )
+        if self.perturbation == "spatial" and self.objective == "ps" and self.rho is not None:
+            raise UsageError("rho belongs to the ℓ∞ ball: leave it out for spatial transforms")
+        if self.perturbation == "spatial" and self.objective == "pgd" and self.attack == "released":
+            raise UsageError("the released attack is for the ℓ∞ ball: use attack 'projected'")
+
+    def uses(self, name: str) -> bool:
+        """Whether a setting is part of this kind of run."""
+        needs = {
+            "widths blocks": self.dataset == "cifar10",
+            "eps": self.perturbation == "linf",
+            "q warmup": self.objective in ("mc", "ps", "adaptive"),
+            "budget": self.objective == "adaptive",
+            "m": self.objective in ("mc", "ps"),
+            "L rho": self.objective == "ps",
+            "steps attack": self.objective == "pgd",
+            "chunk": self.objective != "standard",
+            "momentum": self.optimiser == "sgd",
+            "drops": self.schedule == "steps",
+            "peak": self.schedule == "triangle",
+        }
+        return all(met for names, met in needs.items() if name in names.split())
+
+    @property
+    def passes(self) -> float:
+        """What one example costs in one step."""
+        path = (1 + (self.m - 1) * self.L) * (1 if self.perturbation == "linf" else 0.5)
+        costs = {"standard": 1, "mc": self.m, "ps": path + self.m, "pgd": self.steps + 1}
+        return costs.get(self.objective, self.budget)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a field's annotation allows. No setting is negative."""
+
+    name: str
+    type: type
+    choices: tuple[str, ...] = ()
+    many: bool = False
+    optional: bool = False
+
+    @classmethod
+    def of(cls, name: str, annotation: Any) -> "Kind":
+        origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+        if origin is Literal:
+            return cls(name, str, choices=parts)
+        base = parts[0] if parts else annotation
+        return cls(name, base, many=origin is tuple, optional=origin is UnionType)
+
+    def read(self, value: Any) -> Any:
+        if value is None and self.optional:
+            return None
+        if self.many != isinstance(value, list | tuple):
+            wanted = "a list" if self.many else "one value"
+            raise UsageError(f"{self.name} must be {wanted}, got {value!r}")
+        return tuple(map(self._read_one, value)) if self.many else self._read_one(value)
+
+    def _read_one(self, value: Any) -> Any:
+        if self.choices:
+            require_choice(self.name, value, self.choices)
+        elif self.type is int:
+            require_whole(self.name, value, 0)
+        elif self.type is bool and not isinstance(value, bool):
+            raise UsageError(f"{self.name} must be true or false, got {value!r}")
+        elif self.type is float and not (type(value) in (int, float) and 0 <= value < math.inf):
+            raise UsageError(f"{self.name} must be a finite number of at least 0, got {value!r}")
+        return self.type(value)
+
+
+KINDS = {each.name: Kind.of(each.name, each.type) for each in fields(Settings)}

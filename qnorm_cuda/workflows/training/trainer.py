@@ -1,0 +1,165 @@
+"""A run's state, and the step that advances it."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...messages import UsageError
+from ...zoo.checkpoints import FORMAT, VERSION
+from ...zoo.datasets import Images
+from ...zoo.networks import MnistCnn, PreActResNet
+from ..ranks import Ranks
+from .data import ATTACK, Batches, Splits, seed_for
+from .objectives import CleanLoss, make_objective
+from .schedules import learning_rate, q_at
+from .settings import Settings
+
+Row = dict[str, float]
+
+
+class Diverged(UsageError):
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"{what} NaN or infinite at step {step}. The last good checkpoint is kept, but would "
+            "diverge again: start a new run with a lower --lr, or a longer --warmup"
+        )
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    loss_sum: float = 0.0  # over this epoch's examples so far
+    seconds: float = 0.0
+    metrics: list[Row] = field(default_factory=list)  # a row an epoch
+    best: dict[str, Any] | None = None  # the epoch, loss and model with the least validation loss
+
+
+class Trainer:
+    def __init__(self, settings: Settings, splits: Splits, ranks: Ranks) -> None:
+        self.settings, self.ranks, self.progress = settings, ranks, Progress()
+        self.splits = Splits(*(images.to(ranks.device) for images in splits))
+        self.batches = Batches(settings, self.splits.train)
+        self.total_steps = settings.epochs * self.batches.per_epoch
+        self.network = make_network(settings).to(ranks.device, memory_format=torch.channels_last)
+        self.model = DistributedDataParallel(self.network) if ranks.size > 1 else self.network
+        self.optimiser = make_optimiser(settings, self.network)
+        self.objective = make_objective(
+            settings,
+            q=lambda: q_at(settings, self.progress.step / self.batches.per_epoch),
+            seed=lambda: seed_for(settings, ATTACK, self.progress.step),
+        )
+
+    def step(self) -> float:
+        """Returns the batch's mean loss, which is the same on every rank."""
+        step, ranks = self.progress.step, self.ranks
+        batch = self.batches.index(step)
+        share = batch[ranks.rank :: ranks.size]
+        index = share if len(share) else batch[:1]  # DDP needs a backward from every rank
+        with self._autocast():
+            losses = self.objective(self.model, *self.batches.examples(step, index), index=index)
+        own_sum = losses[: len(share)].sum()
+        self.optimiser.zero_grad()
+        (own_sum * (ranks.size / len(batch))).backward()
+        if not math.isfinite(loss_sum := ranks.sum(own_sum.detach()).item()):
+            raise Diverged("the loss is", step + 1)
+        for group in self.optimiser.param_groups:
+            group["lr"] = learning_rate(self.settings, (step + 0.5) / self.batches.per_epoch)
+        self.optimiser.step()
+        # Sampling reads the running statistics, so they must be the ones that a checkpoint keeps.
+        ranks.copy_from_first(list(self.network.buffers()))
+        self.progress.step += 1
+        self.progress.loss_sum += loss_sum
+        return loss_sum / len(batch)
+
+    def end_epoch(self) -> Row:
+        progress, (train, validation, test) = self.progress, self.splits
+        row: Row = {
+            "epoch": len(progress.metrics) + 1,
+            "seconds": round(progress.seconds, 1),
+            "lr": self.optimiser.param_groups[0]["lr"],
+            "train_loss": progress.loss_sum / len(train.labels),
+            "test_loss": self._mean(CleanLoss(), test),
+            "test_accuracy": self._mean(is_right, test),
+        }
+        if len(validation.labels):
+            # The same noise at every epoch, so that the comparison is between the weights.
+            objective = make_objective(self.settings, lambda: self.settings.q, lambda: 0)
+            row["validation_loss"] = loss = self._mean(objective, validation)
+            if progress.best is None or loss < progress.best["loss"]:
+                progress.best = {"epoch": row["epoch"], "loss": loss, "model": self._weights()}
+        progress.metrics.append(row)
+        progress.loss_sum = 0.0
+        return row
+
+    def checkpoint(self) -> dict[str, Any]:
+        state = self._described(len(self.progress.metrics), self._weights())
+        if not all(weight.isfinite().all() for weight in state["model"].values()):
+            raise Diverged("some weights are", self.progress.step)
+        return state | {
+            "opt": self.optimiser.state_dict(),
+            "objective": self.objective.state_dict(),
+            "progress": vars(self.progress),
+        }
+
+    def resume(self, checkpoint: dict[str, Any]) -> None:
+        self.network.load_state_dict(checkpoint["model"])
+        self.optimiser.load_state_dict(checkpoint["opt"])
+        self.objective.load_state_dict(checkpoint["objective"])
+        self.progress = Progress(**checkpoint["progress"])
+
+    def result(self) -> dict[str, Any]:
+        """The best epoch's weights if there is a validation split, and otherwise the last."""
+        if best := self.progress.best:
+            return self._described(best["epoch"], best["model"])
+        return self._described(self.settings.epochs, self._weights())
+
+    def _described(self, epoch: int, weights: dict[str, Tensor]) -> dict[str, Any]:
+        stamp = {"format": FORMAT, "version": VERSION, "settings": asdict(self.settings)}
+        return stamp | {"epoch": epoch, "model": weights}
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {
+            name: weight.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, weight in self.network.state_dict().items()
+        }
+
+    def _autocast(self) -> torch.autocast:
+        is_on = self.settings.precision == "bfloat16"
+        return torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=is_on)
+
+    def _mean(self, score: Any, images: Images) -> float:
+        """Of an objective, in eval mode."""
+        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        positions = torch.arange(len(images.labels), device=self.ranks.device)
+        self.network.eval()
+        with torch.no_grad(), self._autocast():
+            for index in positions.split(self.settings.batch_size)[
+                self.ranks.rank :: self.ranks.size
+            ]:
+                total += score(self.network, *images.take(index).examples(), index=index).sum()
+        self.network.train()
+        return self.ranks.sum(total).item() / len(positions)
+
+
+def is_right(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
+    return model(x).argmax(1) == y
+
+
+def make_network(settings: Settings) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        if settings.dataset == "mnist":
+            return MnistCnn()
+        return PreActResNet(settings.widths, settings.blocks)
+
+
+def make_optimiser(settings: Settings, network: nn.Module) -> torch.optim.Optimizer:
+    shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
+    if settings.optimiser == "adam":
+        return torch.optim.Adam(network.parameters(), fused=True, **shared)
+    momentum = settings.momentum
+    return torch.optim.SGD(network.parameters(), momentum=momentum, nesterov=momentum > 0, **shared)

@@ -1,0 +1,57 @@
+"""Finding checkpoints that are kept as the authors keep theirs.
+
+That is <run>/checkpoints/checkpoint_<epoch>.pth, at any depth, where the run's name gives its row.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from ..messages import UsageError
+from ..workflows.training.settings import Settings
+from ..zoo.checkpoints import load_network
+from ..zoo.networks import MnistCnn
+
+RUN_NAMES = {
+    ("standard", "linf"): "standard",
+    ("standard", "spatial"): "standard",
+    ("mc", "linf"): "random_sampling_p={q:g}",
+    ("mc", "spatial"): "rs_p={q:g}",
+    ("ps", "linf"): "hmc_p={q:g}",
+    ("pgd", "linf"): "adversarial",
+}
+
+
+def run_name(settings: Settings) -> str:
+    return RUN_NAMES[settings.objective, settings.perturbation].format(q=settings.q)
+
+
+def find_checkpoints(root: Path, settings: Settings) -> list[Path]:
+    """The last checkpoint of each of a row's runs, in the order of their seeds."""
+    if not root.is_dir():
+        raise UsageError(f"--checkpoints must be a folder, got {root}")
+    pattern = re.compile(rf"{re.escape(run_name(settings))}(?:_\d+_epochs)?(?:_seed=(\d+))?")
+    found = []
+    for folder in root.resolve().rglob("checkpoints"):
+        named, last = pattern.fullmatch(folder.parent.name), last_checkpoint(folder)
+        if named and last and fits(last, settings):
+            found.append((int(named[1] or 0), last))
+    return [path for _, path in sorted(found)]
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    matches = (re.fullmatch(r"checkpoint_(\d+)\.pth", path.name) for path in folder.glob("*.pth"))
+    last = max(filter(None, matches), key=lambda match: int(match[1]), default=None)
+    return last and folder / last[0]
+
+
+def fits(checkpoint: Path, settings: Settings) -> bool:
+    """Runs of one name exist for both data sets, and `standard` for both CIFAR-10 tables."""
+    if isinstance(load_network(checkpoint), MnistCnn) != (settings.dataset == "mnist"):
+        return False
+    try:
+        config = json.loads((checkpoint.parents[1] / "config.json").read_bytes())
+        augmented = config["data"]["training"]["flip_crop"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return True  # the table names the file that it used
+    return settings.objective != "standard" or augmented == settings.augment

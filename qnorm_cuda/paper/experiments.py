@@ -1,0 +1,164 @@
+"""What each table and figure trains and measures, at the paper's full settings."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..estimators.path_sampling import HMC_METHOD, MH_METHOD
+from .measures import TITLES, Measure
+from .recipes import POWERS
+
+AS_PUBLISHED, CORRECTED = "as published", "corrected"
+ITERATIONS = (20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)
+ONE_BATCH = 128
+
+
+class Column(NamedTuple):
+    """The mean of `figure` over the images; of several measures, the largest such mean."""
+
+    part: str
+    title: str
+    measures: tuple[Measure, ...]
+    figure: str
+    published: str = ""  # the published column that it stands beside
+    iterations: int = 0  # where it lies on a figure's curve
+
+
+@dataclass(frozen=True)
+class Experiment:
+    kind: str
+    number: int
+    caption: str
+    rows: dict[str, str]  # each row's recipe
+    columns: tuple[Column, ...]
+    seeds: int = 3
+    notes: tuple[str, ...] = ()  # how it differs from the paper at any size
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} {self.number}"
+
+    @property
+    def measures(self) -> list[Measure]:
+        return list(dict.fromkeys(m for column in self.columns for m in column.measures))
+
+
+def rows_of(family: str, mc: tuple[int, ...], ps: tuple[int, ...] = ()) -> dict[str, str]:
+    rows = {"Standard": f"{family}-standard"}
+    rows |= {f"MC q={q}": f"{family}-mc-{q}" for q in mc}
+    return rows | {f"PS q={q}": f"{family}-ps-{q}" for q in ps}
+
+
+def loss_columns(
+    draws: int, path: Measure, budget: int, attack: Measure | None
+) -> tuple[Column, ...]:
+    """With no attack, the adversarial loss is the largest that the samplers saw."""
+    clean, plain = Measure("clean"), Measure("mc", POWERS, m=draws)
+    paths = tuple(replace(path, q=(q,)) for q in POWERS)
+    adaptive = (Measure("adaptive", POWERS, budget=budget),)
+    released = (attack,) if attack else paths
+    projected = (replace(attack, kind="projected"),) if attack else adaptive
+    return (
+        Column(AS_PUBLISHED, "Clean", (clean,), "loss", "clean_loss"),
+        *(Column(AS_PUBLISHED, f"MC q={q}", (plain,), str(q), f"mc {q}") for q in POWERS),
+        *(Column(AS_PUBLISHED, f"PS q={p.q[0]}", (p,), str(p.q[0]), f"ps {p.q[0]}") for p in paths),
+        Column(AS_PUBLISHED, "Adversarial", released, "worst", "adversarial_loss"),
+        *(Column(CORRECTED, f"q={q}", adaptive, str(q), f"ps {q}") for q in POWERS),
+        Column(CORRECTED, "Adversarial", projected, "worst", "adversarial_loss"),
+    )
+
+
+def accuracy_columns(attack: Measure) -> tuple[Column, ...]:
+    projected = replace(attack, kind="projected")
+    return (
+        Column(AS_PUBLISHED, "Clean", (Measure("clean"),), "accuracy"),
+        Column(AS_PUBLISHED, "Robust", (attack,), "accuracy", "robust_accuracy"),
+        Column(CORRECTED, "Robust", (projected,), "accuracy", "robust_accuracy"),
+    )
+
+
+def curve_columns(powers: tuple[int, ...], steps: int, pass_cost: int) -> tuple[Column, ...]:
+    """An iteration is one call of the model, and `pass_cost` of them make a pass."""
+    columns = []
+    for count in (count for count in ITERATIONS if count >= 2 * steps):
+        for q in powers:
+            for measure in (
+                Measure("mc", powers, ONE_BATCH, m=count),
+                Measure("ps", (q,), ONE_BATCH, m=count // steps, L=steps),
+                Measure("adaptive", (q,), ONE_BATCH, budget=count // pass_cost),
+            ):
+                calls = measure.m * (measure.L or 1) or count
+                title = TITLES[measure.kind]
+                columns.append(Column(f"q = {q}", title, (measure,), str(q), iterations=calls))
+    return tuple(columns)
+
+
+def on_first(images: int, columns: tuple[Column, ...]) -> tuple[Column, ...]:
+    return tuple(
+        column._replace(measures=tuple(replace(m, images=images) for m in column.measures))
+        for column in columns
+    )
+
+
+MNIST_ROWS = rows_of("mnist", mc=POWERS, ps=POWERS) | {"PGD-50": "mnist-pgd"}
+MNIST_ATTACK = Measure("released", steps=100, restarts=1)
+SPATIAL_NOTE = (
+    "each image has its own transforms, the chain keeps their distribution, and clean images are "
+    "not padded; in the authors' code none of these holds"
+)
+
+EXPERIMENTS = {
+    experiment.name: experiment
+    for experiment in (
+        Experiment(
+            "table",
+            4,
+            "Mean loss on MNIST under ℓ∞ perturbations",
+            MNIST_ROWS,
+            loss_columns(2000, Measure("ps", m=100, L=20), HMC_METHOD.budget, MNIST_ATTACK),
+        ),
+        Experiment(
+            "table",
+            5,
+            "Accuracy in percent on MNIST under ℓ∞ perturbations",
+            MNIST_ROWS,
+            accuracy_columns(MNIST_ATTACK),
+        ),
+        Experiment(
+            "table",
+            6,
+            "Mean loss on CIFAR-10 under ℓ∞ perturbations",
+            rows_of("cifar10", mc=POWERS) | {"PGD-10": "cifar10-pgd"},
+            loss_columns(
+                500,
+                Measure("ps", m=50, L=10),
+                HMC_METHOD.budget,
+                Measure("released", steps=50, restarts=10),
+            ),
+        ),
+        Experiment(
+            "table",
+            7,
+            "Mean loss on CIFAR-10 under spatial transforms",
+            rows_of("spatial", mc=POWERS[:3]),
+            on_first(1000, loss_columns(500, Measure("ps", m=500, L=20), MH_METHOD.budget, None)),
+            notes=(SPATIAL_NOTE,),
+        ),
+        Experiment(
+            "figure",
+            2,
+            "Estimates against iterations on CIFAR-10 under ℓ∞ perturbations",
+            {"Standard": "cifar10-standard"},
+            curve_columns((10, 1000), steps=10, pass_cost=1),
+            seeds=1,
+        ),
+        Experiment(
+            "figure",
+            3,
+            "Estimates against iterations on CIFAR-10 under spatial transforms",
+            {"Standard": "spatial-standard"},
+            curve_columns((1, 100), steps=20, pass_cost=2),
+            seeds=1,
+            notes=(SPATIAL_NOTE,),
+        ),
+    )
+}

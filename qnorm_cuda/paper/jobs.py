@@ -1,0 +1,108 @@
+"""The work that an experiment still needs: a model to train or load, and its missing cells."""
+
+import hashlib
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..workflows.files import SETTINGS, require_same
+from ..workflows.ranks import Ranks
+from ..workflows.sweep import sweep
+from ..workflows.training.data import split
+from ..workflows.training.run import MODEL, train
+from ..workflows.training.settings import Settings
+from ..workflows.training.trainer import make_network
+from ..zoo.checkpoints import load_network
+from ..zoo.datasets import SHAPES, Images, is_original_test_set
+from .cells import SUBJECT, cell_path, read_subject, subject_folder, write_cell
+from .measures import Measure
+
+BATCH_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Path
+    recipe: str
+    settings: Settings
+    checkpoint: Path | None  # to load, in place of training
+    measures: list[Measure]
+
+    @property
+    def folder(self) -> Path:
+        return subject_folder(self.run, self.recipe, self.settings.seed)
+
+    @property
+    def training_folder(self) -> Path:
+        return self.run / "models" / self.folder.name
+
+    @property
+    def missing(self) -> list[Measure]:
+        return [m for m in self.measures if not cell_path(self.folder, m).exists()]
+
+    def identity(self) -> dict[str, Any]:
+        if self.checkpoint is None:
+            return {"checkpoint": None} | asdict(self.settings)
+        with self.checkpoint.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        name = f"{self.checkpoint.parents[1].name}/{self.checkpoint.name}"
+        return {"checkpoint": name, "sha256": digest, "eps": self.settings.eps}
+
+    def check(self) -> None:
+        """Refuses, before any work, cells that were made from another model."""
+        if (self.folder / SETTINGS).exists():
+            require_same(read_subject(self.folder), self.identity(), self.folder)
+
+    def passes(self, training_set: Images | None, test_set: Images) -> float:
+        settings, available = self.settings, len(test_set.labels)
+        total = sum(
+            m.passes(settings) * min(m.images or available, available) for m in self.missing
+        )
+        if training_set is not None and not (self.training_folder / MODEL).exists():
+            images = sum(len(part.labels) for part in split(settings, training_set, test_set)[:2])
+            total += settings.epochs * images * settings.passes
+        return total
+
+    def do(self, training_set: Images | None, test_set: Images, ranks: Ranks) -> None:
+        missing, weights = self.missing, self.checkpoint
+        if weights is None:
+            assert training_set is not None
+            splits = split(self.settings, training_set, test_set)
+            weights = train(self.settings, splits, self.training_folder, ranks)
+        model = load_network(weights).to(ranks.device, memory_format=torch.channels_last)
+        data = {
+            "test_images": test_set.fingerprint(),
+            "original_images": is_original_test_set(self.settings.dataset, test_set),
+        }
+        with ranks.claim(self.folder, *SUBJECT, self.identity() | data):
+            for measure in missing:
+                self._measure(model, measure, test_set.take(slice(measure.images)), ranks)
+
+    def _measure(
+        self, model: torch.nn.Module, measure: Measure, images: Images, ranks: Ranks
+    ) -> None:
+        def on_batch(pixels: Tensor, labels: Tensor, index: Tensor) -> dict[str, Tensor]:
+            x, y = Images(pixels, labels).to(ranks.device).examples()
+            return measure.run(model, self.settings, x, y, index)
+
+        folder = self.folder / measure.name
+        journal = sweep(
+            on_batch, images, folder, ranks, batch_size=BATCH_SIZE, progress=measure.name
+        )
+        ranks.on_first(lambda: write_cell(cell_path(self.folder, measure), journal.columns()))
+
+
+def seconds_per_pass(job: Job, device: torch.device) -> float:
+    """A rough figure, from the last of a few passes."""
+    model = load_network(job.checkpoint) if job.checkpoint else make_network(job.settings)
+    model.to(device, memory_format=torch.channels_last).eval()
+    rows = BATCH_SIZE if device.type == "cuda" or job.settings.dataset == "mnist" else 32
+    x = torch.full((rows, *SHAPES[job.settings.dataset]), 0.5, device=device, requires_grad=True)
+    for _ in range(3):
+        began = time.perf_counter()
+        torch.autograd.grad(model(x).sum(), x)[0].sum().item()
+    return (time.perf_counter() - began) / rows

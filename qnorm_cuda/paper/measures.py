@@ -1,0 +1,104 @@
+"""One call of one estimator: what a cell of a table, or a point of a figure, is made by."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from ..estimators.adaptive import LEAST_BUDGET, Adaptive
+from ..estimators.attack import pgd
+from ..estimators.estimate import Estimate
+from ..estimators.monte_carlo import mc
+from ..estimators.path_sampling import ps_hmc, ps_mh
+from ..estimators.published import Paper
+from ..perturbations.spatial import Spatial
+from ..workflows.training.settings import Settings
+
+TITLES = {
+    "clean": "clean loss",
+    "mc": "MC",
+    "ps": "PS",
+    "adaptive": "the default estimator",
+    "released": "the released attack",
+    "projected": "projected PGD",
+}
+LEAST_COUNTS = {"m": 2, "L": 1, "budget": LEAST_BUDGET, "steps": 1, "restarts": 1}
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The counts that its kind does not use are 0."""
+
+    kind: Literal["clean", "mc", "ps", "adaptive", "released", "projected"]
+    q: tuple[int, ...] = ()
+    images: int | None = None  # the first so many of the test set, or all
+    m: int = 0
+    L: int = 0
+    budget: int = 0
+    steps: int = 0
+    restarts: int = 0
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in LEAST_COUNTS if getattr(self, name)}
+
+    @property
+    def name(self) -> str:
+        """Its file's name, which says all that it was run with."""
+        parts = [f"q{'+'.join(map(str, self.q))}"] if self.q else []
+        parts += [f"{name}{count}" for name, count in self.counts.items()]
+        return "-".join([self.kind, *parts, f"first{self.images}" if self.images else "all"])
+
+    def with_effort(self, effort: float) -> "Measure":
+        """MC's draws scale with the effort, and every other count with its square root."""
+        factor = effort if self.kind == "mc" else math.sqrt(effort)
+        counts: dict[str, Any] = {
+            name: max(LEAST_COUNTS[name], round(count * factor))
+            for name, count in self.counts.items()
+        }
+        return replace(self, **counts)
+
+    def passes(self, training: Settings) -> float:
+        """For each image."""
+        move = 1 if training.perturbation == "linf" else 0.5
+        each_q = {"ps": (1 + (self.m - 1) * self.L) * move, "adaptive": self.budget}
+        shared = {"clean": 0.5, "mc": self.m / 2}.get(self.kind, self.steps * self.restarts)
+        return shared + len(self.q) * each_q.get(self.kind, 0)
+
+    def run(
+        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, index: Tensor
+    ) -> dict[str, Tensor]:
+        """Each image's figures, by name. A q's value is named by that q."""
+        if self.kind == "clean":
+            with torch.no_grad():
+                logits = model(x)
+            loss = cross_entropy(logits.double(), y, reduction="none")
+            return {"loss": loss, "accuracy": 100 * (logits.argmax(1) == y)}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*\(flags\[")  # they are counted below
+            found = self._estimate(model, training, x, y, index)
+        figures = {"worst": found.worst_loss}
+        if not self.q:
+            return figures | {"accuracy": 100 * found.diagnostics["robust"]}
+        for q, value, flagged in zip(self.q, found.value, found.flagged, strict=True):
+            figures |= {str(q): value, f"{q} flagged": flagged}
+        return figures
+
+    def _estimate(
+        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, index: Tensor
+    ) -> Estimate:
+        in_ball = training.perturbation == "linf"
+        shared: dict[str, Any] = {"eps": training.eps} if in_ball else {"perturbation": Spatial()}
+        shared |= {"seed": training.seed, "index": index}
+        if self.kind in ("released", "projected"):
+            return pgd(
+                model, x, y, steps=self.steps, restarts=self.restarts, variant=self.kind, **shared
+            )
+        if self.kind == "mc":
+            return mc(model, x, y, self.q, m=self.m, **shared)
+        method = Paper(self.m, self.L) if self.kind == "ps" else Adaptive(self.budget)
+        return (ps_hmc if in_ball else ps_mh)(model, x, y, self.q, method=method, **shared)

@@ -1,0 +1,106 @@
+"""From an experiment to its files: plan the jobs, say their cost, do them, and report."""
+
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ..messages import UsageError, require_extra
+from ..workflows.ranks import Ranks
+from ..workflows.training.data import load_shared
+from .authors import find_checkpoints, run_name
+from .cells import RUN, merge
+from .experiments import Experiment
+from .jobs import Job, seconds_per_pass
+from .outputs import write_outputs
+from .results import gather
+from .scale import Scale
+
+
+def plan(
+    experiment: Experiment,
+    rows: list[str],
+    scale: Scale,
+    run: Path,
+    checkpoints: Path | None,
+    ranks: Ranks,
+) -> list[Job]:
+    """The jobs that have cells left to measure."""
+    jobs, small = [], scale.shrink(experiment)
+    for row in rows:
+        recipe = experiment.rows[row]
+        sources: list[Path | None] = [None] * small.seeds
+        if checkpoints is not None:
+            settings = scale.settings(recipe, 0)
+            if not (sources := [*find_checkpoints(checkpoints, settings)[: small.seeds]]):
+                ranks.say(f"Not found: {row}, a {settings.dataset} run named {run_name(settings)}")
+        jobs += [
+            Job(run, recipe, scale.settings(recipe, seed), source, small.measures)
+            for seed, source in enumerate(sources)
+        ]
+    if rows and not jobs:
+        raise UsageError(
+            f"{checkpoints} has none of these rows. Each is looked for at any depth, as "
+            "<run>/checkpoints/checkpoint_<epoch>.pth"
+        )
+    for job in jobs:
+        job.check()
+    return [job for job in jobs if job.missing]
+
+
+def reproduce(
+    experiment: Experiment,
+    rows: list[str],
+    scale: Scale,
+    run: Path,
+    ranks: Ranks,
+    *,
+    data: Path | None = None,
+    checkpoints: Path | None = None,
+    others: list[Path] | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Merges the cells of `others`, computes what `rows` lack, and reports every row found."""
+    if experiment.kind == "figure":
+        require_extra("train", "matplotlib")
+
+    def report() -> None:
+        results = gather(experiment, scale, run)
+        files = ", ".join(map(str, write_outputs(results, run)))
+        ranks.say(f"\n{(run / f'{results.stem}.md').read_text('utf-8')}\nWritten: {files}")
+
+    def merge_others() -> None:
+        for other in others or ():
+            ranks.say(f"Merged {merge(other, run)} cells from {other}")
+
+    if dry_run:
+        work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks, dry_run=True)
+        return
+    with ranks.claim(run, *RUN, {}):
+        ranks.on_first(merge_others)
+        work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks)
+        ranks.on_first(report)
+
+
+def work(jobs: list[Job], data: Path | None, ranks: Ranks, dry_run: bool = False) -> None:
+    if not jobs:
+        ranks.say("Nothing is left to compute.")
+        return
+    settings, trains = jobs[0].settings, jobs[0].checkpoint is None
+    test_set = load_shared(settings.dataset, data, False, ranks)
+    training_set = load_shared(settings.dataset, data, True, ranks) if trains else None
+    passes = sum(job.passes(training_set, test_set) for job in jobs)
+    seconds = passes * seconds_per_pass(jobs[0], ranks.device) / ranks.size
+    ranks.say(
+        f"To do: {sum(len(job.missing) for job in jobs)} measures of {len(jobs)} models, "
+        f"{tqdm.format_sizeof(passes)} passes: roughly {duration(seconds)} on {ranks.size} × "
+        f"{ranks.device.type}. The same command resumes; --quick, --rows and --limit do less."
+    )
+    for number, job in enumerate(() if dry_run else jobs, start=1):
+        ranks.say(f"\n{job.folder.name} ({number} of {len(jobs)})")
+        job.do(training_set, test_set, ranks)
+
+
+def duration(seconds: float) -> str:
+    units = {"days": 86_400, "hours": 3600, "minutes": 60}
+    name, size = next(((n, s) for n, s in units.items() if seconds >= 2 * s), ("seconds", 1))
+    return f"{seconds / size:,.0f} {name}"

@@ -1,0 +1,87 @@
+"""Making an experiment smaller, and saying how."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..messages import UsageError
+from ..workflows.training.settings import Settings
+from ..zoo.datasets import TEST_IMAGES
+from .experiments import ITERATIONS, Column, Experiment
+from .measures import Measure
+from .recipes import RECIPES
+
+FIXED_BY_ROW = ("dataset", "objective", "perturbation", "q", "seed", "budget")
+
+
+@dataclass(frozen=True)
+class Scale:
+    training: dict[str, Any] = field(default_factory=dict)  # overrides of the recipes' settings
+    seeds: int | None = None
+    test_limit: int | None = None  # by default the training limit
+    ps_limit: int | None = None  # for the two path samplers, which cost the most
+    effort: float | None = None
+
+    def or_else(self, other: "Scale") -> "Scale":
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(other, **given | {"training": other.training | self.training})
+
+    def settings(self, recipe: str, seed: int) -> Settings:
+        """An override reaches only the rows that use it."""
+        full = RECIPES[recipe]
+        uses = replace(full, **self.training).uses
+        changes = {name: value for name, value in self.training.items() if uses(name)}
+        if not full.validation:
+            changes.pop("validation", None)
+        elif limit := changes.get("limit"):
+            changes.setdefault("validation", min(full.validation, -(-limit // 10)))
+        return replace(full, **changes, seed=seed)
+
+    def shrink(self, full: Experiment) -> Experiment:
+        effort = 1 if self.effort is None else self.effort
+        if full.kind == "figure":  # less effort ends the curves sooner
+            reach = max(effort * ITERATIONS[-1], ITERATIONS[2])
+            columns = [self._limited(c, 1) for c in full.columns if c.iterations <= reach]
+        else:
+            columns = [self._limited(column, effort) for column in full.columns]
+        return replace(full, columns=tuple(columns), seeds=self.seeds or full.seeds)
+
+    def _limited(self, column: Column, effort: float) -> Column:
+        def limited(measure: Measure) -> Measure:
+            limits = [measure.images, self.test_limit or self.training.get("limit")]
+            if measure.kind in ("ps", "adaptive") or column.iterations:
+                limits.append(self.ps_limit)
+            images = min((n for n in limits if n and n < TEST_IMAGES), default=None)
+            return replace(measure.with_effort(effort), images=images)
+
+        return column._replace(measures=tuple(map(limited, column.measures)))
+
+
+QUICK = Scale(
+    {"limit": 512, "epochs": 1, "batch_size": 16, "m": 4, "steps": 4}
+    | {"widths": (8, 16, 32), "blocks": 1},
+    seeds=1,
+    test_limit=64,
+    ps_limit=16,
+    effort=0.02,
+)
+
+
+def choose_rows(experiment: Experiment, wanted: list[str] | None) -> list[str]:
+    """A row goes by its title or its recipe, as "MC q=10", mc-10 or mnist-mc-10; a group as MC."""
+
+    def words(name: str) -> list[str]:
+        return re.findall(r"[a-z]+|\d+", name.lower().replace("q=", " "))
+
+    chosen = set()
+    for name in (name for text in wanted or () for name in text.split(",")):
+        matches = {
+            row
+            for row, recipe in experiment.rows.items()
+            if words(name) in (words(row), words(row)[:1], words(recipe))
+        }
+        if not matches:
+            rows = ", ".join(map(repr, experiment.rows))
+            raise UsageError(f"{experiment.name} has no row {name!r}: its rows are {rows}")
+        chosen |= matches
+    return [row for row in experiment.rows if row in chosen or not wanted]

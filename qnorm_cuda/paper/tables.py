@@ -1,0 +1,102 @@
+"""Results as Markdown and LaTeX."""
+
+import itertools
+from collections.abc import Callable
+
+from .experiments import AS_PUBLISHED, CORRECTED
+from .results import Entry, Results
+
+Grid = list[list[str]]
+
+HEADINGS = {
+    AS_PUBLISHED: "As published: the paper's estimators, and the released attack where one is used",
+    CORRECTED: "Corrected: the default estimator, and projected PGD where an attack is used",
+}
+KEY = (
+    "Mean ± sd over seeds. The sampling error is the standard error of a mean over the test images "
+    "that were used."
+)
+LATEX = {
+    **{character: f"\\{character}" for character in "#$%&_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"±": r"$\pm$", "ℓ": r"$\ell$", "∞": r"$_\infty$", "−": "$-$"},
+}
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return ""
+    return f"{value:{sign}.{3 if abs(value) < 10 else 2}f}".replace("-", "−")
+
+
+def with_spread(mean: float, sd: float | None) -> str:
+    return number(mean) if sd is None else f"{number(mean)} ± {number(sd)}"
+
+
+LINES: dict[str, Callable[[Entry], str]] = {
+    "here": lambda entry: with_spread(entry.mean, entry.sd),
+    "published": lambda entry: with_spread(*entry.published) if entry.published else "",
+    "difference": lambda entry: number(entry.difference, sign="+"),
+    "sampling error": lambda entry: number(entry.sampling_error),
+}
+
+
+def grid_of_table(entries: list[Entry]) -> Grid:
+    grid = [["Training", "", *dict.fromkeys(entry.column.title for entry in entries)]]
+    for row, group in itertools.groupby(entries, lambda entry: entry.row):
+        cells = list(group)
+        for line, (name, show) in enumerate(LINES.items()):
+            grid.append(["" if line else row, name, *map(show, cells)])
+    return grid
+
+
+def grid_of_curves(entries: list[Entry]) -> Grid:
+    cells = {(e.column.title, e.column.iterations): with_spread(e.mean, e.sd) for e in entries}
+    counts = sorted({count for _, count in cells})
+    return [["Iterations", *map(str, counts)]] + [
+        [title, *(cells.get((title, count), "") for count in counts)]
+        for title in dict.fromkeys(title for title, _ in cells)
+    ]
+
+
+def departure_lines(results: Results) -> list[str]:
+    return results.departures or ["none"]
+
+
+def markdown(results: Results) -> str:
+    is_table = results.experiment.kind == "table"
+    lines = [f"# {results.title}", "", *([KEY, ""] if is_table else [])]
+    for part, entries in results.parts().items():
+        grid = (grid_of_table if is_table else grid_of_curves)(entries)
+        widths = [max(3, *map(len, column)) for column in zip(*grid, strict=True)]
+        grid.insert(1, ["-" * width for width in widths])
+        rows = [f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in grid]
+        lines += [f"## {HEADINGS.get(part, part)}", "", *rows, ""]
+    notes = [f"- {note}" for note in departure_lines(results)]
+    return "\n".join([*lines, "## Departures from the paper", "", *notes, ""])
+
+
+def latex(results: Results) -> str:
+    def escaped(text: str) -> str:
+        return text.translate(str.maketrans(LATEX))
+
+    notes = f"{KEY} Departures from the paper: {'; '.join(departure_lines(results))}."
+    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
+    for part, entries in results.parts().items():
+        header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in grid_of_table(entries))
+        columns = header.count(" & ") - 1
+        width = r"\linewidth" if columns > 4 else r"\width"
+        lines += [
+            r"\begin{table}",
+            r"\centering\scriptsize",
+            rf"\caption{{{escaped(f'{results.experiment.caption}. {HEADINGS[part]}. {notes}')}}}",
+            rf"\resizebox{{{width}}}{{!}}{{\begin{{tabular}}{{ll{'r' * columns}}}",
+            r"\toprule",
+            header,
+            *(line if line.startswith(" ") else rf"\midrule {line}" for line in body),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+            "",
+        ]
+    return "\n".join(lines)

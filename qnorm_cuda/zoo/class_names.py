@@ -48,6 +48,7 @@ class Classes:
                 "--classes one name for each, in the order of its outputs"
             )
         self.count, self.notes = count, list[str]()
+        self.mapping: list[tuple[Label, int]] = []  # of the labels that were known in advance
         self._names = list(names or ())
         self._found: dict[Label, int] = {}
 
@@ -59,15 +60,16 @@ class Classes:
 
         `meanings` are the names behind a data set's indices, whose order need not be the model's.
         """
+        texts = sorted(label for label in labels if isinstance(label, str))
+        if any(SYNSET.match(text) for text in (*texts, *meanings)):
+            self._add_synsets()
         if meanings:
             self._follow(meanings)
-        texts = sorted(label for label in labels if isinstance(label, str))
-        if any(SYNSET.match(text) for text in texts):
-            self._add_synsets()
         if not self._names and not all(map(NUMBER.fullmatch, texts)):
             self._name_after(texts)
         for label in sorted(labels, key=str):
             self.index(label)
+        self.mapping = sorted(self._found.items(), key=str)
 
     def index(self, label: Label) -> int:
         if label not in self._found:
@@ -81,14 +83,17 @@ class Classes:
         return index
 
     def _follow(self, meanings: Sequence[str]) -> None:
-        if not self._names and self.count == len(meanings):
-            self._names = list(meanings)
-        elif all(_key(name) in self._tables[0] for name in meanings):
+        """Without names on both sides that agree, the indices are taken as they are."""
+        if not self._names:
+            self._names = list(meanings) if self.count == len(meanings) else []
+        elif all(map(self._candidates, meanings)):
             self._found |= dict(enumerate(map(self._match, meanings)))
+            if any(label != index for label, index in self._found.items()):
+                self.notes.append("The data's classes were matched with the model's by name.")
         elif self.count != len(meanings):
             raise UsageError(
-                f"the data's classes ({some(meanings)}) are not among the model's {self.count}: "
-                "choose a model that was trained on them, or give --labels none"
+                f"the data's classes ({some(meanings)}) are not all among the model's "
+                f"{self.count}: choose a model that was trained on them, or give --labels none"
             )
 
     def _name_after(self, texts: list[str]) -> None:
@@ -129,12 +134,16 @@ class Classes:
                 other[key].add(index)
         return dict(main), dict(other)
 
-    def _match(self, label: str) -> int:
+    def _candidates(self, label: str) -> list[int]:
         main, other = self._tables
         synset = SYNSET.match(label)
         key = _key(synset[0] if synset else label)
-        found = sorted(main.get(key) or other.get(key) or ())
-        if len(found) > 1:  # names that differ only in case or spacing are still two names
+        return sorted(main.get(key) or other.get(key) or ())
+
+    def _match(self, label: str) -> int:
+        found = self._candidates(label)
+        if len(found) > 1 and len({_key(self._names[index]) for index in found}) == 1:
+            # Names that differ only in case or spacing are still two names.
             found = [index for index in found if self._names[index] == label] or found
         if len(found) == 1:
             return found[0]
@@ -143,7 +152,7 @@ class Classes:
             raise UsageError(f"the label {label!r} could be class {choices}: label it by index")
         if NUMBER.fullmatch(label):
             return int(float(label))
-        keys = [*main, *other]
+        key, keys = _key(label), [key for table in self._tables for key in table]
         near = [name for name in keys if key in name.split()] or difflib.get_close_matches(
             key, keys
         )

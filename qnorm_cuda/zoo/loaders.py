@@ -12,6 +12,7 @@ from ..messages import UsageError
 from .arrays import INPUT_NAMES, LABEL_NAMES, read_labels
 from .examples import Example, Examples, Unreadable, checksum, printable
 
+IMAGE_FOLDER = "torchvision.datasets.folder.ImageFolder"
 HEAD = 16  # the first examples, which stand for data that is too costly to read twice
 
 
@@ -46,6 +47,11 @@ class Indexed(Examples):
     ) -> None:
         self.description, self.count = type(dataset).__name__, len(positions)
         self._dataset, self._positions, self._collate = dataset, positions, collate
+        while isinstance(dataset, data.Subset):
+            dataset = dataset.dataset
+        # It numbers whichever subfolders it finds, so its indices may not be the model's.
+        if _is_image_folder(dataset) and dataset.target_transform is None:
+            self.classes = dataset.classes
 
     def read(self, index: int) -> Example:
         try:
@@ -60,7 +66,7 @@ class Indexed(Examples):
 
     def name(self, index: int) -> str:
         position = self._positions[index]
-        is_folder = type(self._dataset).__name__ == "ImageFolder"  # torchvision's
+        is_folder = _is_image_folder(self._dataset)
         return printable(str(self._dataset.samples[position][0] if is_folder else position))
 
     def fingerprint(self, indices: Sequence[int]) -> str:
@@ -86,6 +92,11 @@ class Stream(Examples):
 
     def fingerprint(self, indices: Sequence[int]) -> str:
         return checksum(_contents(self, range(len(self._head))))
+
+
+def _is_image_folder(dataset: object) -> bool:
+    """torchvision's, which is too slow to import just to ask."""
+    return f"{type(dataset).__module__}.{type(dataset).__name__}" == IMAGE_FOLDER
 
 
 def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:

@@ -101,7 +101,8 @@ def _around(values: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _finished(axes: Axes) -> Figure:
-    if axes.dataLim.ymax > 0:  # every loss may be zero, or NaN
+    # Every loss may be zero, or NaN.
+    if any((np.asarray(line.get_ydata()) > 0).any() for line in axes.lines):
         axes.set_yscale("log")
     assert isinstance(axes.figure, Figure)
     return axes.figure

@@ -14,11 +14,17 @@ from .protocol import Protocol
 SHOWN = 6
 LARGEST_SIDE = 256
 
+Fragility = tuple[bool, bool, float, int]
 
-def fragility(row: Row) -> tuple[bool, float, int]:
-    """Examples that were right come first: one that was wrong from the start shows nothing."""
-    loss = -math.inf if math.isnan(row["worst_loss"]) else row["worst_loss"]
-    return row["predicted"] == row["label"], loss, -row["index"]
+
+def fragility(row: Row) -> Fragility:
+    """First those that were right and were broken, and then by the height of their whole curve.
+
+    The worst loss alone would not do: it is often largest where the model is surest.
+    """
+    height = sum(row["log_value"])
+    height = -math.inf if math.isnan(height) else height
+    return row["predicted"] == row["label"], not row["robust"], height, -row["index"]
 
 
 def most_fragile(rows: Iterable[Row]) -> list[Row]:
@@ -33,7 +39,7 @@ class Gallery:
 
     def __init__(self, protocol: Protocol) -> None:
         self._shows_change = protocol.perturbation is None
-        self._leaders: list[tuple[bool, float, int]] = []
+        self._leaders: list[Fragility] = []
 
     def illustrate(self, rows: list[Row], x: Tensor, worst_input: Tensor) -> None:
         if x.dim() != 4 or x.shape[1] not in (1, 3):

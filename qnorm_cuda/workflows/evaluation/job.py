@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...messages import QNormWarning, UsageError
 from ...target.batching import Batching
+from ...target.target import NO_GRADIENT
 from ...zoo.class_names import Classes
 from ...zoo.examples import Label, checksum
 from ..journal import Row
@@ -53,18 +54,18 @@ class Job:
             warnings.filterwarnings("ignore", FLAG_WARNING, QNormWarning)
             trial = protocol.rehearse(self.model, self._probe, self._probe_label, effort=1)
         self.backend, self._probe_loss = trial.backend, float(trial.clean_loss)
-        self.warnings = [*feed.examples.warnings, *dict.fromkeys(str(w.message) for w in caught)]
+        ours = (str(each.message) for each in caught if each.category is QNormWarning)
+        self.warnings = [*feed.examples.warnings, *dict.fromkeys(ours)]
 
     def settings(self) -> dict[str, Any]:
         """What a resumed run must share. Paths may change, so contents stand for them."""
         examples, indices = self.feed.examples, self.feed.indices
-        labels = sorted(examples.labels, key=str) if self.is_labelled else []
         return self.protocol.settings() | {
             "examples": None if indices is None else len(indices),
             "shape": list(self._probe.shape[1:]),
-            "model": self.feed.classifier.fingerprint(),
-            "data": examples.fingerprint(indices or ()),
-            "labels": checksum(map(self.classes.index, labels)) if self.is_labelled else "none",
+            "model_checksum": self.feed.classifier.fingerprint(),
+            "data_checksum": examples.fingerprint(indices or ()),
+            "label_checksum": checksum(self.classes.mapping) if self.is_labelled else None,
         }
 
     def require_same_answers(self, rows: Iterator[Row]) -> None:
@@ -83,10 +84,8 @@ class Job:
 
     def batch_size(self, ranks: int) -> int:
         """Examples at a time. Each has several inputs in a model call, and a batch is a save."""
-        if self.protocol.batch_size is not None:
-            return self.protocol.batch_size
         rows = Batching(None, self._probe.numel(), self.device).rows
-        size = max(1, rows // (16 if self.device.type == "cpu" else 4))
+        size = self.protocol.batch_size or max(1, rows // (16 if self.device.type == "cpu" else 4))
         if self.feed.indices is not None:
             size = min(size, max(1, len(self.feed.indices) // ranks))
         return size
@@ -134,6 +133,10 @@ class Job:
         """The estimators know only their own batch, so their errors do not say where they arose."""
         try:
             yield
+        except RuntimeError as error:
+            if str(error) != NO_GRADIENT:
+                raise
+            raise UsageError(f"{error}, and nor does --spatial (perturbation=)") from error
         except ValueError as error:
             names = dict.fromkeys(self.feed.examples.name(i) for i in (indices[0], indices[-1]))
             raise UsageError(f"{error} (at example {' to '.join(names)})") from error

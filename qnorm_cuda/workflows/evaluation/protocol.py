@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...estimators.adaptive import Adaptive
+from ...estimators.adaptive import LEAST_BUDGET, Adaptive
 from ...estimators.arguments import Powers, as_tuple, read_q
 from ...estimators.attack import pgd
 from ...estimators.estimate import Estimate
@@ -55,7 +55,7 @@ class Protocol:
     def __post_init__(self) -> None:
         if self.eps is not None and self.perturbation is not None:
             raise UsageError("give eps or another perturbation (--spatial), not both")
-        Adaptive(self.budget)
+        require_whole("budget", self.budget, LEAST_BUDGET)
         require_whole("draws", self.draws, 2)
         require_whole("steps", self.steps, 1)
         require_whole("seed", self.seed, -(2**63))

@@ -21,7 +21,7 @@ FILE = "report.html"
 COMPARABLE = {
     "perturbation": "perturbations",
     "eps": "values of eps",
-    "data": "examples",
+    "data_checksum": "examples",
     "examples": "examples",
     "budget": "budgets",
 }

@@ -12,7 +12,7 @@ from ..files import read_json, write_json
 from .summary import Mean
 from .table import as_text
 
-FORMAT, VERSION, FILE = "qnorm-cuda results", 1, "results.json"
+FORMAT, VERSION, RESULTS = "qnorm-cuda results", 1, "results.json"
 MEANS = ("clean_loss", "clean_accuracy", "random_accuracy", "adversarial_loss", "robust_accuracy")
 PLAIN = (
     *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
@@ -68,7 +68,7 @@ def write_results(evaluation: Evaluation, folder: Path) -> None:
     plain = {name: getattr(evaluation, name) for name in PLAIN}
     means = {name: stored(getattr(evaluation, name)) for name in MEANS}
     z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
-    write_json(folder / FILE, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
+    write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
 
 
 def read_results(path: Path) -> Evaluation:
@@ -78,7 +78,7 @@ def read_results(path: Path) -> Evaluation:
         value, *errors = (stored[name] for name in Mean._fields)
         return Mean(float(value), *(error and float(error) for error in errors))
 
-    path = path / FILE if path.is_dir() else path
+    path = path / RESULTS if path.is_dir() else path
     if not path.exists():
         raise UsageError(f"there is no {path}: name the --out folder of a finished evaluation")
     document = read_json(path, FORMAT, VERSION)

@@ -11,14 +11,15 @@ from pathlib import Path
 
 from ... import __version__
 from ...messages import QNormWarning, UsageError, warn
+from ..files import SETTINGS, claim_folder
 from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
 from .examples_csv import write_examples
 from .gallery import most_fragile
 from .job import FLAG_WARNING, Job
-from .results import Evaluation, write_results
-from .summary import near_chance, summarise
+from .results import RESULTS, Evaluation, write_results
+from .summary import Mean, near_chance, summarise
 from .table import counted
 
 FORMAT, VERSION = "qnorm-cuda evaluation", 1
@@ -41,6 +42,7 @@ def run_job(
             f"the ranks differ in their {' and '.join(sorted(differing))}: give each the same "
             "model and all the data, in the same order. They share it out themselves"
         )
+    ranks.on_first(lambda: _free_if_unused(folder, journal))
     with ranks.claim(folder, FORMAT, VERSION, settings):
         ranks.on_first(lambda: job.require_same_answers(journal.rows()))
         _give(job.warnings + _early_warnings(job), ranks)
@@ -63,6 +65,14 @@ def run_job(
             ranks.on_first(lambda: _write_files(evaluation, job, journal, folder))
     _give(evaluation.warnings[len(job.warnings) :], ranks)
     return evaluation
+
+
+def _free_if_unused(folder: Path, journal: Journal) -> None:
+    """A run that was stopped on seeing its cost has nothing to protect from other settings."""
+    if (folder / SETTINGS).exists():
+        with claim_folder(folder, FORMAT, VERSION, {}):
+            if not journal.folder.exists() and not (folder / RESULTS).exists():
+                (folder / SETTINGS).unlink()
 
 
 def _give(messages: Iterable[str], ranks: Ranks) -> None:
@@ -112,6 +122,8 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
     if examples.count is not None and count + skipped < examples.count:
         notes.append(f"This is a random sample of the {counted(examples.count)}.")
     late = near_chance(round(found["clean_accuracy"].value * count), count, job.classes.count)
+    if not job.is_labelled:
+        found["clean_accuracy"] = Mean(1.0, None, None)
     if skipped:
         late.append(f"{skipped:,} of {counted(count + skipped)} could not be read.")
     versions = {"qnorm_cuda": __version__, "python": platform.python_version()}

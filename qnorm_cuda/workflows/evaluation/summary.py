@@ -46,11 +46,21 @@ def mean_of(values: Tensor, errors: Tensor | None = None) -> Mean:
     values, count = values.double(), len(values)
     sampling = None if errors is None else float(errors.square().sum()) / count**2
     scatter = float(values.var()) / count if count > 1 else math.nan
+    own = sampling if sampling is not None and math.isfinite(sampling) else 0
     return Mean(
         float(values.mean()),
         None if sampling is None else math.sqrt(sampling),
-        math.sqrt(max(scatter - (sampling or 0), 0)) if math.isfinite(scatter) else None,
+        math.sqrt(max(scatter - own, 0)) if math.isfinite(scatter) else None,
     )
+
+
+def share_of(values: Tensor, errors: Tensor | None = None) -> Mean:
+    """For values in [0, 1]. The error is half of Wilson's interval, which is not 0 at 100%."""
+    mean, count = mean_of(values, errors), len(values)
+    if mean.dataset_error is None:
+        return mean
+    scatter = count * (count - 1) * mean.dataset_error**2
+    return mean._replace(dataset_error=math.sqrt(scatter + 0.25) / (count + 1))
 
 
 def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dict[str, Any]:
@@ -78,11 +88,11 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
     return {
         "count": len(share),
         "clean_loss": mean_of(examples["clean_loss"]),
-        "clean_accuracy": mean_of(examples["predicted"] == examples["label"]),
-        "random_accuracy": mean_of(share, (share * (1 - share) / (draws - 1)).sqrt()),
+        "clean_accuracy": share_of(examples["predicted"] == examples["label"]),
+        "random_accuracy": share_of(share, (share * (1 - share) / (draws - 1)).sqrt()),
         "z": {q: mean_of(values[row], errors[row]) for row, q in enumerate(powers)},
         "adversarial_loss": mean_of(examples["worst_loss"]),
-        "robust_accuracy": mean_of(examples["robust"]),
+        "robust_accuracy": share_of(examples["robust"]),
         "flagged": int(examples["flagged"].any(0).sum()),
         "flags": {q: dict(sorted(found.items())) for q, found in zip(powers, flags, strict=True)},
         "skipped": skipped,

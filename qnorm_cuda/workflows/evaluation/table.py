@@ -61,7 +61,7 @@ def flags_of(evaluation: "Evaluation") -> str:
     sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged."
     if kinds - {"nan"}:
         budget = 5 * evaluation.settings["budget"]
-        sentence += f" Their Z_q may read low: raise the budget, as in --budget {budget}."
+        sentence += f" Flagged values may read low: raise the budget, as in --budget {budget}."
     if "nan" in kinds:
         sentence += " Where the flag is nan, the model's loss was NaN somewhere."
     return sentence

@@ -1,0 +1,182 @@
+"""Every kind of data gives what the same tensors give."""
+
+import gzip
+import os
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils import data
+
+from qnorm_cuda import QNormWarning
+from qnorm_cuda.messages import UsageError
+from qnorm_cuda.zoo.networks import MnistCnn
+
+from .helpers import COLOURS, Colours, quick, same_examples, save_images, tinted
+
+X, Y = tinted(20)
+BYTES = (X * 255).round().byte().numpy()
+DATASET = data.TensorDataset(X, Y)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return quick(Colours(), (X, Y))
+
+
+class Rows(data.IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+LOADERS = {
+    "loader": lambda: data.DataLoader(DATASET, batch_size=7),
+    "shuffled": lambda: data.DataLoader(DATASET, batch_size=7, shuffle=True, drop_last=True),
+    "one rank's": lambda: data.DataLoader(DATASET, sampler=data.DistributedSampler(DATASET, 3, 1)),
+    "data set": lambda: DATASET,
+    "iterable data set": Rows,
+    "generator": lambda: zip(X.split(3), Y.split(3), strict=True),
+    "dicts": lambda: [{"pixel_values": X, "labels": Y}],
+    "one-hot": lambda: (X, torch.eye(3)[Y]),
+    "numpy": lambda: (BYTES, Y.numpy()),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_loaders(kind, expected):
+    assert same_examples(quick(Colours(), LOADERS[kind]()), expected)
+
+
+ARCHIVES = {
+    "bytes": {"x": BYTES, "y": Y.numpy()},
+    "channels last": {"images": BYTES.repeat(2, 2).transpose(0, 2, 3, 1), "labels": Y[:, None]},
+    "big-endian floats": {"X": X.numpy().astype(">f4"), "Y": Y.float()},
+    "by column": {"arr_0": np.asfortranarray(BYTES), "arr_1": Y},
+    "splits": {"x_train": BYTES[:2], "y_train": Y[:2], "x_test": BYTES, "y_test": Y},
+    "names": {"x": BYTES, "y": np.array(COLOURS)[Y]},
+}
+
+
+@pytest.mark.parametrize("kind", ARCHIVES)
+def test_npz(tmp_path, kind, expected):
+    np.savez_compressed(tmp_path / "a.npz", **ARCHIVES[kind])
+    found = quick(Colours(), tmp_path / "a.npz", classes=COLOURS)
+    assert torch.allclose(found.examples["clean_loss"], expected.examples["clean_loss"], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": BYTES, "y": np.array([{}] * 20)}, "could run code"),
+        ({"a": BYTES, "b": Y}, "name the inputs x and the labels y"),
+        ({"x": BYTES, "y": Y[:5]}, "20 inputs need 20 class labels"),
+        ({"x": BYTES, "y": Y + 1}, "a label is 3"),
+        ({"x": BYTES, "y": Y / 2}, "0.5 is not a class index"),
+        ({"x": BYTES.astype(int), "y": Y}, "give uint8"),
+        ({"x": BYTES.astype(float), "y": Y}, "outside bounds"),
+        ({"x": BYTES[:0], "y": Y[:0]}, "no example"),
+    ],
+)
+def test_a_bad_npz_names_its_fault(tmp_path, arrays, cause):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(UsageError, match=cause):
+        quick(Colours(), tmp_path / "a.npz", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_file_that_is_not_an_npz(tmp_path):
+    (tmp_path / "a.npz").write_text("hello")
+    with pytest.raises(UsageError, match="is damaged"):
+        quick(Colours(), tmp_path / "a.npz")
+
+
+def test_a_folder_as_people_keep_it(tmp_path):
+    odd = os.fsdecode(b"blue/caf\xe9.png")  # not UTF-8
+    save_images(tmp_path, ["Red/A.PNG", "green/deeper/été 1.Jpeg", odd])
+    save_images(tmp_path, [".DS_Store", "Red/._A.PNG", "__MACOSX/a.png", ".cache/a.png"])
+    (tmp_path / "green/loop").symlink_to(tmp_path)
+    (tmp_path / "Red/broken.jpg").write_text("not a picture")
+    (tmp_path / "Red/link.jpg").symlink_to("nowhere")
+    (tmp_path / "notes.txt").touch()
+    with pytest.warns(QNormWarning, match="2 of 5 examples could not be read"):
+        found = quick(Colours(), tmp_path, classes=COLOURS, out=tmp_path / "run")
+    assert (found.count, found.clean_accuracy.value, found.labels) == (3, 1, "its subfolders")
+    assert [entry["name"] for entry in found.skipped] == ["Red/broken.jpg", "Red/link.jpg"]
+    assert "Red/link.jpg: No such file" in str(found)
+    assert found.notes == ["Files that are not images were ignored: 'notes.txt'."]
+
+
+def test_a_folder_with_a_table(tmp_path):
+    save_images(tmp_path, ["1.png", "2.png", "3.png"])
+    (tmp_path / "l.csv").write_text("file;label\n2.png;Green\n1.png;0\n")
+    with pytest.warns(QNormWarning, match="left out: '3.png'"):
+        found = quick(Colours(), tmp_path, labels=tmp_path / "l.csv", classes=COLOURS)
+    assert (found.examples["label"].tolist(), found.labels, found.notes) == ([0, 1], "l.csv", [])
+
+
+@pytest.mark.parametrize(("prefix", "labels"), [("", None), ("holiday/", "none")])
+def test_without_labels_the_prediction_is_the_label(tmp_path, prefix, labels):
+    save_images(tmp_path, [f"{prefix}{number}.png" for number in range(3)])
+    found = quick(Colours(), tmp_path, labels=labels)
+    assert (found.examples["label"].tolist(), found.labels) == ([0, 1, 2], None)
+    assert "There are no labels" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [([], "found no images"), (["a.png", "red/b.png"], "images outside them: 'a.png'")],
+)
+def test_a_folder_that_cannot_be_labelled(tmp_path, names, cause):
+    with pytest.raises(UsageError, match=cause):
+        quick(Colours(), save_images(tmp_path, names))
+
+
+def test_images_of_several_sizes_need_one(tmp_path):
+    Image.new("RGB", (9, 5), "blue").save(save_images(tmp_path, ["a.png"]) / "b.png")
+    with pytest.raises(UsageError, match=r"b\.png has shape \(3, 5, 9\).*--size"):
+        quick(Colours(), tmp_path)
+    found = quick(Colours(), tmp_path, size=(2, 6))
+    assert (found.settings["shape"], found.examples["predicted"].tolist()) == ([3, 2, 6], [0, 2])
+
+
+def test_torchvisions_numbering_of_subfolders_is_matched_by_name(tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    dataset = ImageFolder(save_images(tmp_path, ["red/a.png", "green/b.png"]))
+    found = quick(Colours(), dataset, classes=COLOURS)
+    assert (found.examples["label"].tolist(), found.clean_accuracy.value) == ([1, 0], 1)
+
+
+def test_an_example_with_nan_is_skipped():
+    x = X.clone()
+    x[0, 0, 0, 0] = torch.nan
+    with pytest.warns(QNormWarning, match="1 of 20 examples could not be read"):
+        found = quick(Colours(), (x, Y))
+    assert found.skipped == [{"name": "0", "cause": "it contains NaN or inf"}]
+
+
+def test_a_limit_takes_a_seeded_sample_that_keeps_each_examples_result(expected):
+    found, other = (quick(Colours(), DATASET, limit=6, seed=seed) for seed in (0, 1))
+    index = found.examples["index"]
+    assert len(index) == 6
+    assert index.tolist() not in (list(range(6)), other.examples["index"].tolist())
+    assert torch.allclose(found.examples["log_value"], expected.examples["log_value"][:, index])
+    assert quick(Colours(), LOADERS["generator"](), limit=18).count == 18
+
+
+def test_mnist_with_a_checkpoint_in_the_authors_layout(tmp_path):
+    network, pixels = MnistCnn(), torch.randint(256, (2, 1, 28, 28), dtype=torch.uint8)
+    torch.save({"model": network.state_dict()}, tmp_path / "model.pth")
+    logits = network(pixels / 255)
+    labels = logits.argmax(1)
+    files = {
+        "t10k-images-idx3-ubyte.gz": struct.pack(">4I", 2051, 2, 28, 28) + pixels.numpy().tobytes(),
+        "t10k-labels-idx1-ubyte.gz": struct.pack(">2I", 2049, 2) + bytes(labels.tolist()),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(gzip.compress(content))
+    found = quick(tmp_path / "model.pth", "mnist", root=tmp_path, device="cpu")
+    loss = torch.nn.functional.cross_entropy(logits, labels).item()
+    assert found.clean_loss.value == pytest.approx(loss, rel=1e-5)

@@ -1,20 +1,19 @@
 """From what a user gives as the data to its examples."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from ..messages import UsageError, require_choice, require_extra
 from .arrays import Arrays, Npz
 from .datasets import CLASSES, load_dataset
 from .examples import Examples, is_image
 from .image_folder import ImageFolder
-from .loaders import open_loader
+from .loaders import is_dataset, open_loader
 
 PathLike = str | os.PathLike[str]
 NO_LABELS = "none"
@@ -60,7 +59,7 @@ def _open_object(data: Any) -> Examples:
     # A pair may also be two batches of images.
     if is_pair and isinstance(data[0], Tensor | np.ndarray) and not _is_like(*data):
         return Arrays(data[0], data[1], "arrays")
-    if isinstance(data, Iterable | Dataset):
+    if is_dataset(data) or (isinstance(data, Iterable) and not isinstance(data, Mapping)):
         return open_loader(data)
     raise UsageError(
         f"data must be a loader, a data set, (x, y), a path or a name, got {type(data).__name__}"

@@ -21,11 +21,17 @@ def open_loader(loader: Any) -> Examples:
     if isinstance(loader, data.DataLoader):
         if (positions := _positions(loader)) is not None:
             return Indexed(loader.dataset, positions, loader.collate_fn)
-    elif isinstance(loader, data.Dataset) and not isinstance(loader, data.IterableDataset):
-        return Indexed(loader, range(len(loader)), None)  # type: ignore[arg-type]
     elif isinstance(loader, data.IterableDataset):
         return Stream(data.DataLoader(loader))
+    elif is_dataset(loader):
+        return Indexed(loader, range(len(loader)), None)
     return Stream(loader)
+
+
+def is_dataset(value: object) -> bool:
+    """torch's, or one like it, such as Hugging Face's. A list holds batches instead."""
+    is_indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    return is_indexed and not isinstance(value, Sequence | Mapping)
 
 
 def _positions(loader: Any) -> Sequence[int] | None:

@@ -31,7 +31,18 @@ class Rows(data.IterableDataset):
         return zip(X, Y, strict=True)
 
 
+class Records:
+    """Like a Hugging Face data set."""
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return {"image": Image.fromarray(BYTES[index].transpose(1, 2, 0)), "label": int(Y[index])}
+
+
 LOADERS = {
+    "records": Records,
     "loader": lambda: data.DataLoader(DATASET, batch_size=7),
     "shuffled": lambda: data.DataLoader(DATASET, batch_size=7, shuffle=True, drop_last=True),
     "one rank's": lambda: data.DataLoader(DATASET, sampler=data.DistributedSampler(DATASET, 3, 1)),

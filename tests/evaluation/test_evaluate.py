@@ -109,6 +109,7 @@ def test_the_model_and_the_global_generator_are_left_alone():
         ({"eps": -1}, "eps must be"),
         ({"q": [0]}, "q must be a positive number"),
         ({"budget": 2}, "budget must be"),
+        ({"batch_size": 0}, "^batch_size must be"),
         ({"limit": 0}, "limit must be"),
         ({"classes": ["a", "b"]}, "3 classes, but there are 2 class names"),
         ({"labels": "labels.csv"}, "needs a folder of images"),

@@ -51,8 +51,8 @@ def spread(evaluation: Evaluation) -> Figure:
         values = column[column.isfinite() & (column > 0)].numpy()
         dots = values[:: max(1, -(-len(values) // MOST_DOTS))]
         jitter = np.arange(len(dots)) * 0.618 % 1 - 0.5 * (len(dots) > 1)
-        faint = 0.35 if len(dots) > 30 else 0.8
-        axes.plot(place + 0.8 * width * jitter, dots, ".", color="C0", alpha=faint, mew=0)
+        alpha, size = (0.35, 6) if len(dots) > 30 else (0.8, 10)
+        axes.plot(place + 0.8 * width * jitter, dots, ".", color="C0", alpha=alpha, ms=size, mew=0)
         if len(values) >= 5:
             axes.boxplot(
                 values,

@@ -22,7 +22,7 @@ def fragility(row: Row) -> Fragility:
 
     The worst loss alone would not do: it is often largest where the model is surest.
     """
-    height = sum(row["log_value"])
+    height = float(sum(row["log_value"]))
     height = -math.inf if math.isnan(height) else height
     return row["predicted"] == row["label"], not row["robust"], height, -row["index"]
 

@@ -59,6 +59,8 @@ class Protocol:
         require_whole("draws", self.draws, 2)
         require_whole("steps", self.steps, 1)
         require_whole("seed", self.seed, -(2**63))
+        if self.batch_size is not None:
+            require_whole("batch_size", self.batch_size, 1)
         require_choice("outputs", self.outputs, ("logits", "probabilities"))
 
     def settings(self) -> dict[str, Any]:
@@ -77,10 +79,11 @@ class Protocol:
         }
 
     @property
-    def passes(self) -> float:
+    def passes(self) -> int:
         """The most that one example costs."""
         attack = CLEAN_PASSES + self.steps + 0.5 if self.perturbation is None else self.budget
-        return 1 + (CLEAN_PASSES + self.draws / 2) + len(self.q) * self.budget + attack
+        noise, answers = CLEAN_PASSES + self.draws / 2, 1  # at the clean and the worst input
+        return math.ceil(len(self.q) * self.budget + noise + attack + answers)
 
     def logits(self, model: Model, x: Tensor) -> Tensor:
         view = ModelView(model, x)

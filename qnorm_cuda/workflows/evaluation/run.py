@@ -95,15 +95,13 @@ def _forecast(job: Job, journal: Journal, batch_size: int, ranks: Ranks) -> str:
     where = job.device if ranks.size == 1 else f"{ranks.size} {job.device.type} ranks"
     if job.feed.indices is None:
         each = _duration(1000 * job.seconds_an_example(batch_size) / ranks.size)
-        return (
-            f"{resumed}Cost: {passes:,.0f} passes an example, roughly {each} a thousand on {where}."
-        )
+        return f"{resumed}Cost: {passes:,} passes an example, roughly {each} a thousand on {where}."
     if not (left := len(job.feed.indices) - done):
         return f"All {counted(done)} were measured before."
     seconds = job.seconds_an_example(batch_size) * -(-left // ranks.size)
     advice = " --limit and --budget make it shorter." if seconds > 600 else ""
     return (
-        f"{resumed}Cost: {counted(left)} × {passes:,.0f} passes = {left * passes:,.0f} passes, "
+        f"{resumed}Cost: {counted(left)} × {passes:,} passes = {left * passes:,} passes, "
         f"roughly {_duration(seconds)} on {where}.{advice}"
     )
 

@@ -75,7 +75,8 @@ struct Slot {
         if (i < count) destination[i] = values[i];
       }
     } else if constexpr (sizeof(T) == 4) {
-      *reinterpret_cast<float4*>(destination) = {values[0], values[1], values[2], values[3]};
+      // nvcc merges a plain assignment with the branch above, into four 4-byte stores.
+      __stwb(reinterpret_cast<float4*>(destination), {values[0], values[1], values[2], values[3]});
     } else {
       reinterpret_cast<double2*>(destination)[0] = {values[0], values[1]};
       reinterpret_cast<double2*>(destination)[1] = {values[2], values[3]};

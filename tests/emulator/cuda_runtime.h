@@ -20,6 +20,8 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+inline void __stwb(float4* address, float4 value) { *address = value; }
+
 struct alignas(16) double2 {
   double x, y;
 };

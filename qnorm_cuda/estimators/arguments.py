@@ -11,6 +11,7 @@ from ..ops.backend import BackendChoice
 from ..perturbations.bounds import Bounds, PerChannel, check_bounds
 from ..perturbations.box import DEFAULT_EPS
 from ..perturbations.cube import CubePerturbation
+from ..target.graphs import Graphs
 from ..target.labels import first_true
 from ..target.losses import LossFunction
 from ..target.outputs import OutputKind
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     batch_size: int | None
     progress: bool
     backend: BackendChoice
+    graphs: bool | Graphs
 
 
 DEFAULTS: Options = {
@@ -38,6 +40,7 @@ DEFAULTS: Options = {
     "batch_size": None,
     "progress": False,
     "backend": "auto",
+    "graphs": False,
 }
 
 
@@ -106,6 +109,13 @@ def refuse_perturbation(name: str, options: Mapping[str, object]) -> None:
             f"{name} follows gradients in the ℓ∞ ball that eps= sets. For perturbation="
             f"{options['perturbation']!r} use ps_mh, or mc"
         )
+
+
+def read_graphs(graphs: bool | Graphs) -> Graphs | None:
+    """A caller that makes many calls on one model passes its own, so that they share graphs."""
+    if not isinstance(graphs, bool | Graphs):
+        raise TypeError(f"graphs must be True or False, got {graphs!r}")
+    return Graphs() if graphs is True else graphs or None
 
 
 def read_seed(seed: int | None) -> int:

@@ -1,7 +1,6 @@
 """Projected gradient ascent: the worst case, q = inf."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, Unpack
 
@@ -13,8 +12,11 @@ from ..ops.box import pgd_step
 from ..ops.random import Streams
 from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import DEFAULT_EPS, Ball, Box
+from ..samplers.ascent import Ascent
+from ..target.evaluator import Evaluation
 from ..target.model import Model
-from ..target.target import CLEAN_PASSES, Evaluation, Target
+from ..target.record import Hits
+from ..target.target import CLEAN_PASSES, Target
 from .arguments import Options, read_examples, refuse_perturbation
 from .driver import Algorithm, estimate
 from .estimate import Estimate
@@ -60,29 +62,14 @@ def pgd(
     return estimate(algorithm, model, x, y, options)
 
 
-class Verdict:
-    """Whether each example has been classified right at every point that counted."""
-
-    def __init__(self, target: Target) -> None:
-        self.target, self.robust = target, target.x.new_ones(len(target.x)).bool()
-
-    def add(self, found: Evaluation) -> Evaluation:
-        if self.target.classes is not None:
-            self.robust.logical_and_(self.target.correct(found).all(1))
-        return found
-
-    def outcome(self) -> Outcome:
-        diagnostics = {} if self.target.classes is None else {"robust": self.robust}
-        return Outcome(self.target.worst_log_loss.clone(), diagnostics=diagnostics)
-
-
 def attack(target: Target, box: Box, streams: Streams, steps: int, restarts: int) -> Outcome:
-    verdict = Verdict(target)
-    verdict.add(target.record(target.x[:, None], target.clean))
+    target.remember_clean()
+    verdicts = [always_right(target, target.clean)]
     for stack in target.boundary.batching.stacks(restarts, len(target.x)):
-        last = ascend(target, box, box.draw(streams.take(stack)), steps, verdict.add)
-        verdict.add(target.forward(last))
-    return verdict.outcome()
+        hits = target.hits(stack)
+        last = ascend(target, box, box.draw(streams.take(stack)), steps, hits)
+        verdicts.append(always_right(target, target.forward(last), hits, steps))
+    return outcome_of(target, verdicts)
 
 
 def released_attack(
@@ -93,36 +80,47 @@ def released_attack(
     A pixel that leaves the bounds gets no gradient and stays there. Only last iterates count, and
     they reach the model unclamped.
     """
-    ball = replace(box, lower=target.x - box.eps, upper=target.x + box.eps)
-    verdict, stride = Verdict(target), box.eps * (REACH / steps)
+    ball, verdicts = replace(box, lower=target.x - box.eps, upper=target.x + box.eps), []
     for stack in target.boundary.batching.stacks(restarts, len(target.x)):
-        position = ball.draw(streams.take(stack))
-        for _ in range(steps):
-            seen = position.clamp(*box.bounds)
-            gradient = target.evaluate(seen, differentiate=True).gradient * (seen == position)
-            pgd_step(box.backend, position, gradient, ball.lower, ball.upper, stride)
-        verdict.add(target.forward(position))
-    return verdict.outcome()
+        evaluate = target.evaluator(stack, differentiate=True, remember=False)
+        ascent = Ascent(evaluate, ball.draw(streams.take(stack)), ball, box.eps * (REACH / steps))
+        target.repeat(Ascent.step_as_released, ascent, steps)
+        verdicts.append(always_right(target, target.forward(ascent.position)))
+    return outcome_of(target, verdicts)
 
 
 VARIANTS = {"projected": attack, "released": released_attack}
 
 
+def always_right(
+    target: Target, last: Evaluation, hits: Hits | None = None, earlier: int = 0
+) -> Tensor | None:
+    """(B,): whether a classifier was right at `last`, and at the earlier points in `hits`."""
+    if not (hits := hits or target.hits(last.logits.shape[1])):
+        return None
+    hits.add(last.logits)
+    return (hits.count == earlier + 1).all(1)
+
+
+def outcome_of(target: Target, verdicts: list[Tensor | None]) -> Outcome:
+    known = [verdict for verdict in verdicts if verdict is not None]
+    diagnostics = {"robust": torch.stack(known).all(0)} if known else {}
+    return Outcome(target.worst.log_loss.clone(), diagnostics=diagnostics)
+
+
 def ascend(
-    target: Target,
-    box: Box,
-    position: Tensor,
-    steps: int,
-    watch: Callable[[Evaluation], Evaluation] = lambda found: found,
+    target: Target, box: Box, position: Tensor, steps: int, hits: Hits | None = None
 ) -> Tensor:
     """Sign steps from (B, K, D) starts. Returns the last iterate, which the model has not seen."""
-    stride = box.eps * (REACH / max(steps, 1))
+    if not steps:
+        return position
     inner = box.inside_bounds(target.boundary.model.input_dtype)
-    for step in range(1, steps + 1):
-        gradient = watch(target.with_gradient(position)).gradient
-        walls = inner if step < steps else box
-        if walls is box:  # whatever was held back from a bound now goes all the way
-            for held, bound in ((inner.lower, box.lower), (inner.upper, box.upper)):
-                position = torch.where(position == held[:, None], bound[:, None], position)
-        pgd_step(box.backend, position, gradient, walls.lower, walls.upper, stride)
+    evaluate = target.evaluator(position.shape[1], differentiate=True)
+    ascent = Ascent(evaluate, position, inner, box.eps * (REACH / steps), hits)
+    target.repeat(Ascent.step, ascent, steps - 1)
+    gradient = ascent.look()
+    # Whatever was held back from a bound now goes all the way.
+    for held, bound in ((inner.lower, box.lower), (inner.upper, box.upper)):
+        position = torch.where(position == held[:, None], bound[:, None], position)
+    pgd_step(box.backend, position, gradient, box.lower, box.upper, ascent.stride)
     return position

@@ -12,13 +12,14 @@ from ..perturbations.box import Box
 from ..perturbations.cube import CubeRegion
 from ..samplers.hmc import BoxHmc
 from ..samplers.mixture import Mixture
+from ..samplers.path import Chain, Path
 from ..samplers.tilt import TiltFit
 from ..samplers.walk import PublishedWalk
 from ..target.target import Target
 from .adaptive import Adaptive
 from .attack import ascend
 from .monte_carlo import MonteCarlo
-from .published import Paper, records
+from .published import Paper
 from .tilted.plan import make_plan, scouts_for
 from .tilted.search import Search
 
@@ -45,9 +46,8 @@ def draw_in_box(target: Target, box: Box, streams: Streams, q: float, method: Me
         passes = method.budget if isinstance(method, Adaptive) else method.evaluations
         return unweighted(ascend(target, box, box.draw(streams.take(1)), passes - 1))
     if isinstance(method, Paper):
-        chain = BoxHmc(target, box, streams.take(1), method.step_size_at(q), method.L)
-        path = [chain.position.clone() for _ in records(target, chain, q, method.m)]
-        return unweighted(torch.cat(path, dim=1))
+        chain = BoxHmc(target, box, streams.take(1), [method.step_size_at(q)], method.L)
+        return unweighted(along_path(target, chain, q, method.m))
 
     count = max(1, method.budget // PASSES_PER_DRAW)
     if method.budget < SEARCH_BUDGET:
@@ -60,12 +60,18 @@ def draw_in_box(target: Target, box: Box, streams: Streams, q: float, method: Me
     return Draws(inputs, mixture.log_density(inputs).to(inputs))
 
 
+def along_path(target: Target, chain: Chain, q: float, samples: int) -> Tensor:
+    path = Path(chain, [q], samples, keep=True)
+    path.follow(target)
+    assert path.positions is not None
+    return path.positions[:, :, 0].transpose(0, 1).contiguous()
+
+
 def one_tilt(target: Target, box: Box, streams: Streams, q: float, steps: int) -> Mixture:
     start = box.draw(streams.take(1))
-    fit = TiltFit(target, box, q, torch.zeros_like(start), start, streams.take(1), STARTING_AGE)
-    for _ in range(steps):
-        fit.step()
-    return Mixture(box, fit.tilt, torch.ones_like(fit.power, dtype=torch.float64))
+    fit = TiltFit(target, box, torch.zeros_like(start), start, streams.take(1))
+    fit.run(q, steps, STARTING_AGE)
+    return Mixture(box, fit.tilt, start.new_ones(len(start), 1, dtype=torch.float64))
 
 
 def raced_tilts(target: Target, box: Box, streams: Streams, q: float, budget: int) -> Mixture:
@@ -81,8 +87,7 @@ def draw_in_cube(region: CubeRegion, streams: Streams, q: float, method: Method)
         forwards = 2 * (method.budget - 1) if isinstance(method, Adaptive) else method.evaluations
         return pick_by_loss(region, streams, q, forwards)
     chain = PublishedWalk(region, streams.take(1), method.L)
-    path = [chain.walk.cube.clone() for _ in records(region.target, chain, q, method.m)]
-    return unweighted(region.apply(torch.cat(path, dim=1)))
+    return unweighted(region.apply(along_path(region.target, chain, q, method.m)))
 
 
 def pick_by_loss(region: CubeRegion, streams: Streams, q: float, forwards: int) -> Draws:

@@ -17,7 +17,7 @@ from ..target.batching import Batching
 from ..target.losses import LogLoss
 from ..target.model import Model, ModelView
 from ..target.target import Boundary, Target
-from .arguments import Options, as_tuple, read_index, read_options, read_seed
+from .arguments import Options, as_tuple, read_graphs, read_index, read_options, read_seed
 from .estimate import Estimate
 from .outcome import Batch, Named, Outcome, concatenate, empty_batch, finish, stack
 
@@ -50,7 +50,7 @@ def estimate(
         backend = choose_backend(options["backend"], view.device)
         index = read_index(options["index"], len(x)).to(view.device)
         loss = LogLoss(options["loss"], y.to(view.device), options["outputs"], backend)
-        boundary = Boundary(view, loss, batching, count_passes)
+        boundary = Boundary(view, loss, batching, read_graphs(options["graphs"]), count_passes)
 
         def run_batch(examples: slice) -> Batch:
             target = Target(boundary, x, examples)

@@ -22,7 +22,15 @@ from ..target.outputs import OutputKind
 from ..target.target import Boundary, Target
 from ..target.training_pass import training_pass
 from .adaptive import Adaptive
-from .arguments import read_eps, read_examples, read_index, read_perturbation, read_q, read_seed
+from .arguments import (
+    read_eps,
+    read_examples,
+    read_graphs,
+    read_index,
+    read_perturbation,
+    read_q,
+    read_seed,
+)
 from .draws import Draws, Method, draw_in_box, draw_in_cube
 from .monte_carlo import MonteCarlo
 from .published import Paper
@@ -50,7 +58,7 @@ class QNormLoss(nn.Module):
             chunks that are recomputed during the backward, each with its own batch statistics.
         seed: With None, it is drawn from torch's generator once, here.
 
-    `bounds`, `loss`, `outputs` and `backend` are as in `ps_hmc`.
+    `bounds`, `loss`, `outputs`, `backend` and `graphs` are as in `ps_hmc`.
     """
 
     def __init__(
@@ -67,13 +75,14 @@ class QNormLoss(nn.Module):
         seed: int | None = None,
         batch_size: int | None = None,
         backend: BackendChoice = "auto",
+        graphs: bool = False,
     ) -> None:
         super().__init__()
         require_choice("reduction", reduction, ("mean", "sum", "none"))
         self.q, self._eps, self._perturbation = q, read_eps(eps, perturbation), perturbation
         self._method = read_training_method(method, perturbation)
         self._reduction, self._bounds, self._loss, self._outputs = reduction, bounds, loss, outputs
-        self._batch_size, self._backend = batch_size, backend
+        self._batch_size, self._backend, self._graphs = batch_size, backend, read_graphs(graphs)
         self._seed, self._calls, self._probed = read_seed(seed), 0, False
         self._current_q()
 
@@ -101,7 +110,7 @@ class QNormLoss(nn.Module):
             backend = choose_backend(self._backend, view.device)
             loss = LogLoss(self._loss, y.to(view.device), self._outputs, backend)
             batching = Batching(self._batch_size, math.prod(x.shape[1:]), view.device)
-            draws = self._sample(Boundary(view, loss, batching, lambda passes: None), x, q, index)
+            draws = self._sample(Boundary(view, loss, batching, self._graphs), x, q, index)
         inputs = draws.inputs.unflatten(2, x.shape[1:])
         log_loss = training_pass(model, view, loss, inputs, self._batch_size).to(inputs)
         loss.require_non_negative()

@@ -1,6 +1,7 @@
 """Plain Monte Carlo."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Unpack
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from ..messages import require_whole
 from ..ops.qnorm import RunningQNorm
-from ..ops.random import Streams
+from ..ops.random import Streams, next_streams
 from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import Ball
 from ..perturbations.cube import CubePerturbation
 from ..perturbations.region import Region
+from ..target.evaluator import Evaluator
 from ..target.model import Model
+from ..target.record import Hits
 from ..target.target import CLEAN_PASSES, Target
 from .arguments import Options, Powers, as_tuple, read_eps, read_examples, read_perturbation, read_q
 from .driver import Algorithm, estimate
@@ -72,6 +75,22 @@ def mc(
     return estimate(algorithm, model, x, y, options)
 
 
+@dataclass
+class Sampling:
+    evaluate: Evaluator
+    region: Region
+    counter: Tensor
+    norms: RunningQNorm
+    hits: Hits | None
+
+    def step(self) -> None:
+        found = self.region.sample(self.evaluate, self.counter)
+        next_streams(self.counter)
+        self.norms.add(found.log_loss)
+        if self.hits:
+            self.hits.add(found.logits)
+
+
 def average(
     target: Target,
     region: Region,
@@ -83,11 +102,13 @@ def average(
     # The sums at 2q give the variance of those at q.
     norms = RunningQNorm(target.backend, examples, [*powers, *(2 * q for q in powers)], device)
     correct = target.x.new_zeros(examples)
-    for stack in target.boundary.batching.stacks(draws, examples):
-        found = region.sample(target, streams.take(stack))
-        norms.add(found.log_loss)
-        if target.classes is not None:
-            correct += target.correct(found).sum(1)
+    for stack, times in Counter(target.boundary.batching.stacks(draws, examples)).items():
+        counter, hits = streams.take(stack, times), target.hits(stack)
+        target.repeat(
+            Sampling.step, Sampling(target.evaluator(stack), region, counter, norms, hits), times
+        )
+        if hits:
+            correct += hits.count.sum(1)
 
     outcomes = []
     for column, q in enumerate(powers):

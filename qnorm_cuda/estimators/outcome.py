@@ -32,18 +32,18 @@ class Batch:
 
 
 def finish(target: Target, outcomes: list[Outcome], worst_transform: Named) -> Batch:
-    worst = target.worst_log_loss
+    worst = target.worst.log_loss
     for outcome in outcomes:
         # An infinite loss anywhere makes every norm infinite, whichever draw met it.
         outcome.log_value = outcome.log_value.to(worst).masked_fill(worst == math.inf, math.inf)
         outcome.stderr = None if outcome.stderr is None else outcome.stderr.to(worst)
-        outcome.flags["nan"] = target.saw_nan
+        outcome.flags["nan"] = target.worst.saw_nan
     losses = {
         "clean_loss": target.clean.log_loss[:, 0].exp(),
         "worst_loss": worst.exp(),
-        "worst_input": target.worst_input.view(-1, *target.input_shape),
+        "worst_input": target.worst.point.view(-1, *target.input_shape),
     }
-    return Batch(outcomes, losses, worst_transform, target.passes)
+    return Batch(outcomes, losses, worst_transform, target.meter.passes)
 
 
 def empty_batch(x: Tensor, powers: int, has_stderr: bool) -> Batch:

@@ -63,6 +63,7 @@ def ps_hmc(
         batch_size: The most inputs in one model call. It is halved if memory runs out.
         progress: Whether to show a progress bar.
         backend: "native" for the compiled kernels, "torch" for their twins, or "auto".
+        graphs: Whether to replay the sampler's steps, model included, as CUDA graphs.
     """
     refuse_perturbation("ps_hmc", options)
     (x, y), powers = read_examples(x, y), read_q(q)
@@ -71,7 +72,7 @@ def ps_hmc(
     def run(target: Target, box: Box, streams: Streams) -> list[Outcome]:
         if isinstance(method, Adaptive):
             return adaptive_hmc(target, box, streams, as_tuple(powers), method.budget)
-        return [published_hmc(target, box, streams, q, method) for q in as_tuple(powers)]
+        return published_hmc(target, box, streams, as_tuple(powers), method)
 
     each = method.budget if isinstance(method, Adaptive) else CLEAN_PASSES + method.evaluations
     algorithm = Algorithm(
@@ -113,7 +114,7 @@ def ps_mh(
     def run(target: Target, region: CubeRegion, streams: Streams) -> list[Outcome]:
         if isinstance(method, Adaptive):
             return adaptive_walk(region, streams, as_tuple(powers), method.budget)
-        return [published_walk(region, streams, q, method) for q in as_tuple(powers)]
+        return published_walk(region, streams, as_tuple(powers), method)
 
     each = method.budget if isinstance(method, Adaptive) else CLEAN_PASSES + method.evaluations / 2
     algorithm = Algorithm(

@@ -1,20 +1,15 @@
 """Path sampling exactly as Rice et al. published it."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from ..messages import require_positive, require_whole
 from ..ops.random import Streams
 from ..perturbations.box import Box
 from ..perturbations.cube import CubeRegion
 from ..samplers.hmc import BoxHmc
+from ..samplers.path import Chain, Path
 from ..samplers.walk import PublishedWalk
-from ..target.labels import first_true
 from ..target.target import Target
 from .attack import attack
 from .outcome import Outcome
@@ -73,62 +68,47 @@ class Paper:
         return 1 + (self.m - 1) * self.L
 
 
-class Chain(Protocol):
-    log_loss: Tensor  # (B, 1)
-    accepted: Tensor  # (B, 1)
-    moves: int  # Metropolis tests in a transition
+def published_hmc(
+    target: Target, box: Box, streams: Streams, powers: tuple[float, ...], method: Paper
+) -> list[Outcome]:
+    """The chains for all the q share each model call."""
+    found: list[Outcome] = []
+    if finite := [q for q in powers if q < math.inf]:
+        step_sizes = [method.step_size_at(q) for q in finite]
+        chain = BoxHmc(target, box, streams.take(len(finite)), step_sizes, method.L)
+        found = follow_path(target, chain, finite, method.m)
 
-    def transition(self, next_temperature: float) -> None: ...
+    def worst_case() -> Outcome:
+        return Outcome(attack(target, box, streams, method.evaluations - 1, restarts=1).log_value)
 
-
-def published_hmc(target: Target, box: Box, streams: Streams, q: float, method: Paper) -> Outcome:
-    if q == math.inf:
-        worst = attack(target, box, streams, steps=method.evaluations - 1, restarts=1)
-        return Outcome(worst.log_value)
-    chain = BoxHmc(target, box, streams.take(1), method.step_size_at(q), method.L)
-    return follow_path(target, chain, q, method.m)
-
-
-def published_walk(region: CubeRegion, streams: Streams, q: float, method: Paper) -> Outcome:
-    chain = PublishedWalk(region, streams.take(1), method.L)
-    if q == math.inf:  # the paper's adversarial loss is the largest seen on the way
-        follow_path(region.target, chain, max(PUBLISHED_RHO), method.m)
-        return Outcome(region.target.worst_log_loss.clone())
-    outcome = follow_path(region.target, chain, q, method.m)
-    outcome.flags.clear()  # among finitely many transforms, a cold chain is right to stay put
-    return outcome
+    return [found.pop(0) if q < math.inf else worst_case() for q in powers]
 
 
-def records(target: Target, chain: Chain, q: float, samples: int) -> Iterator[None]:
-    """Raises a chain's temperature from 0 to q, and pauses wherever the paper records it."""
-    refuse_zero_loss(target)
-    for sample in range(samples):
-        if sample:
-            chain.transition(q * sample / (samples - 1))
-        if sample == 1:
-            chain.accepted.zero_()  # a move at temperature 0 is always accepted
-        yield
-    refuse_zero_loss(target)
+def published_walk(
+    region: CubeRegion, streams: Streams, powers: tuple[float, ...], method: Paper
+) -> list[Outcome]:
+    """The paper's adversarial loss is the largest seen on the way to its largest q."""
+    chain = PublishedWalk(region, streams.take(len(powers)), method.L)
+    finite = [q if q < math.inf else max(PUBLISHED_RHO) for q in powers]
+    found = follow_path(region.target, chain, finite, method.m)
+    # No flags: among finitely many transforms, a cold chain is right to stay put.
+    return [
+        replace(outcome, flags={})
+        if q < math.inf
+        else Outcome(region.target.worst.log_loss.clone())
+        for q, outcome in zip(powers, found, strict=True)
+    ]
 
 
-def follow_path(target: Target, chain: Chain, q: float, samples: int) -> Outcome:
-    """The mean of the recorded log-losses."""
-    total, count = (torch.zeros_like(chain.log_loss, dtype=torch.float64) for _ in range(2))
-    for _ in records(target, chain, q, samples):
-        usable = ~chain.log_loss.isnan()
-        total += chain.log_loss.where(usable, 0)
-        count += usable
-    acceptance = (chain.accepted[:, 0] / ((samples - 2) * chain.moves)).to(target.x)
-    return Outcome(
-        log_value=(total / count).masked_fill(count == 0, -math.inf)[:, 0],
-        flags={"stuck": acceptance < LEAST_ACCEPTANCE},
-        diagnostics={"acceptance": acceptance},
-    )
-
-
-def refuse_zero_loss(target: Target) -> None:
-    if (at := first_true(target.saw_zero)) is not None:
-        raise ValueError(
-            f"Paper averages the log of the loss, but the loss of example "
-            f"{target.examples.start + at} is 0 in places: use the default method or mc"
+def follow_path(target: Target, chain: Chain, powers: list[float], samples: int) -> list[Outcome]:
+    """The mean of each chain's recorded log-losses."""
+    path = Path(chain, powers, samples)
+    path.follow(target)
+    log_values = (path.total / path.count).masked_fill(path.count == 0, -math.inf)
+    acceptances = (chain.accepted / ((samples - 2) * chain.moves)).to(target.x)
+    return [
+        Outcome(
+            log_value, None, {"stuck": acceptance < LEAST_ACCEPTANCE}, {"acceptance": acceptance}
         )
+        for log_value, acceptance in zip(log_values.T, acceptances.T, strict=True)
+    ]

@@ -68,16 +68,18 @@ class RunningQNorm:
     def __init__(
         self, backend: Backend, examples: int, q: Sequence[float], device: torch.device
     ) -> None:
-        self.backend, self.count = backend, 0
-        self.q = torch.tensor(q, dtype=torch.float64, device=device)
+        self.backend, self.q = backend, torch.tensor(q, dtype=torch.float64, device=device)
+        self.count = self.q.new_zeros(())
+        self._tile_sums = self.q.new_empty(examples, len(q), 1, 2)
         self.sums = self.q.new_zeros(examples, len(q), 2)
         self.sums[..., 0] = -math.inf
 
     def add(self, log_loss: Tensor) -> None:
         """Takes (B, n) log-losses."""
-        workspace = self.sums.new_empty(*self.sums.shape[:2], tiles_of(log_loss.shape[1]), 2)
-        qnorm_accumulate(self.backend, log_loss.contiguous(), self.q, self.sums, workspace)
-        self.count += log_loss.shape[1]
+        if (tiles := tiles_of(log_loss.shape[1])) != self._tile_sums.shape[2]:
+            self._tile_sums = self.sums.new_empty(*self.sums.shape[:2], tiles, 2)
+        qnorm_accumulate(self.backend, log_loss.contiguous(), self.q, self.sums, self._tile_sums)
+        self.count.add_(log_loss.shape[1])
 
     @property
     def mass(self) -> Tensor:

@@ -18,16 +18,22 @@ class Streams:
     def __init__(self, seed: int, index: Tensor) -> None:
         self.seed, self.index, self.taken = seed, index, 0
 
-    def take(self, count: int) -> Tensor:
+    def take(self, count: int, times: int = 1) -> Tensor:
+        """With `times`, it also sets aside the streams that `next_streams` leads to."""
         counter = self.index.new_full((len(self.index), count, 3), self.seed)
         counter[..., 1] = self.index[:, None]
         counter[..., 2] = torch.arange(self.taken, self.taken + count, device=counter.device) << 32
-        self.taken += count
+        self.taken += count * times
         return counter
 
 
 def advance(counter: Tensor) -> None:
     counter[..., 2].add_(1)
+
+
+def next_streams(counter: Tensor) -> None:
+    """Turns one `take` into the next of the same size."""
+    counter[..., 2].add_(counter.shape[1] << 32)
 
 
 def philox(counter: Tensor, quads: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..messages import warn
 from ..ops import Backend
 from ..ops.box import box_uniform
-from ..target.target import Evaluation, Target
+from ..target.evaluator import Evaluation, Evaluator
+from ..target.target import Target
 from .bounds import Bounds, PerChannel, check_bounds, per_coordinate
 
 DEFAULT_EPS = 0.03
@@ -40,13 +41,14 @@ class Box:
     def empty(self, draws: int) -> Tensor:
         return self.lower.new_empty(len(self.lower), draws, self.lower.shape[1])
 
-    def draw(self, counter: Tensor) -> Tensor:
-        position = self.empty(counter.shape[1])
+    def draw(self, counter: Tensor, out: Tensor | None = None) -> Tensor:
+        position = self.empty(counter.shape[1]) if out is None else out
         box_uniform(self.backend, position, self.lower, self.upper, counter)
         return position
 
-    def sample(self, target: Target, counter: Tensor) -> Evaluation:
-        return target.forward(self.draw(counter))
+    def sample(self, evaluate: Evaluator, counter: Tensor) -> Evaluation:
+        shape = (*counter.shape[:2], self.lower.shape[1])
+        return evaluate(self.draw(counter, evaluate.scratch("draws", self.lower, shape)))
 
     def worst_transform(self) -> dict[str, Tensor]:
         return {}

@@ -1,16 +1,15 @@
 """Perturbations with a few parameters, each a fraction of its range: points of a unit cube."""
 
 import abc
-import math
 
 import torch
 from torch import Tensor
 
 from ..ops.box import box_uniform
-from ..ops.tiles import per_tile
 from ..ops.walk import walk_step
-from ..ops.worst import keep_worst
-from ..target.target import Evaluation, Target
+from ..target.evaluator import Evaluation, Evaluator
+from ..target.record import Worst
+from ..target.target import Target
 
 
 class CubeRegion(abc.ABC):
@@ -19,14 +18,14 @@ class CubeRegion(abc.ABC):
     published_steps: tuple[float, ...]  # the random walk's, for each parameter
 
     def __init__(self, target: Target, dimensions: int) -> None:
-        self.target, self.dimensions = target, dimensions
-        self.worst_point = target.x.new_zeros(len(target.x), dimensions, dtype=torch.float64)
-        self._worst = per_tile(self.worst_point).fill_(-math.inf)
-        self._faults = torch.zeros_like(self._worst[:, 0], dtype=torch.int64)
+        self.target, self.backend, self.dimensions = target, target.backend, dimensions
+        self.x = target.x.view(-1, *target.input_shape)
+        origin = self.x.new_zeros(len(self.x), dimensions, dtype=torch.float64)
+        self._corners, self._worst = (origin, origin + 1), Worst(self.backend, origin)
 
     @abc.abstractmethod
-    def apply(self, cube: Tensor) -> Tensor:
-        """(B, K, D) model inputs."""
+    def write(self, inputs: Tensor, cube: Tensor) -> None:
+        """Fills (B, K, D) model inputs."""
 
     @abc.abstractmethod
     def describe(self, cube: Tensor) -> dict[str, Tensor]:
@@ -41,27 +40,41 @@ class CubeRegion(abc.ABC):
     ) -> None:
         """Steps the chains, given as `walk_step`'s arguments, and writes their next inputs."""
         log_loss, cube, proposal = (copies[:, :, 0] for copies in chains)
-        walk_step(self.target.backend, log_loss, cube, proposal, *settings)
-        inputs.copy_(self.apply(proposal))
+        walk_step(self.backend, log_loss, cube, proposal, *settings)
+        self.write(inputs, proposal)
 
-    def uniform(self, counter: Tensor) -> Tensor:
-        cube = self.worst_point.new_empty(*counter.shape[:2], self.dimensions)
-        corners = torch.zeros_like(self.worst_point), torch.ones_like(self.worst_point)
-        box_uniform(self.target.backend, cube, *corners, counter)
+    def apply(self, cube: Tensor) -> Tensor:
+        inputs = self.x.new_empty(*cube.shape[:2], self.x[0].numel())
+        self.write(inputs, cube)
+        return inputs
+
+    def uniform(self, counter: Tensor, out: Tensor | None = None) -> Tensor:
+        cube = (
+            self._corners[0].new_empty(*counter.shape[:2], self.dimensions) if out is None else out
+        )
+        box_uniform(self.backend, cube, *self._corners, counter)
         return cube
 
-    def evaluate(self, cube: Tensor, inputs: Tensor | None = None) -> Evaluation:
+    def evaluate(self, cube: Tensor) -> Evaluation:
         cube = cube.contiguous()
-        found = self.target.forward(self.apply(cube) if inputs is None else inputs)
-        log_loss = found.log_loss.double()
-        keep_worst(self.target.backend, cube, log_loss, self.worst_point, self._worst, self._faults)
+        return self.score(self.target.evaluator(cube.shape[1]), cube, self.apply(cube))
+
+    def score(self, evaluate: Evaluator, cube: Tensor, inputs: Tensor) -> Evaluation:
+        """`evaluate` on the inputs that these points made."""
+        found = evaluate(inputs)
+        widened = evaluate.scratch("widened", found.log_loss, dtype=torch.float64)
+        self._worst.add(cube, widened.copy_(found.log_loss))
         return found
 
-    def sample(self, target: Target, counter: Tensor) -> Evaluation:
-        return self.evaluate(self.uniform(counter))
+    def sample(self, evaluate: Evaluator, counter: Tensor) -> Evaluation:
+        rows = counter.shape[:2]
+        cube = evaluate.scratch("cube", self._corners[0], (*rows, self.dimensions))
+        inputs = evaluate.scratch("draws", self.x, (*rows, self.x[0].numel()))
+        self.write(inputs, self.uniform(counter, cube))
+        return self.score(evaluate, cube, inputs)
 
     def worst_transform(self) -> dict[str, Tensor]:
-        return self.describe(self.worst_point)
+        return self.describe(self._worst.point)
 
 
 class CubePerturbation(abc.ABC):

@@ -4,11 +4,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..target.target import Evaluation, Target
+from ..target.evaluator import Evaluation, Evaluator
 
 
 class Region(Protocol):
-    def sample(self, target: Target, counter: Tensor) -> Evaluation:
+    def sample(self, evaluate: Evaluator, counter: Tensor) -> Evaluation:
         """The model's answers on independent draws, one for each of the (B, K, 3) counters."""
 
     def worst_transform(self) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..ops.signature import tiles_of
@@ -78,8 +79,7 @@ class SpatialRegion(CubeRegion):
 
     def __init__(self, target: Target, spatial: Spatial) -> None:
         super().__init__(target, dimensions=5)
-        self.images = target.x.view(-1, *target.input_shape)
-        self.ranges = self.worst_point.new_tensor(spatial.ranges)
+        self.ranges = self.x.new_tensor(spatial.ranges, dtype=torch.float64)
         _, height, width = target.input_shape
         self.size = (height, width)
         self.pad = (
@@ -87,10 +87,9 @@ class SpatialRegion(CubeRegion):
             math.ceil(spatial.shift * width - 1e-9),
         )
 
-    def apply(self, cube: Tensor) -> Tensor:
-        warped = self.images.new_empty(*cube.shape[:2], *self.target.input_shape)
-        spatial_warp(self.target.backend, warped, self.images, cube, self.ranges, *self.pad)
-        return warped.flatten(2)
+    def write(self, inputs: Tensor, cube: Tensor) -> None:
+        warped = inputs.unflatten(2, self.x.shape[1:])
+        spatial_warp(self.backend, warped, self.x, cube, self.ranges, *self.pad)
 
     def copies(self) -> int:
         return tiles_of(math.prod(self.size))
@@ -98,9 +97,8 @@ class SpatialRegion(CubeRegion):
     def step(
         self, inputs: Tensor, chains: tuple[Tensor, ...], settings: tuple[Tensor, ...]
     ) -> None:
-        warped = inputs.view(*inputs.shape[:2], *self.target.input_shape)
-        arguments: list[Any] = [*chains, *settings, self.images, self.ranges, *self.pad]
-        spatial_step(self.target.backend, warped, *arguments)
+        arguments: list[Any] = [*chains, *settings, self.x, self.ranges, *self.pad]
+        spatial_step(self.backend, inputs.unflatten(2, self.x.shape[1:]), *arguments)
 
     def describe(self, cube: Tensor) -> dict[str, Tensor]:
         placed = place(cube, self.ranges, self.size, self.pad)

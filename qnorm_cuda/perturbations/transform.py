@@ -39,23 +39,22 @@ class TransformRegion(CubeRegion):
         super().__init__(target, transform.dimensions)
         self.function, self.published_steps = transform.function, (0.25,) * transform.dimensions
 
-    def apply(self, cube: Tensor) -> Tensor:
-        x, (examples, draws, _) = self.target.x, cube.shape
-        inputs = x.repeat_interleave(draws, dim=0).view(-1, *self.target.input_shape)
-        changed = self.function(inputs, self.parameters(cube).flatten(0, 1))
-        if not isinstance(changed, Tensor) or changed.shape != inputs.shape:
+    def write(self, inputs: Tensor, cube: Tensor) -> None:
+        rows = inputs.view(*cube.shape[:2], *self.x.shape[1:]).copy_(self.x[:, None]).flatten(0, 1)
+        changed = self.function(rows, self.parameters(cube).flatten(0, 1))
+        if not isinstance(changed, Tensor) or changed.shape != rows.shape:
             got = tuple(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
             raise ValueError(
                 f"the transform must return a tensor shaped like its input, "
-                f"{tuple(inputs.shape)}, got {got}"
+                f"{tuple(rows.shape)}, got {got}"
             )
         if not changed.is_floating_point():
             raise TypeError(f"the transform must return floats on x's scale, got {changed.dtype}")
-        return changed.to(x).contiguous().view(examples, draws, -1)
+        rows.copy_(changed.clone())  # it may be a view of its argument
 
     def parameters(self, cube: Tensor) -> Tensor:
         """Never quite 1, so that int(n * parameter) is a valid choice among n."""
-        return cube.to(self.target.x).clamp_max(1 - 2**-23)
+        return cube.to(self.x).clamp_max(1 - 2**-23)
 
     def describe(self, cube: Tensor) -> dict[str, Tensor]:
         return {"parameters": self.parameters(cube)}

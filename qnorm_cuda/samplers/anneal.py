@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..ops.anneal import anneal_turn
-from ..ops.qnorm import nan_to_lowest
 from ..ops.random import advance
 from ..ops.tiles import per_tile
+from ..target.state import Scratch
 from ..target.target import Target
 from .mixture import Mixture
 
@@ -33,8 +33,9 @@ class TiltedHmc:
         floor: Tensor,
         counter: Tensor,
     ) -> None:
-        self.target, self.mixture, self.q = target, mixture, q
-        self.floor, self.counter = floor, counter
+        self.mixture, self.q, self.floor, self.counter = mixture, q, floor, counter
+        self.evaluate = target.evaluator(counter.shape[1], differentiate=True)
+        self.scratch = Scratch()
         self.tilt = mixture.tilts.take_along_dim(component[..., None], dim=1)
         self.position, self.slope, self.proposal, self.proposal_momentum = (
             torch.zeros_like(self.tilt) for _ in range(4)
@@ -44,24 +45,31 @@ class TiltedHmc:
         self.residual, self.shortfall, self.persistence, self.step_size, self.temperature = (
             self.tilt.new_zeros(component.shape) for _ in range(5)
         )
+        self.next_step_size = torch.full_like(self.residual, QUARTER_TURN)
+        self.next_temperature = torch.zeros_like(self.residual)
         self.power = torch.full_like(self.residual, q)
         self.accepted = torch.zeros_like(component)
 
         # From rest at the origin, a quarter turn proposes an exact draw from the tilt.
-        nothing = torch.full_like(self.residual, math.nan)
-        self._turn(torch.zeros_like(self.tilt), nothing, 0, self.step_size + QUARTER_TURN)
+        self._turn(torch.zeros_like(self.tilt), torch.full_like(self.residual, math.nan))
         self.residual.fill_(math.nan)
         self.accepted.zero_()
 
-    def step(self, next_beta: float, next_step_size: Tensor) -> None:
-        """Accepts or rejects the waiting proposal, and makes the next. The first is accepted."""
-        found = self.target.with_gradient(self.position)
-        residual = nan_to_lowest(found.log_loss - self.mixture.log_density(self.position) / self.q)
-        residual = residual.to(self.residual)
-        floored, before = residual.maximum(self.floor), self.accepted.clone()
-        self._turn(found.gradient, floored, next_beta, next_step_size)
-        hidden = (floored - residual).nan_to_num(0, math.inf)
-        self.shortfall = hidden.where(self.accepted > before, self.shortfall)
+    def step(self) -> None:
+        """Accepts or rejects the waiting proposal, and makes the next. The first is accepted.
+
+        `next_step_size` and `next_temperature`, which is beta · q, are set before it.
+        """
+        found, scratch = self.evaluate(self.position), self.scratch
+        density = self.mixture.log_density(self.position, scratch).div_(self.q)
+        residual = torch.sub(found.log_loss, density, out=scratch("residual", self.residual))
+        residual.nan_to_num_(-math.inf, math.inf, -math.inf)
+        floored = torch.maximum(residual, self.floor, out=scratch("floored", residual))
+        before = scratch("before", self.accepted).copy_(self.accepted)
+        self._turn(found.gradient, floored)
+        moved = torch.gt(self.accepted, before, out=scratch("moved", before, dtype=torch.bool))
+        hidden = floored.sub_(residual).nan_to_num_(0, math.inf)
+        torch.where(moved, hidden, self.shortfall, out=self.shortfall)
         self.persistence.fill_(PERSISTENCE)
 
     @property
@@ -69,9 +77,8 @@ class TiltedHmc:
         """(B, K), of the last proposal judged."""
         return (-self.energy_change.sum(-1)).clamp_max(0).exp().nan_to_num(0).to(self.residual)
 
-    def _turn(self, gradient: Tensor, residual: Tensor, beta: float, step_size: Tensor) -> None:
-        box, temperature = self.mixture.box, torch.full_like(self.residual, beta * self.q)
-        step_size = step_size.expand_as(temperature).contiguous()
+    def _turn(self, gradient: Tensor, residual: Tensor) -> None:
+        box = self.mixture.box
         advance(self.counter)
         anneal_turn(
             box.backend,
@@ -94,9 +101,10 @@ class TiltedHmc:
             self.power,
             self.step_size,
             self.temperature,
-            step_size,
-            temperature,
+            self.next_step_size,
+            self.next_temperature,
             self.persistence,
             self.counter,
         )
-        self.step_size, self.temperature = step_size, temperature
+        self.step_size.copy_(self.next_step_size)
+        self.temperature.copy_(self.next_temperature)

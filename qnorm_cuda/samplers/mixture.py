@@ -9,6 +9,7 @@ from ..ops.random import uniforms
 from ..ops.signature import tiles_of
 from ..ops.tilt import tilt_draw, tilt_log_density
 from ..perturbations.box import Box
+from ..target.state import Scratch
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,12 @@ class Mixture:
         )
         return position
 
-    def log_density(self, position: Tensor) -> Tensor:
+    def log_density(self, position: Tensor, scratch: Scratch | None = None) -> Tensor:
         """(B, K) float64, with respect to the uniform distribution."""
-        _, draws, size = position.shape
-        parts = self.shares.new_empty(*self.shares.shape, draws, tiles_of(size))
-        box = self.box
+        (examples, draws, size), box, shares = position.shape, self.box, self.shares
+        scratch = scratch or Scratch()
+        parts = scratch("density by tile", shares, (*shares.shape, draws, tiles_of(size)))
         tilt_log_density(box.backend, self.tilts, position, box.lower, box.upper, parts)
-        return (parts.sum(-1) + self.shares.log()[..., None]).logsumexp(1)
+        terms = torch.sum(parts, -1, out=scratch("density by tilt", parts[..., 0]))
+        terms += torch.log(shares, out=scratch("log shares", shares))[..., None]
+        return torch.logsumexp(terms, 1, out=scratch("density", shares, (examples, draws)))

@@ -12,40 +12,61 @@ from ..ops.random import advance
 from ..ops.tiles import per_tile
 from ..ops.tilt import tilt_update
 from ..perturbations.box import Box
+from ..target.state import Scratch, Timeline
 from ..target.target import Target
 
 
 class Progress(NamedTuple):
-    """Two (B, K) guesses at the log Z_q that each tilt would give."""
+    """Two (steps, B, K) guesses at the log Z_q that each tilt would give."""
 
     residual: Tensor  # log-loss - log-density / q at the draw; its mean is a lower bound
     forecast: Tensor  # for the tilt after the step, if the model were linear
 
 
 class TiltFit:
-    """K tilts an example, each with a draw from it. A step costs K passes."""
+    """K tilts an example, each with a draw from it, fitted in place. A step costs K passes.
+
+    It fits the loss itself, or for each row the loss against the class in `rivals`. `average`
+    is the mean tilt over the second half, which has less of the steps' noise than the last has.
+    """
 
     def __init__(
         self,
         target: Target,
         box: Box,
-        q: float,
         tilt: Tensor,
         position: Tensor,
         counter: Tensor,
-        age: int = 0,
+        rivals: Tensor | None = None,
     ) -> None:
-        self.target, self.box, self.q, self.age = target, box, q, age
+        self.target, self.box, self.rivals, self.scratch = target, box, rivals, Scratch()
         self.tilt, self.position, self.counter = tilt, position, counter
-        self.power = tilt.new_full(tilt.shape[:2], q)
+        self.evaluate = target.evaluator(tilt.shape[1], differentiate=True, rivals=rivals)
+        self.average = torch.zeros_like(tilt) if rivals is None else None
         self.sums = per_tile(tilt).expand(5, -1, -1, -1).clone()
 
-    def step(self, rivals: Tensor | None = None) -> Progress:
-        """Fits the loss itself, or for each row the loss against the class in `rivals`."""
-        found = self.target.with_gradient(self.position, rivals)
+    def run(self, q: float, steps: int, age: int) -> Progress:
+        """`age` is how many steps the tilts count as having had."""
+        tilt, rows = self.tilt, self.tilt.shape[:2]
         # A rate that falls slowly keeps the tilt restless enough to leave poor local peaks.
-        rate = found.objective.isfinite().to(self.power) * (10 / (self.age + 15))
-        self.age += 1
+        rates = [(10 / (age + k + 15), 1 / max(1, k + 1 - steps // 2)) for k in range(steps)]
+        self._power, self._rates = tilt.new_full(rows, q), tilt.new_tensor(rates)
+        self._log_losses, self._objectives = (tilt.new_zeros(steps, *rows) for _ in range(2))
+        self._sums, self._timeline = self.sums.new_zeros(steps, 5, *rows), Timeline(tilt.device)
+        self.target.repeat(TiltFit._step, self, steps)
+
+        log_density, _, _, gain, divergence = self._sums.div_(q).unbind(1)
+        if self.rivals is None or self.target.boundary.loss.is_plain:
+            forecast = extrapolate(self._objectives.double(), gain)
+        else:  # the margin against a class says nothing sure about another kind of loss
+            forecast = extrapolate(self._log_losses.double(), gain * (self.rivals < 0))
+        return Progress(nan_to_lowest(self._log_losses - log_density), forecast - divergence)
+
+    def _step(self) -> None:
+        found, timeline, scratch = self.evaluate(self.position), self._timeline, self.scratch
+        rate, weight = timeline.read(self._rates, scratch("now", self._rates[0]))
+        # A row whose loss is not finite learns nothing.
+        rates = torch.mul(found.objective, 0, out=scratch("rates", self._power)).add_(rate)
         advance(self.counter)
         log_density, step_squares, tilt_squares, gain, divergence = self.sums
         tilt_update(
@@ -60,16 +81,16 @@ class TiltFit:
             found.gradient,
             self.box.lower,
             self.box.upper,
-            self.power,
-            rate,
+            self._power,
+            rates.nan_to_num_(0),
             self.counter,
         )
-        log_density, _, _, gain, divergence = self.sums.sum(-1) / self.q
-        if rivals is None or self.target.boundary.loss.is_plain:
-            forecast = extrapolate(found.objective.double(), gain)
-        else:  # the margin against a class says nothing sure about another kind of loss
-            forecast = extrapolate(found.log_loss.double(), gain * (rivals < 0))
-        return Progress(nan_to_lowest(found.log_loss - log_density), forecast - divergence)
+        if self.average is not None:
+            self.average.lerp_(self.tilt, weight)
+        timeline.write(self._log_losses, found.log_loss)
+        timeline.write(self._objectives, found.objective)
+        timeline.write(self._sums, torch.sum(self.sums, -1, out=scratch("sums", self._sums[0])))
+        timeline.tick()
 
 
 def margin_of(log_loss: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,9 @@ class RandomWalk:
         self.step_size = step_size.expand_as(cube).contiguous()
         self.temperature = torch.zeros_like(log_loss)
         self.accepted = torch.zeros_like(log_loss, dtype=torch.int64)
+        self._evaluate = region.target.evaluator(log_loss.shape[1])
         self._inputs = log_loss.new_empty(*log_loss.shape, region.target.x.shape[1])
+        self._tried = torch.empty_like(self.step_size)
         self.restart(cube, log_loss)
 
     @property
@@ -30,7 +32,7 @@ class RandomWalk:
         return self._chains[0][:, :, 0]
 
     @property
-    def cube(self) -> Tensor:
+    def position(self) -> Tensor:
         return self._chains[1][:, :, 0]
 
     def restart(self, cube: Tensor, log_loss: Tensor) -> None:
@@ -43,9 +45,9 @@ class RandomWalk:
         self.accepted.zero_()
 
     def step(self) -> tuple[Tensor, Tensor]:
-        """Returns the points that were tried, and their log-losses."""
-        tried = self._chains[2][:, :, 0].clone()
-        log_loss = self.region.evaluate(tried, self._inputs).log_loss
+        """Returns the points that were tried, and their log-losses, until the next step."""
+        tried = self._tried.copy_(self._chains[2][:, :, 0])
+        log_loss = self.region.score(self._evaluate, tried, self._inputs).log_loss
         self._judge_and_propose(log_loss)
         return tried, log_loss
 
@@ -55,16 +57,16 @@ class RandomWalk:
         self.region.step(self._inputs, self._chains, settings)
 
 
-class PublishedWalk:
-    """One chain an example from a uniform draw, which makes `steps` moves for each transition."""
+class PublishedWalk(RandomWalk):
+    """Chains from uniform draws, which make `moves` moves for each transition."""
 
-    def __init__(self, region: CubeRegion, counter: Tensor, steps: int) -> None:
+    def __init__(self, region: CubeRegion, counter: Tensor, moves: int) -> None:
         start = region.uniform(counter)
         step_size = start.new_tensor(region.published_steps)
-        self.walk = RandomWalk(region, start, region.evaluate(start).log_loss, step_size, counter)
-        self.log_loss, self.accepted, self.moves = self.walk.log_loss, self.walk.accepted, steps
+        super().__init__(region, start, region.evaluate(start).log_loss, step_size, counter)
+        self.moves, self.next_temperature = moves, torch.zeros_like(self.temperature)
 
-    def transition(self, next_temperature: float) -> None:
+    def transition(self) -> None:
         for _ in range(self.moves):
-            self.walk.step()
-        self.walk.temperature.fill_(next_temperature)
+            self.step()
+        self.temperature.copy_(self.next_temperature)

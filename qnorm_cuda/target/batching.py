@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 
 from ..messages import require_whole, warn
+from .state import Outside
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-class Batching:
+class Batching(Outside):
     """A limit on the rows of a model call, halved whenever memory runs out."""
 
     def __init__(self, batch_size: int | None, input_size: int, device: torch.device) -> None:

@@ -42,24 +42,26 @@ class LogLoss:
         self.y = y.to(torch.int64 if is_integer else y.dtype, copy=True)
         self.classes: Tensor | None = None  # each example's class, if the model is a classifier
         self._least = torch.zeros((), device=y.device)
-        self._inspected = False
+        self.width = 0  # how many classes it then has
+        self.inspected = False
 
     def inspect(self, outputs: Any, rows: int) -> None:
         """Checks every label against the model's classes, before any real work is done."""
-        if self._inspected:
+        if self.inspected:
             return
         if self.function is None:
             scores = find_scores(outputs, rows)
             self._check_kind(scores)
-            self.y = read_labels(self.y, max(scores.shape[1], 2))
+            self.width = max(scores.shape[1], 2)
+            self.y = read_labels(self.y, self.width)
             self.classes = top_class(self.y)
         elif not self.y.is_floating_point():
             try:
-                classes = max(find_scores(outputs, rows).shape[1], 2)
-                self.classes = top_class(read_labels(self.y, classes))
+                width = max(find_scores(outputs, rows).shape[1], 2)
+                self.classes, self.width = top_class(read_labels(self.y, width)), width
             except ValueError:
                 self.classes = None  # a user's loss need not be about classes
-        self._inspected = True
+        self.inspected = True
 
     def _check_kind(self, scores: Tensor) -> None:
         if self.kind == "logits" and look_like_probabilities(scores):
@@ -89,13 +91,6 @@ class LogLoss:
         """Whether this is cross-entropy with one true class."""
         return self.function is None and self.y.dim() == 1
 
-    def against(self, logits: Tensor | None, examples: Tensor, rivals: Tensor) -> Tensor:
-        """The log cross-entropy if there were only the true class and one rival."""
-        assert logits is not None
-        assert self.classes is not None
-        pair = logits.gather(1, torch.stack([self.classes[examples], rivals.clamp_min(0)], dim=1))
-        return log_ce(self.backend, pair, torch.zeros_like(rivals))
-
     def _soft(self, logits: Tensor, weights: Tensor) -> Tensor:
         """The predicted class's loss plus a sum of logit gaps: no term is negative or cancels."""
         top, predicted = logits.max(1, keepdim=True)
@@ -111,7 +106,7 @@ class LogLoss:
                 "with torch's losses use reduction='none'"
             )
         loss = loss.reshape(rows).to(torch.promote_types(loss.dtype, torch.float32))
-        self._least = self._least.minimum(loss.detach().nan_to_num().min())
+        self._least.clamp_max_(loss.detach().nan_to_num().min().to(self._least))
         return safe_log(loss)
 
     def require_non_negative(self) -> None:

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+
+from .state import Outside
 
 Model = Callable[[Tensor], Any]
 
@@ -20,7 +22,7 @@ def distributed_wrapper(model: Model) -> DistributedDataParallel | None:
     return inner if isinstance(inner, DistributedDataParallel) else None
 
 
-class ModelView:
+class ModelView(Outside):
     """A module or function, with the device and dtype that its inputs need."""
 
     def __init__(self, model: Model, x: Tensor) -> None:
@@ -35,7 +37,7 @@ class ModelView:
         self.device, self.input_dtype = weight.device, weight.dtype
         # The samplers' own arithmetic needs float32 at least.
         self.dtype = torch.promote_types(weight.dtype, torch.float32)
-        self._call = model
+        self.call = model
         # Autograd cannot save weights that were made under inference_mode.
         frozen = {
             name: tensor
@@ -45,11 +47,19 @@ class ModelView:
         if frozen and model is owner:
             with torch.inference_mode(False):
                 copies = {name: tensor.detach().clone() for name, tensor in frozen.items()}
-            self._call = functools.partial(torch.func.functional_call, self.module, copies)
+            self.call = functools.partial(torch.func.functional_call, self.module, copies)
 
-    def __call__(self, inputs: Tensor) -> Any:
-        """The model gets a copy, since it may write to its input."""
-        return self._call(inputs.to(self.input_dtype, copy=True))
+    def identity(self) -> Hashable:
+        """It changes when a recording of a call would no longer be right."""
+        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
+        addresses = (None if is_lazy(t) else (t.data_ptr(), t.dtype) for t in tensors)
+        kind = self.device.type
+        return (
+            self.call,
+            torch.is_autocast_enabled(kind),
+            torch.get_autocast_dtype(kind),
+            *addresses,
+        )
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:

@@ -32,7 +32,7 @@ def training_pass(
     scores = [
         checkpoint(
             score,
-            view,
+            view.call,
             *part,
             use_reentrant=False,
             context_fn=lambda: (contextlib.nullcontext(), buffers_kept(view.module)),

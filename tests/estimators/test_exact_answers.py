@@ -53,7 +53,9 @@ def test_paper_converges_to_the_exact_value(device):
 
 def test_paper_with_a_wrong_schedule_does_not(monkeypatch):
     follow_path = published.follow_path
-    monkeypatch.setattr(published, "follow_path", lambda t, c, q, m: follow_path(t, c, 0.8 * q, m))
+    monkeypatch.setattr(
+        published, "follow_path", lambda t, c, q, m: follow_path(t, c, [0.8 * q[0]], m)
+    )
     with pytest.raises(AssertionError):
         assert_unbiased(paper_errors("cpu"))
 

@@ -32,12 +32,12 @@ def adaptive_walk(
     left = forwards - min(spread.draws, int(SPREAD_SHARE * forwards))
     outcomes = {}
     for q in ordered:
-        replicates, headroom = spread.estimates(q), torch.zeros_like(region.target.worst_log_loss)
+        replicates, headroom = spread.estimates(q), torch.zeros_like(region.target.worst.log_loss)
         if q in searched:
             replicates, headroom = search_and_score(spread, q, left)
         log_value, stderr = pool(replicates, q)
         if q == math.inf:
-            log_value, stderr = region.target.worst_log_loss.clone(), torch.zeros_like(stderr)
+            log_value, stderr = region.target.worst.log_loss.clone(), torch.zeros_like(stderr)
         outcomes[q] = judged(log_value, stderr, headroom, {})
     return [outcomes[q] for q in powers]
 

@@ -33,10 +33,10 @@ def at_one_q(search: Search, q: float, budget: int) -> Outcome:
     findings = search.run(STEEPEST_Q if q == math.inf else q, plan)
     mixture = findings.mixture
     if q == math.inf:
-        target.record(target.x[:, None], target.clean)
-        start = target.worst_input[:, None].clone()
+        target.remember_clean()
+        start = target.worst.point[:, None].clone()
         target.forward(ascend(target, mixture.box, start, int(plan.scoring - 0.5)))
-        return Outcome(target.worst_log_loss.clone(), torch.zeros_like(target.worst_log_loss))
+        return Outcome(target.worst.log_loss.clone(), torch.zeros_like(target.worst.log_loss))
 
     diagnostics = {}
     if plan.anneal:
@@ -60,7 +60,7 @@ def headroom(search: Search, findings: Findings, plan: Plan, q: float, log_value
     start, _ = margin_of(finite_mean(search.scouts.log_loss.double().T))
     climb = (slope * (margin - start)).nan_to_num(0, 0, 0).clamp_min(0)
     closeness = (findings.runner_up - log_value + 0.2).nan_to_num(0, 0, 0).clamp_min(0)
-    overhang = (search.target.worst_log_loss - log_value).nan_to_num(0, 0, 0)
+    overhang = (search.target.worst.log_loss - log_value).nan_to_num(0, 0, 0)
     roughness = (q * findings.spread / 2).clamp_max(1)
     effort = plan.finalists * plan.final_steps
     return findings.rise + roughness * (0.1 * climb + 2.9 * closeness + 0.16 * overhang) / effort

@@ -4,6 +4,7 @@ Each function returns (B, n) estimates of log Z_q, whose q-th powers average to 
 expectation. Nothing that tunes a draw may depend on that draw.
 """
 
+import itertools
 import math
 
 import torch
@@ -13,6 +14,7 @@ from ...ops.qnorm import RunningQNorm
 from ...ops.random import Streams
 from ...samplers.anneal import QUARTER_TURN, TiltedHmc
 from ...samplers.mixture import Mixture
+from ...target.state import Timeline
 from ...target.target import Target
 from .plan import CHAINS, clip
 from .search import Findings
@@ -63,15 +65,32 @@ def anneal(
     steps = (passes - pilot_steps) // CHAINS
     roughness = tune(start_chains(target, findings, streams, q, 1), findings, pilot_steps)
     chains = start_chains(target, findings, streams, q, CHAINS)
-    estimates, reached = torch.zeros_like(chains.residual, dtype=torch.float64), 0.0
-    for step in range(1, steps + 1):
-        beta = schedule(step / steps)
-        chains.step(beta, step_size(roughness, beta))
-        estimates.add_(chains.residual, alpha=beta - reached)
-        reached = beta
+    path = Annealing(chains, roughness, steps)
+    target.repeat(Annealing.step, path, steps)
     acceptance = (chains.accepted - 1).sum(1) / (CHAINS * (steps - 1))
     # The last importance step goes to the true target, not to the one with a floor.
-    return estimates - chains.shortfall, acceptance
+    return path.estimates - chains.shortfall, acceptance
+
+
+class Annealing:
+    """Takes chains from beta = 0 to 1, and adds up their (B, K) estimates on the way."""
+
+    def __init__(self, chains: TiltedHmc, roughness: Tensor, steps: int) -> None:
+        self.chains, self.timeline = chains, Timeline(roughness.device)
+        self.estimates = torch.zeros_like(chains.residual, dtype=torch.float64)
+        betas = [schedule(step / steps) for step in range(steps + 1)]
+        stages = [(beta - before, beta * chains.q) for before, beta in itertools.pairwise(betas)]
+        self.stages = self.estimates.new_tensor(stages)
+        self.step_sizes = step_size(roughness, roughness.new_tensor(betas[1:])[:, None, None])
+
+    def step(self) -> None:
+        chains, read, scratch = self.chains, self.timeline.read, self.chains.scratch
+        rise, temperature = read(self.stages, scratch("stage", self.stages[0]))
+        chains.next_step_size.copy_(read(self.step_sizes, scratch("step", self.step_sizes[0])))
+        chains.next_temperature.copy_(temperature)
+        chains.step()
+        self.estimates.addcmul_(chains.residual, rise)
+        self.timeline.tick()
 
 
 def start_chains(
@@ -87,7 +106,7 @@ def schedule(progress: float) -> float:
     return progress**1.5
 
 
-def step_size(roughness: Tensor, beta: float) -> Tensor:
+def step_size(roughness: Tensor, beta: Tensor | float) -> Tensor:
     """On real networks the step that keeps the acceptance steady falls as this power of beta."""
     return (1.3 * (beta * roughness) ** -0.8).clamp_max(QUARTER_TURN)
 
@@ -97,7 +116,9 @@ def tune(pilot: TiltedHmc, findings: Findings, steps: int) -> Tensor:
     roughness = (pilot.q * findings.spread).clamp_min(0.5).to(pilot.residual)[:, None]
     for step in range(steps):
         beta = min(1.0, 2 * (step + 1) / steps)
-        pilot.step(beta, step_size(roughness, beta))
+        pilot.next_step_size.copy_(step_size(roughness, beta))
+        pilot.next_temperature.fill_(beta * pilot.q)
+        pilot.step()
         if step:
             error = TARGET_ACCEPTANCE - pilot.acceptance_chance
             roughness = (roughness * (error * 1.5 / math.sqrt(step + 2)).exp()).clamp_min(0.5)

@@ -49,7 +49,7 @@ class Search:
         field, _ = best_of(field, scores, plan.finalists)
         # The aim now changes to the loss itself, so the steps so far count for less.
         age = (plan.heat_steps + plan.semifinal_steps) * 2 // 3
-        return self._final(self._fit(field, q, age), plan.final_steps, runner_up)
+        return self._final(field, q, age, plan.final_steps, runner_up)
 
     def _heats(self, q: float, plan: Plan) -> tuple[Candidates, Tensor]:
         field, steps = self._first_heat, (plan.heat_steps + 1) // 2
@@ -63,30 +63,27 @@ class Search:
             field, scores = best_of(field.joined(fresh), scores, plan.semifinalists)
         return field, scores
 
-    def _fit(self, field: Candidates, q: float, age: int) -> TiltFit:
+    def _fit(self, field: Candidates, rivals: Tensor | None) -> TiltFit:
         counter = self.streams.take(field.rival.shape[1])
-        return TiltFit(self.target, self.box, q, field.tilt, field.position, counter, age)
+        return TiltFit(self.target, self.box, field.tilt, field.position, counter, rivals)
 
     def _race(self, field: Candidates, q: float, age: int, steps: int) -> Tensor:
         """Fits the field in place, and scores it by the later forecasts."""
-        fit = self._fit(field, q, age)
-        rivals = field.rival if self.scouts.aims.shape[1] > 1 else None
-        forecasts = [fit.step(rivals).forecast for _ in range(steps)]
-        return finite_mean(torch.stack(forecasts[steps // 2 :]))
+        fit = self._fit(field, field.rival if self.scouts.aims.shape[1] > 1 else None)
+        return finite_mean(fit.run(q, steps, age).forecast[steps // 2 :])
 
-    def _final(self, fit: TiltFit, steps: int, runner_up: Tensor) -> Findings:
-        average, residuals = torch.zeros_like(fit.tilt), []
-        for step in range(steps):
-            residuals.append(fit.step().residual)
-            # The mean over the second half has less of the steps' noise than the last tilt has.
-            average.lerp_(fit.tilt, 1 / max(1, step + 1 - steps // 2))
-        settled = torch.stack(residuals[steps // 3 :])
+    def _final(
+        self, field: Candidates, q: float, age: int, steps: int, runner_up: Tensor
+    ) -> Findings:
+        fit = self._fit(field, None)
+        settled = fit.run(q, steps, age).residual[steps // 3 :]
+        assert fit.average is not None
         levels = finite_mean(settled)
         spread, rise = spread_and_rise(
             settled.take_along_dim(levels.argmax(1)[None, :, None], 2)[..., 0]
         )
         return Findings(
-            self._mix(fit.q, average, levels, spread), levels.amax(1), spread, rise, runner_up
+            self._mix(q, fit.average, levels, spread), levels.amax(1), spread, rise, runner_up
         )
 
     def _mix(self, q: float, tilts: Tensor, levels: Tensor, spread: Tensor) -> Mixture:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...messages import QNormWarning, UsageError
 from ...target.batching import Batching
-from ...target.target import NO_GRADIENT
+from ...target.evaluator import NO_GRADIENT
 from ...zoo.class_names import Classes
 from ...zoo.examples import Label, checksum
 from ..journal import Row

@@ -1,0 +1,142 @@
+"""One call of the model on K inputs an example: the log-loss, and its gradient in the input."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.cross_entropy import log_ce, log_cross_entropy
+from .batching import Batching
+from .losses import LogLoss
+from .model import ModelView
+from .record import Worst
+from .state import Meter, Scratch
+
+NO_GRADIENT = (
+    "the loss has no gradient with respect to the input: the model or the loss detaches it, or "
+    "runs under no_grad. mc and ps_mh need no gradient, nor does QNormLoss with MonteCarlo"
+)
+
+
+class Evaluation(NamedTuple):
+    log_loss: Tensor  # (B, K)
+    logits: Tensor  # (B, K, C), where C is 0 unless the model is a classifier
+    objective: Tensor  # (B, K): the log-loss, or that against one rival class alone
+    gradient: Tensor  # (B, K, D), of the objective, where D is 0 unless it was asked for
+
+
+class Evaluator:
+    """After its first call it allocates nothing for cross-entropy on logits.
+
+    So what it returns is overwritten by its next call.
+    """
+
+    def __init__(
+        self,
+        model: ModelView,
+        loss: LogLoss,
+        batching: Batching,
+        meter: Meter,
+        owners: Tensor,
+        input_shape: tuple[int, ...],
+        differentiate: bool,
+        worst: Worst | None,
+        rivals: Tensor | None,
+    ) -> None:
+        """`rivals` gives each row a class to aim at, or -1 for the loss itself."""
+        self.model, self.loss, self.batching, self.meter = model, loss, batching, meter
+        self.owners, self.input_shape = owners, input_shape
+        self.differentiate, self.worst, self.scratch = differentiate, worst, Scratch()
+        self.aims = None if rivals is None else Aims(loss, owners, rivals.flatten())
+
+    def __call__(self, inputs: Tensor) -> Evaluation:
+        rows = inputs.view(-1, *self.input_shape)
+        gradient = self.batching.map(lambda part: self._call_model(rows, part), len(rows))[0]
+        self.meter.add(inputs.shape[1] * (1 if self.differentiate else 0.5))
+        log_loss, logits, objective = self._results(rows)
+        found = Evaluation(
+            *(t.unflatten(0, inputs.shape[:2]) for t in (log_loss, logits, objective, gradient))
+        )
+        if self.worst:
+            self.worst.add(inputs, found.log_loss)
+        return found
+
+    def _results(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        log_loss = self.scratch("log-loss", rows, (len(rows),))
+        logits = self.scratch("logits", rows, (len(rows), self.loss.width))
+        return log_loss, logits, self.scratch("objective", log_loss) if self.aims else log_loss
+
+    def _call_model(self, rows: Tensor, part: slice) -> Tensor:
+        """Fills in a part of the results. Returns where all the rows' gradients will be."""
+        leaf = rows[part].detach().requires_grad_(self.differentiate)
+        # The model gets a copy, since it may write to its input.
+        given = self.scratch("input", leaf, dtype=self.model.input_dtype).detach()
+        with torch.set_grad_enabled(self.differentiate):
+            outputs = self.model.call(given.copy_(leaf))
+            self.loss.inspect(outputs, len(leaf))
+            result, upstream = self._score(outputs, rows, part)
+        if not self.differentiate:
+            return self.scratch("gradient", rows, (len(rows), 0))
+        gradient = input_gradient(result, upstream, leaf)
+        if len(leaf) < len(rows) or not gradient.is_contiguous():
+            self.scratch("gradient", rows)[part].copy_(gradient)
+            gradient = self.scratch("gradient", rows)
+        return gradient.flatten(1)
+
+    def _score(self, outputs: Any, rows: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+        """Returns where the backward starts, and the objective's gradient there."""
+        loss, owners = self.loss, self.owners[part]
+        log_loss, logits, objective = (result[part] for result in self._results(rows))
+        y = self.scratch("y", loss.y, (len(owners), *loss.y.shape[1:]))
+        torch.index_select(loss.y, 0, owners, out=y)
+        if (scores := loss.logits(outputs, len(owners))) is not None:
+            logits.copy_(scores.detach())  # a model may reuse its output's memory
+        if scores is not None and loss.is_plain and scores.dtype == logits.dtype:
+            slope = self.scratch("slope", logits)
+            log_cross_entropy(loss.backend, logits, y, log_loss, slope)
+            if self.aims:
+                narrowed = self.aims.narrow(logits, part, self.scratch("narrowed", logits))
+                log_cross_entropy(loss.backend, narrowed, y, objective, slope)
+            return scores, slope
+
+        result = loss(outputs, scores, y)
+        log_loss.copy_(result.detach())
+        if self.aims and scores is not None:
+            against = log_ce(loss.backend, self.aims.narrow(scores, part), self.aims.classes[part])
+            result = against.where(self.aims.at_rival[part], result)
+            objective.copy_(result.detach())
+        return result, torch.ones_like(result)
+
+
+class Aims:
+    """For each row, the two classes whose margin it climbs, or all of them."""
+
+    def __init__(self, loss: LogLoss, owners: Tensor, rivals: Tensor) -> None:
+        assert loss.classes is not None
+        self.classes, self.at_rival = loss.classes[owners], rivals >= 0
+        every = torch.arange(loss.width, device=owners.device)
+        pair = (every == self.classes[:, None]) | (every == rivals[:, None])
+        self._counts = pair | ~self.at_rival[:, None]
+        self._absent = torch.full((), -math.inf, device=owners.device)
+
+    def narrow(self, logits: Tensor, part: slice, out: Tensor | None = None) -> Tensor:
+        return torch.where(self._counts[part], logits, self._absent, out=out)
+
+
+def input_gradient(result: Tensor, upstream: Tensor, leaf: Tensor) -> Tensor:
+    """Each row's gradient. Autograd skips the weights', and touches no `.grad`."""
+    if not result.requires_grad:
+        raise RuntimeError(NO_GRADIENT)
+    try:
+        (gradient,) = torch.autograd.grad(result, leaf, upstream, allow_unused=True)
+    except RuntimeError as error:
+        if "checkpoint" not in str(error).lower():
+            raise
+        raise RuntimeError(
+            "reentrant activation checkpointing cannot give an input gradient alone: "
+            "pass use_reentrant=False to torch.utils.checkpoint"
+        ) from error
+    if gradient is None:
+        raise RuntimeError(NO_GRADIENT)
+    return gradient

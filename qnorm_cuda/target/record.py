@@ -1,0 +1,50 @@
+"""What is kept of the model's answers on a batch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..ops import Backend
+from ..ops.signature import tiles_of
+from ..ops.worst import SAW_NAN, SAW_ZERO, keep_worst
+from .state import Scratch
+
+
+class Worst:
+    """Each example's largest loss, the (B, D) point that gave it, and any unusable losses."""
+
+    def __init__(self, backend: Backend, start: Tensor) -> None:
+        self.backend, self.point = backend, start.clone()
+        self._log_loss = start.new_full((len(start), tiles_of(start.shape[1])), -math.inf)
+        self._faults = start.new_zeros(len(start), dtype=torch.int64)
+
+    def add(self, points: Tensor, log_loss: Tensor) -> None:
+        keep_worst(self.backend, points, log_loss, self.point, self._log_loss, self._faults)
+
+    @property
+    def log_loss(self) -> Tensor:
+        return self._log_loss[:, 0]
+
+    @property
+    def saw_nan(self) -> Tensor:
+        return self._faults & SAW_NAN > 0
+
+    @property
+    def saw_zero(self) -> Tensor:
+        return self._faults & SAW_ZERO > 0
+
+
+class Hits:
+    """How often a classifier was right on each of K rows an example. NaN is wrong."""
+
+    def __init__(self, classes: Tensor, draws: int) -> None:
+        self._classes, self._scratch = classes[:, None].clone(), Scratch()
+        self.count = classes.new_zeros(len(classes), draws)
+
+    def add(self, logits: Tensor) -> None:
+        largest = self._scratch("largest", logits, self.count.shape)
+        predicted = self._scratch("predicted", self.count)
+        torch.max(logits, -1, out=(largest, predicted))
+        is_number = torch.eq(largest, largest, out=self._scratch("is number", self.count))
+        self.count.addcmul_(predicted.eq_(self._classes), is_number)

@@ -9,7 +9,7 @@ from .estimators.adaptive import Adaptive
 from .estimators.attack import pgd
 from .estimators.estimate import Estimate
 from .estimators.loss import QNormLoss
-from .estimators.monte_carlo import mc
+from .estimators.monte_carlo import MonteCarlo, mc
 from .estimators.path_sampling import ps_hmc, ps_mh
 from .estimators.published import Paper
 from .messages import QNormWarning
@@ -23,6 +23,7 @@ __all__ = [
     "Adaptive",
     "Estimate",
     "Evaluation",
+    "MonteCarlo",
     "Paper",
     "QNormLoss",
     "QNormWarning",

@@ -8,7 +8,11 @@ import pytest
 import qnorm_cuda
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "docs/reference.md", ROOT / "docs/spatial.md"]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
 
 
 @pytest.mark.filterwarnings("ignore:ps_.*rising")

@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
 from ..messages import UsageError
+from ..workflows.interrupts import Stopped
 from . import compare, demo, doctor, evaluate, reproduce, train
 
 COMMANDS = {
@@ -28,9 +30,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            return arguments.run(arguments)
     except UsageError as error:
         print(f"qnorm-cuda: {error}", file=sys.stderr)
         return 2
+    except Stopped as stop:
+        print(f"qnorm-cuda: {stop}", file=sys.stderr)
+        return stop.exit_code
     except KeyboardInterrupt:
         return 130
+
+
+def show_warning(message: Warning | str, *place: object, **more: object) -> None:
+    print(f"qnorm-cuda: warning: {message}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -26,4 +27,9 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     """For the commands that train on MNIST or CIFAR-10."""
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run's folder")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the data; else it is downloaded")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    add_device_arguments(parser.add_argument)
+
+
+def add_device_arguments(add: Callable[..., object]) -> None:
+    add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    add("--graphs", action="store_true", help="replay the samplers' steps as CUDA graphs")

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from ..estimators.arguments import Options
 from ..estimators.attack import pgd
+from ..estimators.driver import FLAG_WARNING
 from ..estimators.estimate import Estimate
 from ..estimators.monte_carlo import mc
 from ..estimators.path_sampling import ps_hmc
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     x, y = images[: arguments.examples], labels[: arguments.examples]
     options: Options = {"seed": 0, "progress": True}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "ps_hmc: .*raise the budget")  # the table counts these
+        warnings.filterwarnings("ignore", FLAG_WARNING)  # the table counts these
         curves = {
             "ps_hmc": ps_hmc(model, x, y, POWERS, eps=EPS, **options),
             "as published": ps_hmc(model, x, y, POWERS, eps=EPS, method=Paper(), **options),

@@ -3,14 +3,12 @@
 import argparse
 import os
 import sys
-import warnings
 from pathlib import Path
-from typing import Any
 
 from ..perturbations.spatial import Spatial
 from ..workflows.evaluation.evaluate import DRAWS, POWERS, STEPS, evaluate
 from ..zoo.model_names import FORMS
-from .common import count, fraction
+from .common import add_device_arguments, count, fraction
 
 
 def sides(text: str) -> list[int]:
@@ -44,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--outputs", choices=("logits", "probabilities"), default="logits", help="(logits)")
 
     add = parser.add_argument_group("running").add_argument
-    add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    add_device_arguments(add)
     add("--batch-size", type=count, metavar="N", help="the most inputs in one model call")
     add("--backend", choices=("auto", "native", "torch"), default="auto", help="(auto)")
     add("--quiet", action="store_true", help="print neither the cost nor the progress")
@@ -60,9 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if out is None and options["progress"]:
         print("With no --out there is no report, and a stopped run is lost.", file=sys.stderr)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_warning
-            evaluation = evaluate(**options)
+        evaluation = evaluate(**options)
     except KeyboardInterrupt:
         if out is not None and is_first:
             print(f"\nStopped. The same command goes on from what is in {out}.", file=sys.stderr)
@@ -72,7 +68,3 @@ def run(arguments: argparse.Namespace) -> int:
         if out is not None:
             print(f"\nThe report is {out / 'report.html'}, beside results.json and examples.csv.")
     return 0
-
-
-def show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
-    print(f"qnorm-cuda: warning: {message}", file=sys.stderr)

@@ -57,5 +57,6 @@ def run(arguments: argparse.Namespace) -> int:
             checkpoints=arguments.checkpoints,
             others=arguments.merge,
             dry_run=arguments.dry_run,
+            graphs=arguments.graphs,
         )
     return 0

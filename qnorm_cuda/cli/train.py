@@ -41,6 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
             f"images: {settings.epochs} epochs at {settings.passes:g} passes an example, "
             f"on {ranks.size} × {ranks.device.type}"
         )
-        model = train(settings, splits, arguments.out, ranks, arguments.save_every)
+        model = train(
+            settings,
+            splits,
+            arguments.out,
+            ranks,
+            save_every=arguments.save_every,
+            graphs=arguments.graphs,
+        )
         ranks.say(f"The trained model is {model}")
     return 0

@@ -21,6 +21,7 @@ from .arguments import Options, as_tuple, read_graphs, read_index, read_options,
 from .estimate import Estimate
 from .outcome import Batch, Named, Outcome, concatenate, empty_batch, finish, stack
 
+FLAG_WARNING = r"\w+: \d+ of \d+ examples "  # for callers that count the flags themselves
 NAN_ADVICE = "had a NaN loss somewhere; such inputs were given no weight"
 
 R = TypeVar("R", bound=Region)
@@ -45,6 +46,7 @@ def estimate(
     batching = Batching(options["batch_size"], math.prod(x.shape[1:]), view.device)
     seed = read_seed(options["seed"])
     shared = {name: value for name, value in options.items() if name not in ("index", "progress")}
+    shared["graphs"] = bool(options["graphs"])
     bar = _progress(algorithm.name, algorithm.passes * len(x), options["progress"])
     with view.sampling(), bar as count_passes:
         backend = choose_backend(options["backend"], view.device)

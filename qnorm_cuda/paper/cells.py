@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from ..messages import UsageError
 from ..workflows.files import ENVELOPE, SETTINGS, claim_folder, read_json, write_json
+from ..workflows.journal import Journal
 from .measures import Measure
 
 RUN = "qnorm-cuda reproduction", 1
@@ -26,8 +25,9 @@ def cell_path(subject: Path, measure: Measure) -> Path:
     return subject / f"{measure.name}.json"
 
 
-def write_cell(path: Path, columns: dict[str, Tensor]) -> None:
+def write_cell(path: Path, journal: Journal) -> None:
     """Each figure's mean over the images, and that mean's standard error."""
+    columns = journal.columns()
     images = len(columns.pop("index"))
     cell = dict(zip(ENVELOPE, CELL, strict=True)) | {
         "images": images,

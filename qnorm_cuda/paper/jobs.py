@@ -1,5 +1,6 @@
 """The work that an experiment still needs: a model to train or load, and its missing cells."""
 
+import functools
 import hashlib
 import time
 from dataclasses import asdict, dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..target.graphs import Graphs
 from ..workflows.files import SETTINGS, require_same
 from ..workflows.ranks import Ranks
 from ..workflows.sweep import sweep
@@ -18,6 +20,7 @@ from ..workflows.training.settings import Settings
 from ..workflows.training.trainer import make_network
 from ..zoo.checkpoints import load_network
 from ..zoo.datasets import SHAPES, Images, is_original_test_set
+from ..zoo.networks import place
 from .cells import SUBJECT, cell_path, read_subject, subject_folder, write_cell
 from .measures import Measure
 
@@ -67,39 +70,43 @@ class Job:
             total += settings.epochs * images * settings.passes
         return total
 
-    def do(self, training_set: Images | None, test_set: Images, ranks: Ranks) -> None:
+    def do(self, training_set: Images | None, test_set: Images, ranks: Ranks, graphs: bool) -> None:
         missing, weights = self.missing, self.checkpoint
         if weights is None:
             assert training_set is not None
             splits = split(self.settings, training_set, test_set)
-            weights = train(self.settings, splits, self.training_folder, ranks)
-        model = load_network(weights).to(ranks.device, memory_format=torch.channels_last)
+            weights = train(self.settings, splits, self.training_folder, ranks, graphs=graphs)
+        model, shared = place(load_network(weights), ranks.device), graphs and Graphs()
         data = {
             "test_images": test_set.fingerprint(),
             "original_images": is_original_test_set(self.settings.dataset, test_set),
         }
+
+        def on_batch(
+            measure: Measure, pixels: Tensor, y: Tensor, index: Tensor
+        ) -> dict[str, Tensor]:
+            examples = Images(pixels, y).to(ranks.device).examples()
+            return measure.run(model, self.settings, *examples, {"index": index, "graphs": shared})
+
         with ranks.claim(self.folder, *SUBJECT, self.identity() | data):
             for measure in missing:
-                self._measure(model, measure, test_set.take(slice(measure.images)), ranks)
-
-    def _measure(
-        self, model: torch.nn.Module, measure: Measure, images: Images, ranks: Ranks
-    ) -> None:
-        def on_batch(pixels: Tensor, labels: Tensor, index: Tensor) -> dict[str, Tensor]:
-            x, y = Images(pixels, labels).to(ranks.device).examples()
-            return measure.run(model, self.settings, x, y, index)
-
-        folder = self.folder / measure.name
-        journal = sweep(
-            on_batch, images, folder, ranks, batch_size=BATCH_SIZE, progress=measure.name
-        )
-        ranks.on_first(lambda: write_cell(cell_path(self.folder, measure), journal.columns()))
+                journal = sweep(
+                    functools.partial(on_batch, measure),
+                    test_set.take(slice(measure.images)),
+                    self.folder / measure.name,
+                    ranks,
+                    batch_size=BATCH_SIZE,
+                    progress=measure.name,
+                )
+                ranks.on_first(
+                    functools.partial(write_cell, cell_path(self.folder, measure), journal)
+                )
 
 
 def seconds_per_pass(job: Job, device: torch.device) -> float:
     """A rough figure, from the last of a few passes."""
     model = load_network(job.checkpoint) if job.checkpoint else make_network(job.settings)
-    model.to(device, memory_format=torch.channels_last).eval()
+    place(model, device).eval()
     rows = BATCH_SIZE if device.type == "cuda" or job.settings.dataset == "mnist" else 32
     x = torch.full((rows, *SHAPES[job.settings.dataset]), 0.5, device=device, requires_grad=True)
     for _ in range(3):

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ..estimators.adaptive import LEAST_BUDGET, Adaptive
+from ..estimators.arguments import Options
 from ..estimators.attack import pgd
+from ..estimators.driver import FLAG_WARNING
 from ..estimators.estimate import Estimate
 from ..estimators.monte_carlo import mc
 from ..estimators.path_sampling import ps_hmc, ps_mh
@@ -70,7 +72,7 @@ class Measure:
         return shared + len(self.q) * each_q.get(self.kind, 0)
 
     def run(
-        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, index: Tensor
+        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, options: Options
     ) -> dict[str, Tensor]:
         """Each image's figures, by name. A q's value is named by that q."""
         if self.kind == "clean":
@@ -79,8 +81,8 @@ class Measure:
             loss = cross_entropy(logits.double(), y, reduction="none")
             return {"loss": loss, "accuracy": 100 * (logits.argmax(1) == y)}
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*\(flags\[")  # they are counted below
-            found = self._estimate(model, training, x, y, index)
+            warnings.filterwarnings("ignore", FLAG_WARNING)  # they are counted below
+            found = self._estimate(model, training, x, y, options)
         figures = {"worst": found.worst_loss}
         if not self.q:
             return figures | {"accuracy": 100 * found.diagnostics["robust"]}
@@ -89,11 +91,11 @@ class Measure:
         return figures
 
     def _estimate(
-        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, index: Tensor
+        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, options: Options
     ) -> Estimate:
         in_ball = training.perturbation == "linf"
         shared: dict[str, Any] = {"eps": training.eps} if in_ball else {"perturbation": Spatial()}
-        shared |= {"seed": training.seed, "index": index}
+        shared |= {"seed": training.seed, **options}
         if self.kind in ("released", "projected"):
             return pgd(
                 model, x, y, steps=self.steps, restarts=self.restarts, variant=self.kind, **shared

@@ -7,6 +7,7 @@ from tqdm.auto import tqdm
 from ..messages import UsageError, require_extra
 from ..workflows.ranks import Ranks
 from ..workflows.training.data import load_shared
+from ..workflows.wording import counted, duration
 from .authors import find_checkpoints, run_name
 from .cells import RUN, merge
 from .experiments import Experiment
@@ -58,6 +59,7 @@ def reproduce(
     checkpoints: Path | None = None,
     others: list[Path] | None = None,
     dry_run: bool = False,
+    graphs: bool = False,
 ) -> None:
     """Merges the cells of `others`, computes what `rows` lack, and reports every row found."""
     if experiment.kind == "figure":
@@ -77,11 +79,13 @@ def reproduce(
         return
     with ranks.claim(run, *RUN, {}):
         ranks.on_first(merge_others)
-        work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks)
+        work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks, graphs=graphs)
         ranks.on_first(report)
 
 
-def work(jobs: list[Job], data: Path | None, ranks: Ranks, dry_run: bool = False) -> None:
+def work(
+    jobs: list[Job], data: Path | None, ranks: Ranks, dry_run: bool = False, graphs: bool = False
+) -> None:
     if not jobs:
         ranks.say("Nothing is left to compute.")
         return
@@ -90,17 +94,12 @@ def work(jobs: list[Job], data: Path | None, ranks: Ranks, dry_run: bool = False
     training_set = load_shared(settings.dataset, data, True, ranks) if trains else None
     passes = sum(job.passes(training_set, test_set) for job in jobs)
     seconds = passes * seconds_per_pass(jobs[0], ranks.device) / ranks.size
+    measures = sum(len(job.missing) for job in jobs)
     ranks.say(
-        f"To do: {sum(len(job.missing) for job in jobs)} measures of {len(jobs)} models, "
+        f"To do: {counted(measures, 'measure')} of {counted(len(jobs), 'model')}, "
         f"{tqdm.format_sizeof(passes)} passes: roughly {duration(seconds)} on {ranks.size} × "
         f"{ranks.device.type}. The same command resumes; --quick, --rows and --limit do less."
     )
     for number, job in enumerate(() if dry_run else jobs, start=1):
         ranks.say(f"\n{job.folder.name} ({number} of {len(jobs)})")
-        job.do(training_set, test_set, ranks)
-
-
-def duration(seconds: float) -> str:
-    units = {"days": 86_400, "hours": 3600, "minutes": 60}
-    name, size = next(((n, s) for n, s in units.items() if seconds >= 2 * s), ("seconds", 1))
-    return f"{seconds / size:,.0f} {name}"
+        job.do(training_set, test_set, ranks, graphs)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,7 +78,7 @@ def entry(experiment: Experiment, row: str, column: Column, subjects: list[Path]
     ]
     means = np.array([cell["means"][figure] for cell in cells])
 
-    def mean_of(values: list[float | None]) -> float | None:
+    def mean_of(values: list[Any]) -> float | None:
         return None if None in values else float(np.mean(values))
 
     return Entry(

@@ -23,8 +23,11 @@ class Scale:
     effort: float | None = None
 
     def or_else(self, other: "Scale") -> "Scale":
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return replace(other, **given | {"training": other.training | self.training})
+        given: dict[str, Any] = {
+            name: value for name, value in vars(self).items() if value is not None
+        }
+        given["training"] = other.training | self.training
+        return replace(other, **given)
 
     def settings(self, recipe: str, seed: int) -> Settings:
         """An override reaches only the rows that use it."""

@@ -40,7 +40,7 @@ class TransformRegion(CubeRegion):
         self.function, self.published_steps = transform.function, (0.25,) * transform.dimensions
 
     def write(self, inputs: Tensor, cube: Tensor) -> None:
-        rows = inputs.view(*cube.shape[:2], *self.x.shape[1:]).copy_(self.x[:, None]).flatten(0, 1)
+        rows = self.x.repeat_interleave(cube.shape[1], dim=0)
         changed = self.function(rows, self.parameters(cube).flatten(0, 1))
         if not isinstance(changed, Tensor) or changed.shape != rows.shape:
             got = tuple(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
@@ -50,7 +50,7 @@ class TransformRegion(CubeRegion):
             )
         if not changed.is_floating_point():
             raise TypeError(f"the transform must return floats on x's scale, got {changed.dtype}")
-        rows.copy_(changed.clone())  # it may be a view of its argument
+        inputs.view_as(rows).copy_(changed)
 
     def parameters(self, cube: Tensor) -> Tensor:
         """Never quite 1, so that int(n * parameter) is a valid choice among n."""

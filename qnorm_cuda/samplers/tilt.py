@@ -1,7 +1,6 @@
 """Fitting tilts to loss^q by stochastic natural-gradient steps."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +13,6 @@ from ..ops.tilt import tilt_update
 from ..perturbations.box import Box
 from ..target.state import Scratch, Timeline
 from ..target.target import Target
-
-
-class Progress(NamedTuple):
-    """Two (steps, B, K) guesses at the log Z_q that each tilt would give."""
-
-    residual: Tensor  # log-loss - log-density / q at the draw; its mean is a lower bound
-    forecast: Tensor  # for the tilt after the step, if the model were linear
 
 
 class TiltFit:
@@ -45,7 +37,7 @@ class TiltFit:
         self.average = torch.zeros_like(tilt) if rivals is None else None
         self.sums = per_tile(tilt).expand(5, -1, -1, -1).clone()
 
-    def run(self, q: float, steps: int, age: int) -> Progress:
+    def run(self, q: float, steps: int, age: int) -> None:
         """`age` is how many steps the tilts count as having had."""
         tilt, rows = self.tilt, self.tilt.shape[:2]
         # A rate that falls slowly keeps the tilt restless enough to leave poor local peaks.
@@ -54,13 +46,19 @@ class TiltFit:
         self._log_losses, self._objectives = (tilt.new_zeros(steps, *rows) for _ in range(2))
         self._sums, self._timeline = self.sums.new_zeros(steps, 5, *rows), Timeline(tilt.device)
         self.target.repeat(TiltFit._step, self, steps)
+        self._sums /= q
 
-        log_density, _, _, gain, divergence = self._sums.div_(q).unbind(1)
+    def residuals(self) -> Tensor:
+        """(steps, B, K) log-loss - log-density / q at each draw. Its mean is below log Z_q."""
+        return nan_to_lowest(self._log_losses - self._sums[:, 0])
+
+    def forecasts(self) -> Tensor:
+        """(steps, B, K) log Z_q from the tilt after each step, if the model were linear."""
+        *_, gain, divergence = self._sums.unbind(1)
         if self.rivals is None or self.target.boundary.loss.is_plain:
-            forecast = extrapolate(self._objectives.double(), gain)
-        else:  # the margin against a class says nothing sure about another kind of loss
-            forecast = extrapolate(self._log_losses.double(), gain * (self.rivals < 0))
-        return Progress(nan_to_lowest(self._log_losses - log_density), forecast - divergence)
+            return extrapolate(self._objectives.double(), gain) - divergence
+        # The margin against a class says nothing sure about another kind of loss.
+        return extrapolate(self._log_losses.double(), gain * (self.rivals < 0)) - divergence
 
     def _step(self) -> None:
         found, timeline, scratch = self.evaluate(self.position), self._timeline, self.scratch

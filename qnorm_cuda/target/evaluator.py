@@ -11,7 +11,7 @@ from .batching import Batching
 from .losses import LogLoss
 from .model import ModelView
 from .record import Worst
-from .state import Meter, Scratch
+from .state import Fresh, Meter, Scratch
 
 NO_GRADIENT = (
     "the loss has no gradient with respect to the input: the model or the loss detaches it, or "
@@ -27,10 +27,7 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    """After its first call it allocates nothing for cross-entropy on logits.
-
-    So what it returns is overwritten by its next call.
-    """
+    """It writes its results to the same memory at each call."""
 
     def __init__(
         self,
@@ -47,7 +44,8 @@ class Evaluator:
         """`rivals` gives each row a class to aim at, or -1 for the loss itself."""
         self.model, self.loss, self.batching, self.meter = model, loss, batching, meter
         self.owners, self.input_shape = owners, input_shape
-        self.differentiate, self.worst, self.scratch = differentiate, worst, Scratch()
+        self.differentiate, self.worst = differentiate, worst
+        self.scratch, self._fresh = Scratch(), Fresh()
         self.aims = None if rivals is None else Aims(loss, owners, rivals.flatten())
 
     def __call__(self, inputs: Tensor) -> Evaluation:
@@ -71,7 +69,7 @@ class Evaluator:
         """Fills in a part of the results. Returns where all the rows' gradients will be."""
         leaf = rows[part].detach().requires_grad_(self.differentiate)
         # The model gets a copy, since it may write to its input.
-        given = self.scratch("input", leaf, dtype=self.model.input_dtype).detach()
+        given = self._fresh("input", leaf, dtype=self.model.input_dtype).detach()
         with torch.set_grad_enabled(self.differentiate):
             outputs = self.model.call(given.copy_(leaf))
             self.loss.inspect(outputs, len(leaf))

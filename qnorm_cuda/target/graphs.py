@@ -86,8 +86,8 @@ class Graph(Generic[S]):
             assert self._replay
             self._replay()
             meter.add(self._passes)
-        sides = ([side.tensors[at] for at in self._written] for side in (state, self._copy))
-        torch._foreach_copy_(*sides)
+        ours, theirs = ([side.tensors[at] for at in self._written] for side in (self._copy, state))
+        torch._foreach_copy_(theirs, ours)
 
     def _prepare(self) -> int:
         """A rehearsal or the capture. Returns how many steps that took."""

@@ -45,6 +45,7 @@ class LogLoss:
         self.width = 0  # how many classes it then has
         self.inspected = False
 
+    @torch.no_grad()
     def inspect(self, outputs: Any, rows: int) -> None:
         """Checks every label against the model's classes, before any real work is done."""
         if self.inspected:

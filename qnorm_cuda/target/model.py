@@ -49,6 +49,10 @@ class ModelView(Outside):
                 copies = {name: tensor.detach().clone() for name, tensor in frozen.items()}
             self.call = functools.partial(torch.func.functional_call, self.module, copies)
 
+    def __call__(self, inputs: Tensor) -> Any:
+        """The model gets a copy, since it may write to its input."""
+        return self.call(inputs.to(self.input_dtype, copy=True))
+
     def identity(self) -> Hashable:
         """It changes when a recording of a call would no longer be right."""
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())

@@ -45,6 +45,13 @@ class Scratch(Outside):
         return Scratch()
 
 
+class Fresh(Scratch):
+    """For what a user's code is given, and may keep. Only inside a graph is it used again."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        return Scratch()(*arguments, **options)
+
+
 class Meter(Outside):
     """Counts the passes of each of a batch's examples."""
 
@@ -84,7 +91,7 @@ class Mirror(Generic[S]):
 
     def __init__(self, state: S, convert: Callable[[Tensor], Tensor]) -> None:
         self.tensors: list[Tensor] = []
-        self.layout: list[Hashable] = []
+        self.layout: list[object] = []
         self._convert = convert
         self._seen: dict[int, tuple[int, Any]] = {}
         self.state: S = self._copy(state)

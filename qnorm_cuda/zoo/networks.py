@@ -9,6 +9,11 @@ CIFAR10_MEAN = (0.4914, 0.4822, 0.4465)
 CIFAR10_STD = (0.2471, 0.2435, 0.2616)
 
 
+def place(network: nn.Module, device: torch.device) -> nn.Module:
+    """On the device, in the layout in which its convolutions are fastest."""
+    return network.to(device).to(memory_format=torch.channels_last)
+
+
 class MnistCnn(nn.Module):
     """Two strided convolutions and two linear layers, for 1×28×28 images in [0, 1]."""
 

@@ -90,7 +90,7 @@ def test_the_weights_are_unbiased(monkeypatch, device, anneals):
 
 def test_chains_that_accept_every_move_are_biased(monkeypatch):
     monkeypatch.setattr(anneal, "metropolis_accepts", lambda _, change: change < math.inf)
-    monkeypatch.setattr(scoring, "step_size", lambda roughness, beta: 0 * roughness + 1.5)
+    monkeypatch.setattr(scoring, "to_step_size", lambda roughness: roughness.fill_(1.5))
     with pytest.raises(AssertionError):
         assert_unbiased(weight_errors(monkeypatch, anneals=True, backend="torch"))
 
@@ -237,9 +237,17 @@ def test_draws_that_disagree_are_flagged():
     assert found.flags["disagree"].float().mean() > 0.7
 
 
-@pytest.mark.parametrize("budget", [4, 30.5, "200"])
-def test_a_bad_budget_is_named(budget):
-    with pytest.raises(ValueError, match="budget must be a whole number of at least 5"):
-        qn.Adaptive(budget)
+def test_a_value_below_that_of_a_smaller_q_is_flagged(monkeypatch):
+    target, pool = linear_modes(1), run.pool
+    monkeypatch.setattr(run, "pool", lambda values, q: pool(values - 50 * (q == 20), q))
+    with pytest.warns(qn.QNormWarning, match="still rising"):
+        found = qn.ps_hmc(target.model, target.x, target.y, [20, 10], eps=0.3)
+    assert found.flags["rising"].tolist() == [[True] * 8, [False] * 8]
+
+
+@pytest.mark.parametrize(("budget", "least"), [(4, 5), (1, 2), (30.5, 2), ("200", 2)])
+def test_a_bad_budget_is_named(budget, least):
+    with pytest.raises(ValueError, match=f"budget must be a whole number of at least {least}"):
+        qn.ps_hmc(*small_problem(), 1, method=qn.Adaptive(budget))
     with pytest.raises(TypeError, match=r"Adaptive\(budget=\.\.\.\)"):
         qn.ps_hmc(*small_problem(), 1, method=budget)

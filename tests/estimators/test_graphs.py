@@ -11,7 +11,7 @@ from torch import nn
 import qnorm_cuda as qn
 from qnorm_cuda.samplers import hmc
 from qnorm_cuda.target import graphs
-from qnorm_cuda.target.state import Scratch
+from qnorm_cuda.target.state import Fresh
 
 from ..emulator.graphs import EmulatedRecorder
 from ..models import Wrapped, quick, small_problem
@@ -80,15 +80,9 @@ def test_a_step_that_counts_on_the_host_is_caught(recorder, monkeypatch):
 
 
 def test_a_step_that_allocates_is_caught(recorder, monkeypatch):
-    monkeypatch.setattr(Scratch, "stand_in", lambda self: Forgetful())
+    monkeypatch.setattr(Fresh, "stand_in", lambda self: self)
     LONG_ENOUGH["pgd"](*small_problem(), graphs=True)
     assert "qnorm_cuda.target.state" in recorder.tapes[0].allocations[0]
-
-
-class Forgetful(Scratch):
-    def __call__(self, name, *arguments, **options):
-        workspace = Scratch() if name == "input" else super()
-        return workspace.__call__(name, *arguments, **options)
 
 
 @pytest.mark.parametrize(

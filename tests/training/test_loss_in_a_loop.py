@@ -91,9 +91,10 @@ def test_torch_compile(compiled):
 
 def test_chunks_change_nothing_without_batch_statistics(make, problem):
     model, x, y = problem
-    expected = gradients(make()(model, x, y), model)
-    found = gradients(make(batch_size=3)(model, x, y), model)
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
+    losses = make(batch_size=3), make()
+    for _ in range(2):  # only the first call looks at the model before the training forward
+        found, expected = (gradients(loss(model, x, y), model) for loss in losses)
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
 
 
 def test_chunks_bound_what_is_saved_for_the_backward():

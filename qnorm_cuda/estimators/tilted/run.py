@@ -23,11 +23,16 @@ def adaptive_hmc(
     target: Target, box: Box, streams: Streams, powers: tuple[float, ...], budget: int
 ) -> list[Outcome]:
     search = Search(target, box, streams, scouts_for(budget))
-    outcomes = {q: at_one_q(search, q, budget) for q in sorted(set(powers))}
+    outcomes, proven = {}, torch.full_like(target.worst.log_loss, -math.inf)
+    for q in sorted(set(powers)):
+        found = outcomes[q] = at_one_q(search, q, budget, proven)
+        assert found.stderr is not None
+        proven = proven.fmax(found.log_value - 2 * found.stderr)
     return [outcomes[q] for q in powers]
 
 
-def at_one_q(search: Search, q: float, budget: int) -> Outcome:
+def at_one_q(search: Search, q: float, budget: int, proven: Tensor) -> Outcome:
+    """`proven` is what smaller q have shown log Z_q to reach, since it never falls as q grows."""
     target, streams = search.target, search.streams
     plan = make_plan(budget, q, search.scouts.aims.shape[1], target.x.shape[1])
     findings = search.run(STEEPEST_Q if q == math.inf else q, plan)
@@ -46,7 +51,8 @@ def at_one_q(search: Search, q: float, budget: int) -> Outcome:
     else:
         replicates = importance_sample(target, mixture, streams, q, int(2 * plan.scoring))
     log_value, stderr = pool(replicates, q)
-    return judged(log_value, stderr, headroom(search, findings, plan, q, log_value), diagnostics)
+    room = headroom(search, findings, plan, q, log_value).fmax(proven - log_value)
+    return judged(log_value, stderr, room, diagnostics)
 
 
 def headroom(search: Search, findings: Findings, plan: Plan, q: float, log_value: Tensor) -> Tensor:

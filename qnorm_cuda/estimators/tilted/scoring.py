@@ -4,7 +4,6 @@ Each function returns (B, n) estimates of log Z_q, whose q-th powers average to 
 expectation. Nothing that tunes a draw may depend on that draw.
 """
 
-import itertools
 import math
 
 import torch
@@ -14,7 +13,6 @@ from ...ops.qnorm import RunningQNorm
 from ...ops.random import Streams
 from ...samplers.anneal import QUARTER_TURN, TiltedHmc
 from ...samplers.mixture import Mixture
-from ...target.state import Timeline
 from ...target.target import Target
 from .plan import CHAINS, clip
 from .search import Findings
@@ -22,6 +20,7 @@ from .search import Findings
 REPLICATES = 8
 LARGEST_LATTICE = 127
 TARGET_ACCEPTANCE = 0.7
+SCHEDULE_POWER = 1.5  # beta is the share of the steps done, to this power
 
 
 def lattice_layout(draws: int) -> tuple[int, int, int]:
@@ -76,21 +75,17 @@ class Annealing:
     """Takes chains from beta = 0 to 1, and adds up their (B, K) estimates on the way."""
 
     def __init__(self, chains: TiltedHmc, roughness: Tensor, steps: int) -> None:
-        self.chains, self.timeline = chains, Timeline(roughness.device)
+        self.chains, self.roughness, self.steps = chains, roughness, steps
         self.estimates = torch.zeros_like(chains.residual, dtype=torch.float64)
-        betas = [schedule(step / steps) for step in range(steps + 1)]
-        stages = [(beta - before, beta * chains.q) for before, beta in itertools.pairwise(betas)]
-        self.stages = self.estimates.new_tensor(stages)
-        self.step_sizes = step_size(roughness, roughness.new_tensor(betas[1:])[:, None, None])
+        self.done, self.beta, self.rise = (self.estimates.new_zeros(()) for _ in range(3))
 
     def step(self) -> None:
-        chains, read, scratch = self.chains, self.timeline.read, self.chains.scratch
-        rise, temperature = read(self.stages, scratch("stage", self.stages[0]))
-        chains.next_step_size.copy_(read(self.step_sizes, scratch("step", self.step_sizes[0])))
-        chains.next_temperature.copy_(temperature)
+        chains, beta, rise = self.chains, self.beta, self.rise
+        torch.neg(beta, out=rise)
+        torch.div(self.done.add_(1), self.steps, out=beta).pow_(SCHEDULE_POWER)
+        aim(chains, self.roughness, beta)
         chains.step()
-        self.estimates.addcmul_(chains.residual, rise)
-        self.timeline.tick()
+        self.estimates.addcmul_(chains.residual, rise.add_(beta))
 
 
 def start_chains(
@@ -102,22 +97,23 @@ def start_chains(
     return TiltedHmc(target, mixture, component, q, floor, streams.take(count))
 
 
-def schedule(progress: float) -> float:
-    return progress**1.5
+def aim(chains: TiltedHmc, roughness: Tensor, beta: Tensor) -> None:
+    """Sets the chains' next temperature and step size."""
+    torch.mul(beta.expand_as(chains.residual), chains.q, out=chains.next_temperature)
+    to_step_size(chains.next_step_size.copy_(roughness).mul_(beta))
 
 
-def step_size(roughness: Tensor, beta: Tensor | float) -> Tensor:
-    """On real networks the step that keeps the acceptance steady falls as this power of beta."""
-    return (1.3 * (beta * roughness) ** -0.8).clamp_max(QUARTER_TURN)
+def to_step_size(roughness: Tensor) -> None:
+    """On real networks the step that keeps the acceptance steady falls as this power."""
+    roughness.pow_(-0.8).mul_(1.3).clamp_max_(QUARTER_TURN)
 
 
 def tune(pilot: TiltedHmc, findings: Findings, steps: int) -> Tensor:
     """(B, 1) roughness, first guessed from the fit and then corrected by an unscored chain."""
     roughness = (pilot.q * findings.spread).clamp_min(0.5).to(pilot.residual)[:, None]
     for step in range(steps):
-        beta = min(1.0, 2 * (step + 1) / steps)
-        pilot.next_step_size.copy_(step_size(roughness, beta))
-        pilot.next_temperature.fill_(beta * pilot.q)
+        beta = findings.spread.new_full((), min(1.0, 2 * (step + 1) / steps))
+        aim(pilot, roughness, beta)
         pilot.step()
         if step:
             error = TARGET_ACCEPTANCE - pilot.acceptance_chance

@@ -70,13 +70,15 @@ class Search:
     def _race(self, field: Candidates, q: float, age: int, steps: int) -> Tensor:
         """Fits the field in place, and scores it by the later forecasts."""
         fit = self._fit(field, field.rival if self.scouts.aims.shape[1] > 1 else None)
-        return finite_mean(fit.run(q, steps, age).forecast[steps // 2 :])
+        fit.run(q, steps, age)
+        return finite_mean(fit.forecasts()[steps // 2 :])
 
     def _final(
         self, field: Candidates, q: float, age: int, steps: int, runner_up: Tensor
     ) -> Findings:
         fit = self._fit(field, None)
-        settled = fit.run(q, steps, age).residual[steps // 3 :]
+        fit.run(q, steps, age)
+        settled = fit.residuals()[steps // 3 :]
         assert fit.average is not None
         levels = finite_mean(settled)
         spread, rise = spread_and_rise(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...estimators.arguments import Powers
+from ...estimators.arguments import Powers, read_graphs
 from ...estimators.path_sampling import HMC_METHOD, MH_METHOD
 from ...messages import UsageError, require_extra
 from ...ops.backend import BackendChoice
@@ -59,6 +59,7 @@ def evaluate(
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     backend: BackendChoice = "auto",
+    graphs: bool = False,
     progress: bool = True,
 ) -> Evaluation:
     """A classifier's loss and accuracy on a data set: clean, at each q, and in the worst case.
@@ -103,6 +104,7 @@ def evaluate(
         seed=seed,
         backend=backend,
         batch_size=batch_size,
+        graphs=read_graphs(graphs),
     )
     if out is not None:
         require_extra("evaluate", "jinja2", "matplotlib", "PIL")

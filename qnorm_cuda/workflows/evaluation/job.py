@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...estimators.driver import FLAG_WARNING
 from ...messages import QNormWarning, UsageError
 from ...target.batching import Batching
 from ...target.evaluator import NO_GRADIENT
@@ -20,8 +21,6 @@ from ..sweep import to_rows
 from .feed import Feed
 from .gallery import Gallery
 from .protocol import Protocol
-
-FLAG_WARNING = r"\w+: \d+ of \d+ examples "  # the table counts these
 
 
 class Job:

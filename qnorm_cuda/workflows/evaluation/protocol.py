@@ -19,6 +19,7 @@ from ...perturbations.bounds import Bounds, PerChannel
 from ...perturbations.cube import CubePerturbation
 from ...perturbations.transform import Transform
 from ...target.batching import Batching
+from ...target.graphs import Graphs
 from ...target.model import Model, ModelView
 from ...target.outputs import OutputKind, find_scores, to_logits
 from ...target.target import CLEAN_PASSES
@@ -51,6 +52,7 @@ class Protocol:
     seed: int
     backend: BackendChoice
     batch_size: int | None
+    graphs: Graphs | None = None  # shared by all the batches
 
     def __post_init__(self) -> None:
         if self.eps is not None and self.perturbation is not None:
@@ -159,6 +161,7 @@ class Protocol:
             "index": index,
             "batch_size": self.batch_size,
             "backend": self.backend,
+            "graphs": self.graphs or False,
         }
 
 

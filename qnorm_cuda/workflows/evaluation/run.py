@@ -10,17 +10,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ... import __version__
+from ...estimators.driver import FLAG_WARNING
 from ...messages import QNormWarning, UsageError, warn
 from ..files import SETTINGS, claim_folder
 from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
+from ..wording import counted, duration
 from .examples_csv import write_examples
 from .gallery import most_fragile
-from .job import FLAG_WARNING, Job
+from .job import Job
 from .results import RESULTS, Evaluation, write_results
 from .summary import Mean, near_chance, summarise
-from .table import counted
 
 FORMAT, VERSION = "qnorm-cuda evaluation", 1
 LIBRARIES = ("torch", "numpy", "PIL", "torchvision", "timm", "transformers")
@@ -94,7 +95,7 @@ def _forecast(job: Job, journal: Journal, batch_size: int, ranks: Ranks) -> str:
     resumed = f"Resuming after {counted(done)}. " if done else ""
     where = job.device if ranks.size == 1 else f"{ranks.size} {job.device.type} ranks"
     if job.feed.indices is None:
-        each = _duration(1000 * job.seconds_an_example(batch_size) / ranks.size)
+        each = duration(1000 * job.seconds_an_example(batch_size) / ranks.size)
         return f"{resumed}Cost: {passes:,} passes an example, roughly {each} a thousand on {where}."
     if not (left := len(job.feed.indices) - done):
         return f"All {counted(done)} were measured before."
@@ -102,15 +103,8 @@ def _forecast(job: Job, journal: Journal, batch_size: int, ranks: Ranks) -> str:
     advice = " --limit and --budget make it shorter." if seconds > 600 else ""
     return (
         f"{resumed}Cost: {counted(left)} × {passes:,} passes = {left * passes:,} passes, "
-        f"roughly {_duration(seconds)} on {where}.{advice}"
+        f"roughly {duration(seconds)} on {where}.{advice}"
     )
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * length:
-            return counted(round(seconds / length), unit)
-    return counted(max(1, round(seconds)), "second")
 
 
 def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]) -> Evaluation:

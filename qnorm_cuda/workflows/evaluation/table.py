@@ -4,6 +4,7 @@ import math
 import textwrap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..wording import counted
 from .summary import Mean
 
 if TYPE_CHECKING:
@@ -45,10 +46,6 @@ def perturbation_of(settings: dict[str, Any]) -> str:
         return f"ℓ∞ noise, ε = {eps}"
     is_levels = 0 < eps < 0.2 and math.isclose(eps * 255, round(eps * 255))
     return f"ℓ∞ noise, ε = {f'{eps * 255:.0f}/255' if is_levels else f'{eps:g}'}"
-
-
-def counted(count: int, noun: str = "example") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def scope_of(evaluation: "Evaluation") -> str:

@@ -25,9 +25,9 @@ class CleanLoss(nn.Module):
 class ReleasedAttackLoss(nn.Module):
     """The authors' adversarial training, whose attack runs in the model's own mode."""
 
-    def __init__(self, settings: Settings, seed: Callable[[], int]) -> None:
+    def __init__(self, settings: Settings, seed: Callable[[], int], graphs: bool) -> None:
         super().__init__()
-        self.settings, self.seed = settings, seed
+        self.settings, self.seed, self.graphs = settings, seed, graphs
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
         network = ModelView(model, x).module
@@ -41,18 +41,19 @@ class ReleasedAttackLoss(nn.Module):
             seed=self.seed(),
             index=index,
             batch_size=self.settings.chunk or len(x),
+            graphs=self.graphs,
         )
         return cross_entropy(model(attacked.worst_input), y, reduction="none")
 
 
 def make_objective(
-    settings: Settings, q: Callable[[], float], seed: Callable[[], int]
+    settings: Settings, q: Callable[[], float], seed: Callable[[], int], graphs: bool = False
 ) -> nn.Module:
     """`q` and `seed` give their values at the current step."""
     if settings.objective == "standard":
         return CleanLoss()
     if settings.objective == "pgd" and settings.attack == "released":
-        return ReleasedAttackLoss(settings, seed)
+        return ReleasedAttackLoss(settings, seed, graphs)
     in_ball = settings.perturbation == "linf"
     return QNormLoss(
         math.inf if settings.objective == "pgd" else lambda calls: q(),
@@ -62,6 +63,7 @@ def make_objective(
         reduction="none",
         seed=settings.seed,
         batch_size=settings.chunk,
+        graphs=graphs,
     )
 
 

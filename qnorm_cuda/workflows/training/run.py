@@ -24,14 +24,20 @@ SAVE_EVERY = 60.0  # seconds
 
 
 def train(
-    settings: Settings, splits: Splits, folder: Path, ranks: Ranks, save_every: float = SAVE_EVERY
+    settings: Settings,
+    splits: Splits,
+    folder: Path,
+    ranks: Ranks,
+    *,
+    save_every: float = SAVE_EVERY,
+    graphs: bool = False,
 ) -> Path:
     """Trains, or goes on from what `folder` holds. Returns the trained model's file."""
     identity = asdict(settings) | {"training_images": splits.train.fingerprint()}
     with ranks.claim(folder, FORMAT, VERSION, identity):
         if any(ranks.gather((folder / MODEL).exists())):
             return folder / MODEL
-        trainer = Trainer(settings, splits, ranks)
+        trainer = Trainer(settings, splits, ranks, graphs)
         if any(ranks.gather((folder / CHECKPOINT).exists())):
             checkpoint = read_checkpoint(folder / CHECKPOINT)
             require_same(checkpoint.get("settings", {}), asdict(settings), folder / CHECKPOINT)

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...messages import UsageError
 from ...zoo.checkpoints import FORMAT, VERSION
 from ...zoo.datasets import Images
-from ...zoo.networks import MnistCnn, PreActResNet
+from ...zoo.networks import MnistCnn, PreActResNet, place
 from ..ranks import Ranks
 from .data import ATTACK, Batches, Splits, seed_for
 from .objectives import CleanLoss, make_objective
@@ -39,18 +39,21 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, settings: Settings, splits: Splits, ranks: Ranks) -> None:
+    def __init__(
+        self, settings: Settings, splits: Splits, ranks: Ranks, graphs: bool = False
+    ) -> None:
         self.settings, self.ranks, self.progress = settings, ranks, Progress()
         self.splits = Splits(*(images.to(ranks.device) for images in splits))
         self.batches = Batches(settings, self.splits.train)
         self.total_steps = settings.epochs * self.batches.per_epoch
-        self.network = make_network(settings).to(ranks.device, memory_format=torch.channels_last)
+        self.network = place(make_network(settings), ranks.device)
         self.model = DistributedDataParallel(self.network) if ranks.size > 1 else self.network
         self.optimiser = make_optimiser(settings, self.network)
         self.objective = make_objective(
             settings,
             q=lambda: q_at(settings, self.progress.step / self.batches.per_epoch),
             seed=lambda: seed_for(settings, ATTACK, self.progress.step),
+            graphs=graphs,
         )
 
     def step(self) -> float:

@@ -14,6 +14,12 @@ from ..workflows.files import ENVELOPE
 from ..workflows.training.settings import KINDS, Settings
 from .common import fraction
 
+ALIASES = {"m": ["--samples"]}  # torchrun takes --m for the start of one of its own flags
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
 
 def add_setting_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...] = ()) -> None:
     group = parser.add_argument_group("training settings, which override the recipe's")
@@ -30,8 +36,8 @@ def add_setting_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...
                 "nargs": "*" if kind.many else None,
             }
             how["metavar"] = "X" if kind.type is float else "N"
-        flag = f"--{each.name.replace('_', '-')}"
-        group.add_argument(flag, dest=f"set_{each.name}", help=each.metadata["meaning"], **how)
+        flags = [flag_of(each.name), *ALIASES.get(each.name, ())]
+        group.add_argument(*flags, dest=f"set_{each.name}", help=each.metadata["meaning"], **how)
 
 
 def setting_flags(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from ..workflows.ranks import join_ranks
 from ..workflows.training.data import load_splits
 from ..workflows.training.run import SAVE_EVERY, train
 from .common import add_job_arguments, fraction
-from .settings import add_setting_flags, read_config, setting_flags
+from .settings import add_setting_flags, flag_of, read_config, setting_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments.config) if arguments.config else {}
     settings = replace(RECIPES[arguments.recipe], **config | setting_flags(arguments))
     with join_ranks(arguments.device) as ranks:
+        if unused := [
+            flag_of(name) for name in setting_flags(arguments) if not settings.uses(name)
+        ]:
+            ranks.say(f"Note: {' and '.join(unused)} will have no effect on this kind of run.")
         splits = load_splits(settings, arguments.data, ranks)
         ranks.say(
             f"{settings.objective} training on {len(splits.train.labels):,} {settings.dataset} "

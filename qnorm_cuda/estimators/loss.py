@@ -97,7 +97,9 @@ class QNormLoss(nn.Module):
         if torch.compiler.is_compiling():
             estimate = torch.compiler.disable(estimate)
         values = estimate(model, x, y, index)
-        return values if self._reduction == "none" else getattr(values, self._reduction)()
+        if self._reduction == "none":
+            return values
+        return values.mean() if self._reduction == "mean" and len(values) else values.sum()
 
     def _estimate(
         self, model: Model, x: Tensor, y: Tensor, index: Sequence[int] | Tensor | None

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ..messages import UsageError
 from ..workflows.training.settings import Settings
-from ..zoo.checkpoints import load_network
-from ..zoo.networks import MnistCnn
+from ..zoo.checkpoints import is_for_mnist, read_weights
 
 RUN_NAMES = {
     ("standard", "linf"): "standard",
@@ -31,12 +30,17 @@ def find_checkpoints(root: Path, settings: Settings) -> list[Path]:
     if not root.is_dir():
         raise UsageError(f"--checkpoints must be a folder, got {root}")
     pattern = re.compile(rf"{re.escape(run_name(settings))}(?:_\d+_epochs)?(?:_seed=(\d+))?")
-    found = []
-    for folder in root.resolve().rglob("checkpoints"):
+    by_seed: dict[int, Path] = {}
+    for folder in sorted(root.resolve().rglob("checkpoints")):
         named, last = pattern.fullmatch(folder.parent.name), last_checkpoint(folder)
-        if named and last and fits(last, settings):
-            found.append((int(named[1] or 0), last))
-    return [path for _, path in sorted(found)]
+        if not (named and last and fits(last, settings)):
+            continue
+        if (other := by_seed.setdefault(int(named[1] or 1), last)) != last:
+            raise UsageError(
+                f"{other.parents[1]} and {last.parents[1]} are both runs of one row and seed: "
+                "give --checkpoints a folder that holds only one of them"
+            )
+    return [path for _, path in sorted(by_seed.items())]
 
 
 def last_checkpoint(folder: Path) -> Path | None:
@@ -47,7 +51,7 @@ def last_checkpoint(folder: Path) -> Path | None:
 
 def fits(checkpoint: Path, settings: Settings) -> bool:
     """Runs of one name exist for both data sets, and `standard` for both CIFAR-10 tables."""
-    if isinstance(load_network(checkpoint), MnistCnn) != (settings.dataset == "mnist"):
+    if is_for_mnist(read_weights(checkpoint)) != (settings.dataset == "mnist"):
         return False
     try:
         config = json.loads((checkpoint.parents[1] / "config.json").read_bytes())

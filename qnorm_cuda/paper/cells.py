@@ -1,12 +1,10 @@
 """Finished measures on disk: a folder for each trained model, and in it a file for each measure."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..messages import UsageError
-from ..workflows.files import ENVELOPE, SETTINGS, claim_folder, read_json, write_json
+from ..workflows.files import ENVELOPE, SETTINGS, read_json, write_json
 from ..workflows.journal import Journal
 from .measures import Measure
 
@@ -19,6 +17,10 @@ Cell = dict[str, Any]
 
 def subject_folder(run: Path, recipe: str, seed: int) -> Path:
     return run / "cells" / f"{recipe}-seed{seed}"
+
+
+def model_folder(subject: Path) -> Path:
+    return subject.parents[1] / "models" / subject.name
 
 
 def cell_path(subject: Path, measure: Measure) -> Path:
@@ -49,23 +51,3 @@ def read_subject(subject: Path) -> dict[str, Any]:
     """What the model was trained with or loaded from, and which test set it was measured on."""
     stored = read_json(subject / SETTINGS, *SUBJECT)
     return {name: value for name, value in stored.items() if name not in ENVELOPE}
-
-
-def merge(source: Path, run: Path) -> int:
-    """Copies in the cells that `run` lacks, and counts them. A model of one name must be one."""
-    if not (source / SETTINGS).exists():
-        raise UsageError(f"{source} is not the --out folder of a run of reproduce")
-    read_json(source / SETTINGS, *RUN)
-    copied = 0
-    for theirs in sorted(path.parent for path in source.glob(f"cells/*/{SETTINGS}")):
-        ours = run / "cells" / theirs.name
-        with claim_folder(ours, *SUBJECT, read_subject(theirs)):
-            for path in _cell_files(theirs):
-                if not (ours / path.name).exists():
-                    write_json(ours / path.name, read_json(path, *CELL))
-                    copied += 1
-    return copied
-
-
-def _cell_files(subject: Path) -> Iterator[Path]:
-    return (path for path in sorted(subject.glob("*.json")) if path.name != SETTINGS)

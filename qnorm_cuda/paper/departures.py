@@ -37,6 +37,8 @@ def of_model(model: Subject, recipe: Settings) -> Iterator[str]:
         yield "the images are not the original set in its original order"
     if model["checkpoint"]:
         yield f"not trained here, but loaded from {model['checkpoint']}"
+        if recipe.validation:
+            yield "the last checkpoint that was found, with no early stopping"
     elif model["validation"]:
         yield f"{model['validation']} training images held out for early stopping"
     for name, published in asdict(recipe).items():

@@ -1,7 +1,7 @@
 """The work that an experiment still needs: a model to train or load, and its missing cells."""
 
 import functools
-import hashlib
+import math
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..messages import UsageError
 from ..target.graphs import Graphs
 from ..workflows.files import SETTINGS, require_same
 from ..workflows.ranks import Ranks
@@ -18,10 +19,11 @@ from ..workflows.training.data import split
 from ..workflows.training.run import MODEL, train
 from ..workflows.training.settings import Settings
 from ..workflows.training.trainer import make_network
-from ..zoo.checkpoints import load_network
+from ..zoo.checkpoints import load_network, read_weights
 from ..zoo.datasets import SHAPES, Images, is_original_test_set
+from ..zoo.examples import checksum
 from ..zoo.networks import place
-from .cells import SUBJECT, cell_path, read_subject, subject_folder, write_cell
+from .cells import SUBJECT, cell_path, model_folder, read_subject, subject_folder, write_cell
 from .measures import Measure
 
 BATCH_SIZE = 128
@@ -41,7 +43,7 @@ class Job:
 
     @property
     def training_folder(self) -> Path:
-        return self.run / "models" / self.folder.name
+        return model_folder(self.folder)
 
     @property
     def missing(self) -> list[Measure]:
@@ -50,15 +52,24 @@ class Job:
     def identity(self) -> dict[str, Any]:
         if self.checkpoint is None:
             return {"checkpoint": None} | asdict(self.settings)
-        with self.checkpoint.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
         name = f"{self.checkpoint.parents[1].name}/{self.checkpoint.name}"
-        return {"checkpoint": name, "sha256": digest, "eps": self.settings.eps}
+        return {
+            "checkpoint": name,
+            "weights": weights_checksum(self.checkpoint),
+            "eps": self.settings.eps,
+        }
 
-    def check(self) -> None:
-        """Refuses, before any work, cells that were made from another model."""
-        if (self.folder / SETTINGS).exists():
-            require_same(read_subject(self.folder), self.identity(), self.folder)
+    def check(self, test_set: Images | None = None) -> None:
+        """Refuses, before any work, to add to cells that are of another model or test set."""
+        if not (self.folder / SETTINGS).exists():
+            return
+        images = {} if test_set is None else {"test_images": test_set.fingerprint()}
+        require_same(read_subject(self.folder), self.identity() | images, self.folder)
+        if self.missing and not self.checkpoint and not (self.training_folder / MODEL).exists():
+            raise UsageError(
+                f"the cells in {self.folder} were measured on {self.training_folder / MODEL}, "
+                "which is gone. Put it back, or remove those cells to train and measure a new model"
+            )
 
     def passes(self, training_set: Images | None, test_set: Images) -> float:
         settings, available = self.settings, len(test_set.labels)
@@ -77,7 +88,8 @@ class Job:
             splits = split(self.settings, training_set, test_set)
             weights = train(self.settings, splits, self.training_folder, ranks, graphs=graphs)
         model, shared = place(load_network(weights), ranks.device), graphs and Graphs()
-        data = {
+        measured = {
+            "weights": weights_checksum(weights),
             "test_images": test_set.fingerprint(),
             "original_images": is_original_test_set(self.settings.dataset, test_set),
         }
@@ -88,19 +100,24 @@ class Job:
             examples = Images(pixels, y).to(ranks.device).examples()
             return measure.run(model, self.settings, *examples, {"index": index, "graphs": shared})
 
-        with ranks.claim(self.folder, *SUBJECT, self.identity() | data):
+        with ranks.claim(self.folder, *SUBJECT, self.identity() | measured):
             for measure in missing:
+                images = test_set.take(slice(measure.images))
                 journal = sweep(
                     functools.partial(on_batch, measure),
-                    test_set.take(slice(measure.images)),
+                    images,
                     self.folder / measure.name,
                     ranks,
-                    batch_size=BATCH_SIZE,
+                    batch_size=min(BATCH_SIZE, math.ceil(len(images.labels) / ranks.size)),
                     progress=measure.name,
                 )
                 ranks.on_first(
                     functools.partial(write_cell, cell_path(self.folder, measure), journal)
                 )
+
+
+def weights_checksum(path: Path) -> str:
+    return checksum(read_weights(path).values())
 
 
 def seconds_per_pass(job: Job, device: torch.device) -> float:

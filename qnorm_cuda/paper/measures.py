@@ -66,10 +66,10 @@ class Measure:
 
     def passes(self, training: Settings) -> float:
         """For each image."""
-        move = 1 if training.perturbation == "linf" else 0.5
-        each_q = {"ps": (1 + (self.m - 1) * self.L) * move, "adaptive": self.budget}
-        shared = {"clean": 0.5, "mc": self.m / 2}.get(self.kind, self.steps * self.restarts)
-        return shared + len(self.q) * each_q.get(self.kind, 0)
+        if self.kind == "ps":
+            return len(self.q) * training.path_passes(self.m, self.L)
+        costs = {"clean": 0.5, "mc": self.m / 2, "adaptive": len(self.q) * self.budget}
+        return costs.get(self.kind, self.steps * self.restarts)
 
     def run(
         self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, options: Options

@@ -9,9 +9,10 @@ from ..workflows.ranks import Ranks
 from ..workflows.training.data import load_shared
 from ..workflows.wording import counted, duration
 from .authors import find_checkpoints, run_name
-from .cells import RUN, merge
+from .cells import RUN
 from .experiments import Experiment
 from .jobs import Job, seconds_per_pass
+from .merging import merge
 from .outputs import write_outputs
 from .results import gather
 from .scale import Scale
@@ -91,6 +92,8 @@ def work(
         return
     settings, trains = jobs[0].settings, jobs[0].checkpoint is None
     test_set = load_shared(settings.dataset, data, False, ranks)
+    for job in jobs:
+        job.check(test_set)
     training_set = load_shared(settings.dataset, data, True, ranks) if trains else None
     passes = sum(job.passes(training_set, test_set) for job in jobs)
     seconds = passes * seconds_per_pass(jobs[0], ranks.device) / ranks.size

@@ -61,7 +61,7 @@ class Scale:
 
 
 QUICK = Scale(
-    {"limit": 512, "epochs": 1, "batch_size": 16, "m": 4, "steps": 4}
+    {"limit": 2048, "epochs": 1, "batch_size": 16, "m": 4, "steps": 4}
     | {"widths": (8, 16, 32), "blocks": 1},
     seeds=1,
     test_limit=64,

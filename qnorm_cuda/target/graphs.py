@@ -17,11 +17,21 @@ from .state import Meter, Mirror
 S = TypeVar("S")
 
 REHEARSALS = 3  # real steps before a capture: libraries set themselves up in the first few
-MOST_GRAPHS = 24  # past this, the one unused for longest is dropped
+MOST_GRAPHS = 40  # past this, the one unused for longest is dropped
 
 
 class NotCapturable(Exception):
     pass
+
+
+@contextlib.contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """Puts it in the graph's pool. A stream's is freed when any graph captured on it is dropped."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class CudaRecorder:
@@ -46,7 +56,8 @@ class CudaRecorder:
         """Records the step without running it."""
         graph = torch.cuda.CUDAGraph()
         # Data loaders and NCCL have threads of their own, which may go on using CUDA.
-        with self._aside(), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
+        capturing = torch.cuda.graph(graph, self.pool, self.stream, "thread_local")
+        with own_cublas_workspace(), self._aside(), capturing:
             step()
         return graph.replay
 
@@ -135,6 +146,7 @@ class Graphs:
         found = Mirror(state, lambda tensor: tensor)
         key = step, *found.layout
         graph = self._graphs.pop(key, None) or Graph(step, state, meter, self._recorder)
+        self._graphs[key] = graph  # last in the order of use
         try:
             graph.run(found, times, meter)
         except NotCapturable as error:
@@ -144,7 +156,6 @@ class Graphs:
                 "graphs. Reading a value on the host, as .item() does, is the usual cause."
             )
             return False
-        self._graphs[key] = graph
         if len(self._graphs) > MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return True

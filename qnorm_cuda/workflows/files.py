@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -28,18 +28,24 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """A crash or a full disk leaves the file as it was."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` once it is whole, so a crash or a full disk loses nothing."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:
@@ -77,15 +83,17 @@ def claim_folder(
 
 
 def _check_folder(folder: Path, kind: str, version: int, settings: Mapping[str, Any]) -> bool:
-    """Whether the folder already holds these settings. Raises if it holds anything else."""
-    if not (folder / SETTINGS).exists():
-        if found := [path.name for path in folder.glob("[!.]*")]:
-            raise UsageError(
-                f"{folder} holds other files, such as {found[0]!r}: choose a new or empty folder"
-            )
-        return False
-    require_same(read_json(folder / SETTINGS, kind, version), settings, folder)
-    return True
+    """Whether the folder holds work that has these settings. Raises if it holds anything else."""
+    found = [path.name for path in folder.glob("[!.]*") if path.name != SETTINGS]
+    if (folder / SETTINGS).exists():
+        stored = read_json(folder / SETTINGS, kind, version)
+        if found:  # a run that stopped before it saved anything has nothing to protect
+            require_same(stored, settings, folder)
+    elif found:
+        raise UsageError(
+            f"{folder} holds other files, such as {found[0]!r}: choose a new or empty folder"
+        )
+    return bool(found)
 
 
 def require_same(stored: Mapping[str, Any], settings: Mapping[str, Any], source: Path) -> None:

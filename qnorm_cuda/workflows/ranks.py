@@ -1,8 +1,10 @@
 """The processes that share a job: those that torchrun started, or this one alone."""
 
+import atexit
 import contextlib
 import datetime
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,16 +112,27 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 @contextlib.contextmanager
 def join_ranks(device: str | torch.device | None = None) -> Iterator[Ranks]:
-    """Uses the caller's process group if there is one, and otherwise torchrun's."""
+    """Uses the caller's process group if there is one, and otherwise starts torchrun's.
+
+    That one lasts until the process exits, since torchrun's store can serve only one.
+    """
     chosen = choose_device(device)
-    with contextlib.ExitStack() as joined:
-        if chosen.type == "cuda":
-            joined.enter_context(torch.cuda.device(chosen))
+    with torch.cuda.device(chosen) if chosen.type == "cuda" else contextlib.nullcontext():
         if not _has_group() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=PATIENCE)
-            joined.callback(dist.destroy_process_group)
-        yield Ranks(chosen, *((dist.get_rank(), dist.get_world_size()) if _has_group() else ()))
+            atexit.register(_leave)
+        try:
+            yield Ranks(chosen, *((dist.get_rank(), dist.get_world_size()) if _has_group() else ()))
+        except Exception:
+            atexit.unregister(_leave)
+            raise
+
+
+def _leave() -> None:
+    """Not after an error: it would wait for ranks that are waiting for this one."""
+    if _has_group() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 def _has_group() -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,12 +16,16 @@ from .networks import MnistCnn, PreActResNet
 
 FORMAT, VERSION = "qnorm-cuda checkpoint", 1
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")  # from DataParallel and torch.compile
+# The authors' optimiser state holds its rate as a NumPy number, pickled by NumPy 1.
+_scalar: Any = np.float64(0).__reduce__()[0]
+NUMPY_FLOAT = [_scalar, (_scalar, "numpy.core.multiarray.scalar"), np.dtype, np.dtypes.Float64DType]
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Never runs code from the file. A bare state dict is returned under "model"."""
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(NUMPY_FLOAT):
+            stored = torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise UsageError(f"there is no checkpoint at {path}") from None
     except Exception as error:  # a damaged file can fail in any of the unpickler's steps
@@ -40,10 +45,18 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return dict(stored) if isinstance(stored.get("model"), Mapping) else {"model": stored}
 
 
+def read_weights(path: Path) -> dict[str, Tensor]:
+    stored = read_checkpoint(path)["model"]
+    return {WRAPPER_PREFIX.sub("", str(name)): value for name, value in stored.items()}
+
+
+def is_for_mnist(weights: Mapping[str, Tensor]) -> bool:
+    return "net.0.weight" in weights
+
+
 def load_network(path: Path) -> nn.Module:
     """The network whose shape the weights have, in float32 and eval mode."""
-    stored = read_checkpoint(path)["model"]
-    weights = {WRAPPER_PREFIX.sub("", str(name)): value for name, value in stored.items()}
+    weights = read_weights(path)
     try:
         with torch.random.fork_rng(devices=[]):
             network = _network_for(weights)
@@ -57,7 +70,7 @@ def load_network(path: Path) -> nn.Module:
 
 
 def _network_for(weights: Mapping[str, Tensor]) -> nn.Module:
-    if "net.0.weight" in weights:
+    if is_for_mnist(weights):
         return MnistCnn()
     widths: list[int] = []
     while (name := f"layer{len(widths) + 1}.0.conv1.weight") in weights:

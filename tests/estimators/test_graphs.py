@@ -117,6 +117,15 @@ def test_training_keeps_one_graph_while_the_weights_and_q_change(method, recorde
     assert len(recorder.tapes) == 1
 
 
+def test_evaluate_keeps_its_graphs_from_batch_to_batch(recorder):
+    model, x, _ = small_problem(examples=6)
+    options = {"budget": 5, "draws": 2, "steps": 5, "batch_size": 2, "progress": False}
+    data = x, model(x).argmax(1)
+    found, expected = (qn.evaluate(model, data, 10, graphs=on, **options) for on in (True, False))
+    torch.testing.assert_close(found.examples, expected.examples, rtol=0, atol=0)
+    assert 0 < len(recorder.tapes) < recorder.replays
+
+
 def test_another_model_or_moved_weights_get_new_graphs(recorder):
     model, x, y = small_problem()
     replayed, eager = (qn.QNormLoss(50, seed=0, graphs=on) for on in (True, False))

@@ -11,11 +11,13 @@ import torch
 import qnorm_cuda as qn
 from qnorm_cuda.paper.experiments import EXPERIMENTS
 from qnorm_cuda.paper.measures import Measure
+from qnorm_cuda.paper.merging import merge
 from qnorm_cuda.paper.scale import choose_rows
 from qnorm_cuda.zoo.checkpoints import load_network
 from qnorm_cuda.zoo.datasets import load_dataset
 from qnorm_cuda.zoo.networks import MnistCnn, PreActResNet
 
+from ..data import write_binary_batches
 from ..processes import command, exit_codes, start_ranks
 
 FROZEN = Path(__file__).parent / "frozen" / "run-1"
@@ -127,6 +129,24 @@ def test_it_resumes_merges_and_refuses_other_settings(data, tmp_path, monkeypatc
     assert capsys.readouterr().err.count("lr was 0.1 and is now 0.5") == 2
 
 
+def test_a_row_never_mixes_two_models(data, tmp_path, capsys):
+    def run(folder, *flags, data=data):
+        return reproduce(data, tmp_path / folder, "--table", 6, "--rows", "standard", *flags)
+
+    other = write_binary_batches(tmp_path / "other")
+    (other / "data_batch_1.bin").write_bytes((other / "data_batch_2.bin").read_bytes())
+    assert run("a") == run("b", data=other) == 0
+    with pytest.warns(qn.QNormWarning, match="same settings, but other weights"):
+        assert merge(tmp_path / "a", tmp_path / "b") == 0
+    assert run("c", "--merge", tmp_path / "a", "--test-limit", 4) == 0
+    assert not list(tmp_path.glob("c/models/*/checkpoint.pth"))  # it did not train again
+    shutil.rmtree(tmp_path / "c/models")
+    assert run("c", "--test-limit", 5) == 2
+    assert "model.pth, which is gone" in capsys.readouterr().err
+    assert run("a", "--test-limit", 5, data=write_binary_batches(other, test=9)) == 2
+    assert "test_images was" in capsys.readouterr().err
+
+
 def save_as_the_authors(root, run, epoch, network, config=None):
     (folder := root / run / "checkpoints").mkdir(parents=True, exist_ok=True)
     stored = {"epoch": epoch, "model": network.state_dict(), "opt": {}}
@@ -162,6 +182,9 @@ def test_the_authors_checkpoints_stand_in_for_training(data, tmp_path, capsys):
     assert not (tmp_path / "run/models").exists()
     assert reproduce(data, tmp_path / "run", "--table", 4, "--rows", "ps", *flags) == 2
     assert "has none of these rows" in capsys.readouterr().err
+    save_as_the_authors(root, "cifar10/rs_p=100", 9, PreActResNet((2,), 1))
+    assert reproduce(data, tmp_path / "run", "--table", 7, *flags) == 2
+    assert "both runs of one row and seed" in capsys.readouterr().err
 
 
 @pytest.mark.xdist_group("processes")

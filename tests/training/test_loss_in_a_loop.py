@@ -165,7 +165,7 @@ def test_odd_batches_labels_and_outputs(make, problem):
     torch.testing.assert_close(make()(packed, strided, y.byte().cpu()), expected)
     torch.testing.assert_close(make()(model, x, torch.eye(4)[y.cpu()]), expected, rtol=0.05, atol=0)
     assert make(reduction="none")(model, x[:1], y[:1]).shape == (1,)
-    assert make(reduction="sum")(model, x[:0], y[:0]) == 0
+    assert make()(model, x[:0], y[:0]) == 0
 
 
 def test_a_wide_margin_still_gives_a_gradient(make):

@@ -8,6 +8,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -125,6 +126,15 @@ def test_other_settings_data_or_files_are_refused(data, tmp_path, capsys):
     assert contents(run) == before
 
 
+def test_a_run_that_saved_nothing_frees_its_folder(data, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        before_step(patch, 0, lambda trainer: torch.empty(2**60, dtype=torch.uint8))
+        assert train(data, tmp_path) == 2
+    assert "out of memory at step 1" in capsys.readouterr().err
+    assert train(data, tmp_path, "--chunk", 6, "--samples", 3) == 0
+    assert "--m will have no effect" in capsys.readouterr().out
+
+
 def test_a_folder_serves_one_run_at_a_time(tmp_path):
     with claim_folder(tmp_path, "kind", 1, {}), pytest.raises(UsageError, match="another run"):
         claim_folder(tmp_path, "kind", 1, {}).__enter__()
@@ -142,7 +152,7 @@ def test_a_run_of_version_1_resumes(data, tmp_path):
 def test_the_authors_checkpoints_load(tmp_path):
     network = PreActResNet((2, 3, 4), blocks=2)
     weights = {f"module.{name}": value for name, value in network.state_dict().items()}
-    torch.save({"epoch": 9, "model": weights, "opt": {}}, tmp_path / "a.pth")
+    torch.save({"epoch": 9, "model": weights, "opt": {"lr": np.float64(0.1)}}, tmp_path / "a.pth")
     torch.testing.assert_close(load_network(tmp_path / "a.pth").state_dict(), network.state_dict())
     assert {"layer2.0.shortcut.0.weight", "bn.bias", "linear.bias"} < set(network.state_dict())
     assert [*MnistCnn().state_dict()][::2] == [f"net.{n}.weight" for n in (0, 2, 5, 7)]

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.xdist_group("processes")
 
 
 def users_loop():
+    with join_ranks("cpu"):
+        group = torch.distributed.group.WORLD
     with join_ranks("cpu") as ranks:
+        assert torch.distributed.group.WORLD is group  # torchrun's store can serve only one
         torch.manual_seed(0)
         network, x, y = small_problem()
         noise = qn.QNormLoss(10, seed=0)(network, x, y).item()

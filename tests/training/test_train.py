@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from qnorm_cuda.ops.random import Streams
 from qnorm_cuda.paper.recipes import RECIPES
+from qnorm_cuda.target import graphs
 from qnorm_cuda.workflows.ranks import Ranks
 from qnorm_cuda.workflows.training.data import Batches, flip_and_crop, load_splits
 from qnorm_cuda.workflows.training.schedules import learning_rate, q_at
@@ -19,6 +20,7 @@ from qnorm_cuda.workflows.training.trainer import Trainer
 from qnorm_cuda.zoo.checkpoints import load_network
 from qnorm_cuda.zoo.datasets import Images
 
+from ..emulator.graphs import EmulatedRecorder
 from .runs import metrics, stored, train
 
 
@@ -45,6 +47,19 @@ def test_a_step_on_each_device_moves_every_weight(data, recipe, precision, devic
     before = [parameter.clone() for parameter in trainer.network.parameters()]
     assert trainer.step() > 0
     assert not any(map(torch.equal, before, trainer.network.parameters()))
+
+
+@pytest.mark.parametrize("recipe", ["cifar10-adaptive", "cifar10-pgd"])
+def test_one_graph_serves_a_whole_run(data, tmp_path, monkeypatch, recipe):
+    recorder, flags = EmulatedRecorder(), ["--limit", 36, "--validation", 0, "--steps", 2]
+    monkeypatch.setitem(graphs.RECORDERS, "cpu", lambda device: recorder)
+    assert train(data, tmp_path / "replayed", *flags, "--graphs", recipe=recipe) == 0
+    assert train(data, tmp_path / "eager", *flags, recipe=recipe) == 0
+    assert len(recorder.tapes) == 1
+    assert (
+        metrics(tmp_path / "replayed")[0]["train_loss"]
+        == metrics(tmp_path / "eager")[0]["train_loss"]
+    )
 
 
 def test_early_stopping_keeps_the_best_epoch(data, tmp_path, monkeypatch):

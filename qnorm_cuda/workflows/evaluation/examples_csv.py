@@ -1,5 +1,6 @@
 """examples.csv: a row for each example and q. Later releases only ever add columns at the end."""
 
+import codecs
 import csv
 import re
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...zoo.class_names import Classes
-from ..files import writing
+from ..files import replacing
 from ..journal import Row
 
 FILE = "examples.csv"
@@ -29,16 +30,13 @@ def as_cell(text: str) -> str:
 def write_examples(
     rows: Iterable[Row], powers: tuple[float, ...], classes: Classes, folder: Path
 ) -> None:
-    """Row by row, and then into place, so that the file is whole or absent."""
-    partial = folder / f".{FILE}.partial"
-    with writing(folder / FILE):
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, HEADINGS, extrasaction="ignore", lineterminator="\n")
-            writer.writeheader()
-            for row in rows:
-                if "skipped" not in row:
-                    writer.writerows(_lines(row, powers, classes))
-        partial.replace(folder / FILE)
+    with replacing(folder / FILE) as file:
+        text = codecs.getwriter("utf-8")(file)
+        writer = csv.DictWriter(text, HEADINGS, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            if "skipped" not in row:
+                writer.writerows(_lines(row, powers, classes))
 
 
 def _lines(row: Row, powers: tuple[float, ...], classes: Classes) -> Iterable[Row]:

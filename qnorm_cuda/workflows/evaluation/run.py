@@ -12,7 +12,6 @@ from pathlib import Path
 from ... import __version__
 from ...estimators.driver import FLAG_WARNING
 from ...messages import QNormWarning, UsageError, warn
-from ..files import SETTINGS, claim_folder
 from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
@@ -20,7 +19,7 @@ from ..wording import counted, duration
 from .examples_csv import write_examples
 from .gallery import most_fragile
 from .job import Job
-from .results import RESULTS, Evaluation, write_results
+from .results import Evaluation, write_results
 from .summary import Mean, near_chance, summarise
 
 FORMAT, VERSION = "qnorm-cuda evaluation", 1
@@ -43,7 +42,6 @@ def run_job(
             f"the ranks differ in their {' and '.join(sorted(differing))}: give each the same "
             "model and all the data, in the same order. They share it out themselves"
         )
-    ranks.on_first(lambda: _free_if_unused(folder, journal))
     with ranks.claim(folder, FORMAT, VERSION, settings):
         ranks.on_first(lambda: job.require_same_answers(journal.rows()))
         _give(job.warnings + _early_warnings(job), ranks)
@@ -66,14 +64,6 @@ def run_job(
             ranks.on_first(lambda: _write_files(evaluation, job, journal, folder))
     _give(evaluation.warnings[len(job.warnings) :], ranks)
     return evaluation
-
-
-def _free_if_unused(folder: Path, journal: Journal) -> None:
-    """A run that was stopped on seeing its cost has nothing to protect from other settings."""
-    if (folder / SETTINGS).exists():
-        with claim_folder(folder, FORMAT, VERSION, {}):
-            if not journal.folder.exists() and not (folder / RESULTS).exists():
-                (folder / SETTINGS).unlink()
 
 
 def _give(messages: Iterable[str], ranks: Ranks) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -13,6 +14,7 @@ from ...estimators.loss import QNormLoss
 from ...estimators.monte_carlo import MonteCarlo
 from ...estimators.published import Paper
 from ...perturbations.spatial import Spatial
+from ...target.graphs import Graphs
 from ...target.model import ModelView
 from .settings import Settings
 
@@ -22,17 +24,26 @@ class CleanLoss(nn.Module):
         return cross_entropy(model(x), y, reduction="none")
 
 
+@dataclass(frozen=True)
+class InOwnMode:
+    """Hides a module from an estimator, which would put it in eval mode."""
+
+    network: nn.Module
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)
+
+
 class ReleasedAttackLoss(nn.Module):
     """The authors' adversarial training, whose attack runs in the model's own mode."""
 
     def __init__(self, settings: Settings, seed: Callable[[], int], graphs: bool) -> None:
         super().__init__()
-        self.settings, self.seed, self.graphs = settings, seed, graphs
+        self.settings, self.seed, self.graphs = settings, seed, graphs and Graphs()
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
-        network = ModelView(model, x).module
         attacked = pgd(
-            lambda inputs: network(inputs),  # a function has no mode to set
+            InOwnMode(ModelView(model, x).module),
             x,
             y,
             eps=self.settings.eps,

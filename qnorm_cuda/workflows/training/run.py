@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from ...messages import UsageError
+from ...target.batching import is_out_of_memory
 from ...zoo.checkpoints import read_checkpoint
 from ..files import require_same, write_atomically
 from ..interrupts import Stopped, deferred_signals
@@ -42,7 +44,15 @@ def train(
             checkpoint = read_checkpoint(folder / CHECKPOINT)
             require_same(checkpoint.get("settings", {}), asdict(settings), folder / CHECKPOINT)
             trainer.resume(checkpoint)
-        run_steps(trainer, folder, save_every)
+        try:
+            run_steps(trainer, folder, save_every)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UsageError(
+                f"out of memory at step {trainer.progress.step + 1}: free some and run the same "
+                "command, or start again with --chunk or a smaller --batch-size"
+            ) from error
         ranks.on_first(lambda: write_metrics(folder / METRICS, trainer.progress.metrics))
         ranks.on_first(lambda: write_tensors(folder / MODEL, trainer.result()))
     return folder / MODEL

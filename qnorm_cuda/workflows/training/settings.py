@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from types import UnionType
 from typing import Any, Literal
 
+from ...estimators.published import Paper
 from ...messages import UsageError, require_choice, require_positive, require_whole
 
 
@@ -93,9 +94,13 @@ class Settings:
     @property
     def passes(self) -> float:
         """What one example costs in one step."""
-        path = (1 + (self.m - 1) * self.L) * (1 if self.perturbation == "linf" else 0.5)
-        costs = {"standard": 1, "mc": self.m, "ps": path + self.m, "pgd": self.steps + 1}
-        return costs.get(self.objective, self.budget)
+        if self.objective == "ps":
+            return self.path_passes(self.m, self.L) + self.m
+        return {"standard": 1, "mc": self.m, "pgd": self.steps + 1}.get(self.objective, self.budget)
+
+    def path_passes(self, samples: int, steps: int) -> float:
+        """Of the published path. Under transforms it takes no gradients."""
+        return Paper(samples, steps).evaluations * (1 if self.perturbation == "linf" else 0.5)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ Row = dict[str, float]
 class Diverged(UsageError):
     def __init__(self, what: str, step: int) -> None:
         super().__init__(
-            f"{what} NaN or infinite at step {step}. The last good checkpoint is kept, but would "
+            f"{what} NaN or infinite at step {step}. Any earlier checkpoint is kept, but would "
             "diverge again: start a new run with a lower --lr, or a longer --warmup"
         )
 

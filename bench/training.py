@@ -20,7 +20,9 @@ from qnorm_cuda.workflows.training.run import train
 from qnorm_cuda.workflows.training.settings import Settings
 from qnorm_cuda.zoo.checkpoints import load_network
 from qnorm_cuda.zoo.datasets import Images
+from qnorm_cuda.zoo.networks import place
 
+SECOND_CYCLE = replace(RECIPES["mnist-adaptive"], epochs=2, warmup=0, lr=0.0006, peak=0.15, seed=1)
 SMALL = replace(RECIPES["cifar10-standard"], widths=(8, 16, 32), blocks=1, schedule="triangle")
 EQUAL_PASSES = {
     "standard": replace(SMALL, epochs=10),
@@ -30,11 +32,13 @@ EQUAL_PASSES = {
 }
 
 
-def trained(settings: Settings, data: Path, folder: Path) -> tuple[nn.Module, Images]:
+def trained(
+    settings: Settings, data: Path, folder: Path, init: Path | None = None
+) -> tuple[nn.Module, Images]:
     with join_ranks() as ranks:
         splits = load_splits(settings, data, ranks)
-        model = load_network(train(settings, splits, folder, ranks))
-    return model.to(ranks.device, memory_format=torch.channels_last), splits.test.to(ranks.device)
+        model = load_network(train(settings, splits, folder, ranks, init=init))
+    return place(model, ranks.device), splits.test.to(ranks.device)
 
 
 @torch.no_grad()
@@ -44,12 +48,17 @@ def accuracy(model: nn.Module, images: Images) -> float:
 
 
 def mnist(data: Path, out: Path) -> None:
-    model, test = trained(RECIPES["mnist-adaptive"], data, out / "mnist-adaptive")
-    first = test.take(slice(1000))
-    print(f"clean: {accuracy(model, test):.2%} of all, {accuracy(model, first):.1%} of 1,000")
-    for variant in ("released", "projected"):
-        attack = qn.pgd(model, *first.examples(), eps=0.3, steps=100, variant=variant, seed=0)
-        print(f"{variant} PGD-100: {attack.robust_accuracy:.1%}")
+    eight, ten = out / "mnist-adaptive", out / "mnist-adaptive-further"
+    for arguments in (
+        (RECIPES["mnist-adaptive"], data, eight),
+        (SECOND_CYCLE, data, ten, eight / "model.pth"),
+    ):
+        model, test = trained(*arguments)
+        first = test.take(slice(1000))
+        print(f"clean: {accuracy(model, test):.2%} of all, {accuracy(model, first):.1%} of 1,000")
+        for variant in ("released", "projected"):
+            attack = qn.pgd(model, *first.examples(), eps=0.3, steps=100, variant=variant, seed=0)
+            print(f"{variant} PGD-100: {attack.robust_accuracy:.1%}", flush=True)
 
 
 def cifar10(data: Path, out: Path) -> None:

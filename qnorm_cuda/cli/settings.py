@@ -11,6 +11,7 @@ from typing import Any
 
 from ..messages import UsageError
 from ..workflows.files import ENVELOPE
+from ..workflows.training.run import SOURCES
 from ..workflows.training.settings import KINDS, Settings
 from .common import fraction
 
@@ -56,7 +57,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f'{path} must map settings to values, as {{"epochs": 5}} does')
     config = {}
     for key, value in document.items():
-        if (name := key.replace("-", "_")) in (*ENVELOPE, "training_images"):
+        if (name := key.replace("-", "_")) in (*ENVELOPE, *SOURCES):
             continue
         if name not in KINDS:
             hint = "".join(

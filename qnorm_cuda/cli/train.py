@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "recipe", choices=RECIPES, metavar="RECIPE", help="the settings to start from"
     )
     add_job_arguments(parser)
+    parser.add_argument("--init", type=Path, metavar="FILE", help="weights to start from")
     parser.add_argument("--config", type=Path, help="a TOML or JSON file of settings")
     parser.add_argument(
         "--save-every",
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             splits,
             arguments.out,
             ranks,
+            init=arguments.init,
             save_every=arguments.save_every,
             graphs=arguments.graphs,
         )

@@ -19,9 +19,8 @@ from ..workflows.training.data import split
 from ..workflows.training.run import MODEL, train
 from ..workflows.training.settings import Settings
 from ..workflows.training.trainer import make_network
-from ..zoo.checkpoints import load_network, read_weights
+from ..zoo.checkpoints import load_network, weights_checksum
 from ..zoo.datasets import SHAPES, Images, is_original_test_set
-from ..zoo.examples import checksum
 from ..zoo.networks import place
 from .cells import SUBJECT, cell_path, model_folder, read_subject, subject_folder, write_cell
 from .measures import Measure
@@ -114,10 +113,6 @@ class Job:
                 ranks.on_first(
                     functools.partial(write_cell, cell_path(self.folder, measure), journal)
                 )
-
-
-def weights_checksum(path: Path) -> str:
-    return checksum(read_weights(path).values())
 
 
 def seconds_per_pass(job: Job, device: torch.device) -> float:

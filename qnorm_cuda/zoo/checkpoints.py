@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..messages import UsageError
+from .examples import checksum
 from .formats import check_format
 from .networks import MnistCnn, PreActResNet
 
@@ -48,6 +49,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def read_weights(path: Path) -> dict[str, Tensor]:
     stored = read_checkpoint(path)["model"]
     return {WRAPPER_PREFIX.sub("", str(name)): value for name, value in stored.items()}
+
+
+def weights_checksum(path: Path) -> str:
+    return checksum(read_weights(path).values())
 
 
 def is_for_mnist(weights: Mapping[str, Tensor]) -> bool:

@@ -62,6 +62,17 @@ def test_one_graph_serves_a_whole_run(data, tmp_path, monkeypatch, recipe):
     )
 
 
+def test_a_run_can_start_from_trained_weights(data, tmp_path, capsys):
+    assert train(data, tmp_path / "a") == 0
+    flags = ["--init", tmp_path / "a/model.pth", "--lr", 1e-9]
+    assert train(data, tmp_path / "b", *flags) == 0
+    torch.testing.assert_close(*(stored(tmp_path / run)["model"]["linear.weight"] for run in "ab"))
+    assert train(data, tmp_path / "b", *flags[2:]) == 2
+    assert "initial_weights was" in capsys.readouterr().err
+    assert train(data, tmp_path / "c", *flags, "--widths", 3) == 2
+    assert "holds another network" in capsys.readouterr().err
+
+
 def test_early_stopping_keeps_the_best_epoch(data, tmp_path, monkeypatch):
     def ruinous_at_last(settings, epochs_done):
         return 0.1 if epochs_done < 4 else 50

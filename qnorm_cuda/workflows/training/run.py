@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ...messages import UsageError
 from ...target.batching import is_out_of_memory
-from ...zoo.checkpoints import read_checkpoint
+from ...zoo.checkpoints import read_checkpoint, read_weights, weights_checksum
 from ..files import require_same, write_atomically
 from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
@@ -22,6 +22,7 @@ from .trainer import Row, Trainer
 
 FORMAT, VERSION = "qnorm-cuda training run", 1
 CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
+SOURCES = ("training_images", "initial_weights")  # checksums, stored beside the settings
 SAVE_EVERY = 60.0  # seconds
 
 
@@ -31,11 +32,13 @@ def train(
     folder: Path,
     ranks: Ranks,
     *,
+    init: Path | None = None,
     save_every: float = SAVE_EVERY,
     graphs: bool = False,
 ) -> Path:
     """Trains, or goes on from what `folder` holds. Returns the trained model's file."""
-    identity = asdict(settings) | {"training_images": splits.train.fingerprint()}
+    sources = (splits.train.fingerprint(), init and weights_checksum(init))
+    identity = asdict(settings) | dict(zip(SOURCES, sources, strict=True))
     with ranks.claim(folder, FORMAT, VERSION, identity):
         if any(ranks.gather((folder / MODEL).exists())):
             return folder / MODEL
@@ -44,6 +47,8 @@ def train(
             checkpoint = read_checkpoint(folder / CHECKPOINT)
             require_same(checkpoint.get("settings", {}), asdict(settings), folder / CHECKPOINT)
             trainer.resume(checkpoint)
+        elif init:
+            start_from(init, trainer)
         try:
             run_steps(trainer, folder, save_every)
         except (RuntimeError, MemoryError) as error:
@@ -56,6 +61,15 @@ def train(
         ranks.on_first(lambda: write_metrics(folder / METRICS, trainer.progress.metrics))
         ranks.on_first(lambda: write_tensors(folder / MODEL, trainer.result()))
     return folder / MODEL
+
+
+def start_from(path: Path, trainer: Trainer) -> None:
+    try:
+        trainer.network.load_state_dict(read_weights(path))
+    except RuntimeError as error:
+        raise UsageError(
+            f"{path} holds another network: match its data set, --widths and --blocks"
+        ) from error
 
 
 def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:

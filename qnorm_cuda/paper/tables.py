@@ -89,13 +89,14 @@ def latex(results: Results) -> str:
         lines += [
             r"\begin{table}",
             r"\centering\scriptsize",
-            rf"\caption{{{escaped(f'{results.experiment.caption}. {HEADINGS[part]}. {notes}')}}}",
+            rf"\caption{{{escaped(f'{results.experiment.caption}. {HEADINGS[part]}.')}}}",
             rf"\resizebox{{{width}}}{{!}}{{\begin{{tabular}}{{ll{'r' * columns}}}",
             r"\toprule",
             header,
             *(line if line.startswith(" ") else rf"\midrule {line}" for line in body),
             r"\bottomrule",
             r"\end{tabular}}",
+            rf"\par\smallskip\parbox{{\linewidth}}{{{escaped(notes)}}}",
             r"\end{table}",
             "",
         ]

@@ -127,12 +127,9 @@ class QNormLoss(nn.Module):
         self, boundary: Boundary, x: Tensor, q: float, index: Sequence[int] | Tensor | None
     ) -> Draws:
         by_rank = index is None and dist.is_available() and dist.is_initialized()
-        key = (
-            self._seed
-            + CALL_STRIDE * self._calls
-            + (RANK_STRIDE * dist.get_rank() if by_rank else 0)
-        )
-        key, positions = read_seed(key % 2**64), read_index(index, len(x)).to(boundary.model.device)
+        rank = dist.get_rank() if by_rank else 0
+        key = read_seed((self._seed + CALL_STRIDE * self._calls + RANK_STRIDE * rank) % 2**64)
+        positions = read_index(index, len(x)).to(boundary.model.device)
         if self._eps is None:
             space: Ball | CubePerturbation = read_perturbation(self._perturbation, self._bounds, x)
         else:

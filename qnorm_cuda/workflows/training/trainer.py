@@ -136,16 +136,14 @@ class Trainer:
 
     def _mean(self, score: Any, images: Images) -> float:
         """Of an objective, in eval mode."""
-        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        positions = torch.arange(len(images.labels), device=self.ranks.device)
+        ranks, total = self.ranks, images.labels.new_zeros((), dtype=torch.float64)
+        positions = torch.arange(len(images.labels), device=ranks.device)
         self.network.eval()
         with torch.no_grad(), self._autocast():
-            for index in positions.split(self.settings.batch_size)[
-                self.ranks.rank :: self.ranks.size
-            ]:
+            for index in positions.split(self.settings.batch_size)[ranks.rank :: ranks.size]:
                 total += score(self.network, *images.take(index).examples(), index=index).sum()
         self.network.train()
-        return self.ranks.sum(total).item() / len(positions)
+        return ranks.sum(total).item() / len(positions)
 
 
 def is_right(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:

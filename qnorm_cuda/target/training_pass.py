@@ -42,8 +42,8 @@ def training_pass(
     if (wrapper := distributed_wrapper(model)) is None:
         scores.append(score(model, *last))
     else:
-        with torch.autograd._unsafe_preserve_version_counter(tuple(wrapper.buffers())):
-            scores.append(score(model, *last))
+        broadcast_quietly(wrapper)
+        scores.append(score(model, *last))
         postpone_broadcast(wrapper, scores[-1])
     return torch.cat(scores).view(draws, examples).T
 
@@ -63,6 +63,17 @@ def buffers_kept(module: nn.Module) -> Iterator[None]:
     finally:
         for owner, name, buffer in owned:
             setattr(owner, name, buffer)
+
+
+def broadcast_quietly(wrapper: DistributedDataParallel) -> None:
+    """Does DDP's broadcast of the buffers for it, in a way that spares an earlier forward's graph.
+
+    Batch norm saves its running statistics, but they are either unused or equal on every rank.
+    """
+    if wrapper.will_sync_module_buffers():
+        with torch.autograd._unsafe_preserve_version_counter(tuple(wrapper.buffers())):
+            wrapper._sync_buffers()
+        wrapper.require_forward_param_sync = False
 
 
 def postpone_broadcast(wrapper: DistributedDataParallel, result: Tensor) -> None:

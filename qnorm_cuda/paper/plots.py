@@ -22,7 +22,7 @@ def draw(results: Results) -> dict[str, bytes]:
             axes.errorbar(counts, means, spread, marker="o", markersize=4, label=title)
         axes.set(title=part, xscale="log", xlabel="iterations (model calls)", ylabel="mean $Z_q$")
         axes.grid(alpha=0.3)
-    axes.legend()
+    figure.axes[0].legend()  # the left-hand curves meet, and so leave room
     figure.suptitle(results.title)
     figure.supxlabel("\n".join(notes), fontsize=7.5, x=0.01, ha="left", parse_math=False)
     files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}

@@ -24,6 +24,15 @@ def test_doctor_says_why_the_twin_will_run(capsys, monkeypatch):
     assert main(["doctor", "--strict"]) == 1
 
 
+def test_a_closed_pipe_ends_a_command_quietly(monkeypatch):
+    class Closed:
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr("sys.stdout", Closed())
+    assert main(["doctor"]) == 141
+
+
 def test_demo(tmp_path, capsys):
     pytest.importorskip("mlxtend")
     plot = tmp_path / "curve.png"

@@ -1,6 +1,7 @@
 """The `qnorm-cuda` command: parsing and printing, a file a subcommand."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -41,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return stop.exit_code
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`; Python would try the pipe again at exit
+        sys.stdout = io.StringIO()
+        return 141
 
 
 def show_warning(message: Warning | str, *place: object, **more: object) -> None:

@@ -59,6 +59,9 @@ def mnist(data: Path, out: Path) -> None:
         for variant in ("released", "projected"):
             attack = qn.pgd(model, *first.examples(), eps=0.3, steps=100, variant=variant, seed=0)
             print(f"{variant} PGD-100: {attack.robust_accuracy:.1%}", flush=True)
+    model = trained(RECIPES["mnist-adaptive"], data, eight)[0]
+    attack = qn.pgd(model, *test.examples(), eps=0.3, steps=100, variant="released", seed=0)
+    print(f"8 epochs, released PGD-100 on all the test images: {attack.robust_accuracy:.2%}")
 
 
 def cifar10(data: Path, out: Path) -> None:

@@ -1,41 +1,45 @@
-"""Timing on each device, and the closing table of ratios."""
-
-from collections import defaultdict
+"""The `race` fixture, and the closing table of ratios."""
 
 import pytest
 import torch
 
-MEDIANS: dict[str, dict[str, float]] = defaultdict(dict)
+from .speed.table import Row, markdown
+from .speed.timing import Contender, keep_freed_memory
+
+ROWS = pytest.StashKey[list[Row]]()
+
+
+def pytest_configure(config):
+    config.option.benchmark_quiet = True  # its own table has no ratios
+    config.stash[ROWS] = []
+    keep_freed_memory()
 
 
 @pytest.fixture
-def measure(benchmark, device):
-    """Times `step` as one contender in a case. The table compares the others with "fused"."""
+def race(benchmark, device, pytestconfig):
+    """Times `ours` and the others in turns. Each must have been run, and checked, before."""
 
-    def measure(case, contender, step):
-        # A burst of launches, so that the wait for a GPU is not what is timed.
-        repeats = 20 if device.type == "cuda" else 1
+    def race(case, ours, others, rounds):
+        first = Contender(ours, device)
+        rest = {name: Contender(work, device) for name, work in others.items()}
 
-        def burst():
-            for _ in range(repeats):
-                step()
-            if device.type == "cuda":
-                torch.cuda.synchronize()
+        def others_go():
+            for contender in rest.values():
+                contender.lap()
 
-        benchmark.group = f"{case} on {device.type}"
-        burst()
-        benchmark(burst)
-        if benchmark.stats:
-            MEDIANS[benchmark.group][contender] = benchmark.stats.stats.median / repeats
+        benchmark.pedantic(first.lap, setup=others_go, rounds=rounds)
+        ratios = {name: contender.times_as_long_as(first) for name, contender in rest.items()}
+        benchmark.extra_info.update(case=case, seconds=first.median, ratios=ratios)
+        pytestconfig.stash[ROWS].append(Row(case, device.type, first.median, ratios))
 
-    return measure
+    return race
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_terminal_summary(terminalreporter):
-    if MEDIANS:
-        terminalreporter.section("median time of the fused kernel, and of the others over it")
-    for case, medians in MEDIANS.items():
-        if fused := medians.get("fused"):
-            ratios = [f"{name} {t / fused:.1f}×" for name, t in medians.items() if name != "fused"]
-            terminalreporter.line(f"{case:42}{fused * 1e6:10.0f} µs   {', '.join(ratios)}")
+def pytest_terminal_summary(terminalreporter, config):
+    if rows := config.stash[ROWS]:
+        terminalreporter.section("our median time, and the others' time over ours")
+        card = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+        terminalreporter.line(f"torch {torch.__version__}, {torch.get_num_threads()} threads{card}")
+        for line in markdown(rows):
+            terminalreporter.line(line)

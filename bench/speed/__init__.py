@@ -1,0 +1,1 @@
+"""The timed benchmarks: `pytest bench/ --benchmark-only`."""

@@ -1,7 +1,7 @@
 // The turn from one annealing step to the next.
 #include "math/anneal.h"
 
-#include "cpu/parallel.h"
+#include "cpu/noise.h"
 
 namespace qnorm::cpu {
 
@@ -39,7 +39,7 @@ void begin_step(const AnnealTurn<T>& op, const Tile tile) {
   const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
   const T *tilt = op.tilt + tile.at, heading = accepted ? 1 : -1;
   const Stride<T> stride(op, tile.row);
-  const TileNoise<T, normals<T>> noise(op.counter[tile.row], tile);
+  const TileNormals<T> noise(op.counter[tile.row], tile);
   T energy[kTileSize];
   QNORM_INDEPENDENT
   for (int i = 0; i < tile.count; ++i) {
@@ -52,7 +52,7 @@ void begin_step(const AnnealTurn<T>& op, const Tile tile) {
     slope[i] = next.slope;
     energy[i] = next.energy;
   }
-  record_turn(op, tile, accepted, -tile_sum(energy, tile));
+  record_turn(op, tile, accepted, -tile_sum(tile, [&](int i) { return energy[i]; }));
 }
 
 template <class T>

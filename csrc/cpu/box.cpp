@@ -1,19 +1,19 @@
 // Uniform draws and the projected PGD step.
 #include "math/box.h"
 
-#include "cpu/parallel.h"
+#include "cpu/noise.h"
 
 namespace qnorm::cpu {
 
 template <class T>
 void box_uniform(const BoxUniform<T>& op, const Context& context) {
   for_each_tile(op.shape, context, [&](const Tile tile) {
-    const TileNoise<T, uniforms<T>> fraction(op.counter[tile.row], tile);
+    const TileBits bits(op.counter[tile.row], tile);
     const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
     T* position = op.position + tile.at;
 #pragma omp simd
     for (int i = 0; i < tile.count; ++i) {
-      position[i] = point_in_interval(fraction[i], lower[i], upper[i]);
+      position[i] = point_in_interval(to_uniform<T>(bits[i]), lower[i], upper[i]);
     }
   });
 }

@@ -13,27 +13,25 @@ void log_cross_entropy(const LogCrossEntropy<T>& op, const Context& context) {
     const int64_t label = op.labels[row];
     T* gradient = op.gradient + row * classes;
 
+    // The gradient's memory holds the rivals' logits, and then their shares.
+    const bool in_range = 0 <= label && label < classes;
+    std::copy_n(logits, classes, gradient);
+    if (in_range) gradient[label] = T(-kInfinity);
     T peak = T(-kInfinity);
 #pragma omp simd reduction(max : peak)
-    for (int64_t i = 0; i < classes; ++i) {
-      const T logit = logits[i];
-      peak = larger(i == label ? T(-kInfinity) : logit, peak);
-    }
+    for (int64_t i = 0; i < classes; ++i) peak = larger(gradient[i], peak);
+#pragma omp simd
+    for (int64_t i = 0; i < classes; ++i) gradient[i] = share_of_peak(gradient[i], peak);
+    if (in_range) gradient[label] = 0;
     double mass = 0;
 #pragma omp simd reduction(+ : mass)
-    for (int64_t i = 0; i < classes; ++i) {
-      const T share = share_of_peak(logits[i], peak);
-      gradient[i] = i == label ? T(0) : share;
-      mass += gradient[i];
-    }
+    for (int64_t i = 0; i < classes; ++i) mass += gradient[i];
 
     const LogLoss<T> loss = log_loss_of_row(op, row, peak, mass);
     const T scale = T(loss.slope / mass);
 #pragma omp simd
-    for (int64_t i = 0; i < classes; ++i) {
-      const T rival = gradient[i] * scale;
-      gradient[i] = i == label ? -loss.slope : rival;
-    }
+    for (int64_t i = 0; i < classes; ++i) gradient[i] *= scale;
+    if (in_range) gradient[label] = -loss.slope;
     op.log_loss[row] = loss.value;
   });
 }

@@ -12,17 +12,18 @@ void gather(const Map map, const Images& out, const Tile& tile, T* warped, const
   int32_t at[4][kTileSize];
   T weight[4][kTileSize];
   const int32_t width = int32_t(out.width);
-  int32_t row = int32_t(tile.begin / width), column = int32_t(tile.begin % width);
-  for (int done = 0; done < tile.count; ++row, column = 0) {
-    const int run = std::min(width - column, tile.count - done);
-    for (int i = 0; i < run; ++i) {
-      const Taps<T> taps = map(row, column + i);
-      for (int tap = 0; tap < 4; ++tap) {
-        at[tap][done + i] = taps.at[tap];
-        weight[tap][done + i] = taps.weight[tap];
-      }
+  const int32_t top = int32_t(tile.begin / width), left = int32_t(tile.begin % width);
+  // One loop over the tile, since rows can be too short for vectors. A tile has few enough rows
+  // for floats to count them exactly, where integer division would not vectorise.
+  const int32_t to_edge = std::min(width - left, kTileSize), span = std::min(width, kTileSize);
+  const float per_pixel = 1.0f / float(span);
+  for (int i = 0; i < tile.count; ++i) {
+    const int32_t down = int32_t((float(i - to_edge + span) + 0.5f) * per_pixel);
+    const Taps<T> taps = map(top + down, left + i - down * width);
+    for (int tap = 0; tap < 4; ++tap) {
+      at[tap][i] = taps.at[tap];
+      weight[tap][i] = taps.weight[tap];
     }
-    done += run;
   }
   for (int64_t channel = 0; channel < out.channels; ++channel) {
     const T* source = images + (tile.example * out.channels + channel) * source_pixels;

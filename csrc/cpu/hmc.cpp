@@ -1,7 +1,7 @@
 // HMC in a box: a leapfrog step, and the turn from one trajectory to the next.
 #include "math/hmc.h"
 
-#include "cpu/parallel.h"
+#include "cpu/noise.h"
 
 namespace qnorm::cpu {
 
@@ -50,7 +50,7 @@ void begin_trajectory(const HmcTurn<T>& op, const Tile tile) {
   const T step_size = op.step_size[tile.row];
   const T impulse = step_size * op.next_temperature[tile.row] / 2;
   const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
-  const TileNoise<T, normals<T>> fresh(op.counter[tile.row], tile);
+  const TileNormals<T> fresh(op.counter[tile.row], tile);
   T squares = 0;
 #pragma omp simd reduction(+ : squares)
   for (int i = 0; i < tile.count; ++i) {

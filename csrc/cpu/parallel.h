@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "math/random.h"
+#include "math/scalar.h"
 #include "registry.h"
 
 // Vectorises the next loop. GCC's `omp simd` gives up on a loop that holds a struct.
@@ -73,11 +73,11 @@ void for_each_tile(const Shape& shape, const Context& context, const Task& task)
                [&](int64_t index) { task(shape.tile(uint32_t(index))); });
 }
 
-template <class T>
-T tile_sum(const T* values, const Tile& tile) {
-  T sum = 0;
+template <class Term>
+auto tile_sum(const Tile& tile, const Term& term) {
+  decltype(term(0)) sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (int i = 0; i < tile.count; ++i) sum += values[i];
+  for (int i = 0; i < tile.count; ++i) sum += term(i);
   return sum;
 }
 
@@ -86,23 +86,5 @@ inline double row_sum(const double* by_tile, const Shape& shape, int64_t row) {
   const double* first = by_tile + row * shape.row_tiles();
   return std::accumulate(first, first + shape.row_tiles(), 0.0);
 }
-
-// A tile's random numbers, from `philox`, `uniforms` or `normals`, vectorised across Philox
-// counters.
-template <class T, Quad<T> (*draw)(const Counter&, uint32_t)>
-struct TileNoise {
-  T values[kTileSize];
-
-  TileNoise(const Counter counter, const Tile& tile) {
-    const uint32_t first = uint32_t(tile.begin / 4);
-    const int quads = (tile.count + 3) / 4;
-    for (int quad = 0; quad < quads; ++quad) {
-      const Quad<T> drawn = draw(counter, first + quad);
-      for (int lane = 0; lane < 4; ++lane) values[4 * quad + lane] = drawn[lane];
-    }
-  }
-
-  T operator[](int i) const { return values[i]; }
-};
 
 }  // namespace qnorm::cpu

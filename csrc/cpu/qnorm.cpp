@@ -13,9 +13,8 @@ void sum_tile(const QnormAccumulate<T>& op, const Tile tile) {
   for (int i = 0; i < tile.count; ++i) peak = larger(log_loss[i], peak);
   for (int64_t power = 0; power < op.powers; ++power) {
     const T q = T(op.q[power]);
-    double mass = 0;
-#pragma omp simd reduction(+ : mass)
-    for (int i = 0; i < tile.count; ++i) mass += share_of_peak(nan_to_lowest(log_loss[i]), peak, q);
+    const T mass =
+        tile_sum(tile, [&](int i) { return share_of_peak(nan_to_lowest(log_loss[i]), peak, q); });
     op.tile_sum(tile, power) = {peak, mass};
   }
 }

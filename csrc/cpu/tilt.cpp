@@ -1,14 +1,14 @@
 // The tilt's draw, density and fitting step.
 #include "math/tilt.h"
 
-#include "cpu/parallel.h"
+#include "cpu/noise.h"
 
 namespace qnorm::cpu {
 
 template <class T>
 void tilt_draw(const TiltDraw<T>& op, const Context& context) {
   for_each_tile(op.shape, context, [&](const Tile tile) {
-    const TileNoise<uint32_t, philox> bits(op.counter[tile.row], tile);
+    const TileBits bits(op.counter[tile.row], tile);
     const uint32_t point = uint32_t(op.point[tile.row]), points = uint32_t(op.points);
     const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
     const T* tilt = op.tilt_of(tile) + tile.begin;
@@ -43,18 +43,22 @@ void tilt_log_density(const TiltLogDensity<T>& op, const Context& context) {
 template <class T>
 void measure_step(const TiltUpdate<T>& op, const Tile tile) {
   const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
-  const T *tilt = op.tilt + tile.at, *position = op.position + tile.at;
-  const T *gradient = op.gradient + tile.at, power = op.power[tile.row], rate = op.rate[tile.row];
-  T log_density[kTileSize], step_squares[kTileSize], tilt_squares[kTileSize];
+  const T *tilt = op.tilt + tile.at, *gradient = op.gradient + tile.at;
+  const T power = op.power[tile.row], rate = op.rate[tile.row];
+  // The draw is not needed again, so it gives way to the step.
+  T* position = op.position + tile.at;
+  T log_density[kTileSize], level[kTileSize];
+  QNORM_INDEPENDENT
   for (int i = 0; i < tile.count; ++i) {
     const Lesson<T> lesson(tilt[i], position[i], gradient[i], lower[i], upper[i], power, rate);
     log_density[i] = lesson.log_density;
-    step_squares[i] = lesson.step * lesson.step;
-    tilt_squares[i] = tilt[i] * tilt[i];
+    level[i] = lesson.pull * lesson.u;
+    position[i] = lesson.step;
   }
-  op.log_density[tile.index] = tile_sum(log_density, tile);
-  op.step_squares[tile.index] = tile_sum(step_squares, tile);
-  op.tilt_squares[tile.index] = tile_sum(tilt_squares, tile);
+  op.log_density[tile.index] = tile_sum(tile, [&](int i) { return log_density[i]; });
+  op.gain[tile.index] = -tile_sum(tile, [&](int i) { return double(level[i]); });
+  op.step_squares[tile.index] = tile_sum(tile, [&](int i) { return position[i] * position[i]; });
+  op.tilt_squares[tile.index] = tile_sum(tile, [&](int i) { return tilt[i] * tilt[i]; });
 }
 
 template <class T>
@@ -63,21 +67,20 @@ void take_step(const TiltUpdate<T>& op, const Tile tile) {
   const T *gradient = op.gradient + tile.at, power = op.power[tile.row], rate = op.rate[tile.row];
   const T capped = T(capped_rate(rate, row_sum(op.step_squares, op.shape, tile.row),
                                  row_sum(op.tilt_squares, op.shape, tile.row), op.shape.size));
-  const TileNoise<T, uniforms<T>> uniform(op.counter[tile.row], tile);
+  const TileBits bits(op.counter[tile.row], tile);
   T *tilt = op.tilt + tile.at, *position = op.position + tile.at;
-  T gain[kTileSize], divergence[kTileSize];
+  T level[kTileSize], divergence[kTileSize];
   QNORM_INDEPENDENT
   for (int i = 0; i < tile.count; ++i) {
     const T low = lower[i], high = upper[i];
-    const Lesson<T> lesson(tilt[i], position[i], gradient[i], low, high, power, rate);
-    const Tilt<T> next(tilt[i] + capped * lesson.step);
+    const Tilt<T> next(tilt[i] + capped * position[i]);
     tilt[i] = next.a;
-    position[i] = draw_from(next, uniform[i], low, high);
-    gain[i] = lesson.gain(next);
+    position[i] = draw_from(next, to_uniform<T>(bits[i]), low, high);
+    level[i] = scaled_gradient(gradient[i], power, low, high) * next.mean();
     divergence[i] = next.log_density(next.mean_depth());
   }
-  op.gain[tile.index] = tile_sum(gain, tile);
-  op.divergence[tile.index] = tile_sum(divergence, tile);
+  op.gain[tile.index] += tile_sum(tile, [&](int i) { return double(level[i]); });
+  op.divergence[tile.index] = tile_sum(tile, [&](int i) { return divergence[i]; });
 }
 
 template <class T>

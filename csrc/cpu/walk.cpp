@@ -8,7 +8,8 @@ namespace qnorm::cpu {
 template <class T>
 void walk_step(const WalkStep<T>& op, const Context& context) {
   const int64_t rows = op.examples * op.draws;
-  parallel_for(rows, rows * op.dimensions, context,
+  constexpr int64_t kCost = 32;  // of a scalar normal in double, in elements of a vector loop
+  parallel_for(rows, rows * op.dimensions * kCost, context,
                [&](int64_t row) { op.chains.step(row, row, op.dimensions, true); });
 }
 

@@ -20,6 +20,10 @@ struct Quad {
   QNORM_INLINE const T& operator[](int i) const { return lane[i]; }
 };
 
+constexpr int kPhiloxRounds = 10;
+constexpr uint32_t kPhiloxTimesA = 0xD2511F53u, kPhiloxTimesC = 0xCD9E8D57u;
+constexpr uint32_t kPhiloxPlusLow = 0x9E3779B9u, kPhiloxPlusHigh = 0xBB67AE85u;
+
 QNORM_INLINE Quad<uint32_t> philox(const Counter& counter, uint32_t quad) {
   uint32_t a = quad, b = uint32_t(counter.example);
   uint32_t c = uint32_t(counter.step), d = uint32_t(counter.step >> 32);
@@ -27,14 +31,14 @@ QNORM_INLINE Quad<uint32_t> philox(const Counter& counter, uint32_t quad) {
 #ifndef __CUDACC__
 #pragma GCC unroll 10
 #endif
-  for (int round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t(0xD2511F53u) * a, second = uint64_t(0xCD9E8D57u) * c;
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    const uint64_t first = uint64_t(kPhiloxTimesA) * a, second = uint64_t(kPhiloxTimesC) * c;
     a = uint32_t(second >> 32) ^ b ^ key_low;
     b = uint32_t(second);
     c = uint32_t(first >> 32) ^ d ^ key_high;
     d = uint32_t(first);
-    key_low += 0x9E3779B9u;
-    key_high += 0xBB67AE85u;
+    key_low += kPhiloxPlusLow;
+    key_high += kPhiloxPlusHigh;
   }
   return {{a, b, c, d}};
 }
@@ -59,18 +63,24 @@ QNORM_INLINE Quad<T> uniforms(const Counter& counter, uint32_t quad) {
            to_uniform<T>(bits[3])}};
 }
 
-// Box-Muller.
+// Box-Muller: a random direction, at a random length.
+template <class T>
+QNORM_INLINE Direction<T> normal_pair(uint32_t length_bits, uint32_t angle_bits) {
+  const T length = std::sqrt(-2 * log(to_uniform<T>(length_bits)));
+  const Direction<T> unit = direction(to_uniform<T>(angle_bits) - T(0.5));
+  return {length * unit.cos, length * unit.sin};
+}
+
 template <class T>
 QNORM_INLINE Quad<T> normals(const Counter& counter, uint32_t quad) {
-  const Quad<T> u = uniforms<T>(counter, quad);
-  const T first = std::sqrt(-2 * log(u[0])), second = std::sqrt(-2 * log(u[2]));
-  const Direction<T> one = direction(u[1] - T(0.5)), two = direction(u[3] - T(0.5));
-  return {{first * one.cos, first * one.sin, second * two.cos, second * two.sin}};
+  const Quad<uint32_t> bits = philox(counter, quad);
+  const Direction<T> one = normal_pair<T>(bits[0], bits[1]), two = normal_pair<T>(bits[2], bits[3]);
+  return {{one.cos, one.sin, two.cos, two.sin}};
 }
 
 // The Metropolis test. Its uniform comes from a quad that no coordinate has. NaN is rejected.
 QNORM_INLINE bool metropolis_accepts(const Counter& counter, double energy_change) {
-  return log(uniforms<double>(counter, 0xFFFFFFFFu)[0]) < -energy_change;
+  return energy_change <= 0 || log(uniforms<double>(counter, 0xFFFFFFFFu)[0]) < -energy_change;
 }
 
 }  // namespace qnorm

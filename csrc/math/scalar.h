@@ -94,12 +94,14 @@ QNORM_INLINE To bit_cast(From from) {
 // Results below 1e-38 are flushed to zero, and those above 1e38 are infinite.
 template <>
 QNORM_INLINE float exp(float x) {
-  const float power = std::floor(clamp(x, -87.0f, 88.0f) * float(M_LOG2E) + 0.5f);
+  // Adding 1.5 * 2^23 rounds to a whole number, which lands in the low bits with its bias of 127.
+  constexpr float kShift = 12582912 + 127;
+  const float shifted = x * float(M_LOG2E) + kShift, power = shifted - kShift;
   // log 2 in two parts, the first so short that its product is exact.
   const float rest = x - power * 0.693145751953125f - power * float(M_LN2 - 0.693145751953125);
   const float series =
       polynomial(rest, 1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
-  const float result = series * bit_cast<float>((int32_t(power) + 127) << 23);
+  const float result = series * bit_cast<float>(bit_cast<uint32_t>(shifted) << 23);
   return x < -87.0f ? 0.0f : x > 88.0f ? float(kInfinity) : result;
 }
 

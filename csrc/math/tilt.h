@@ -85,6 +85,8 @@ struct Tilt {
     return rate < T(0.2) ? series : closed;
   }
 
+  QNORM_INLINE T mean() const { return sign() * (1 - mean_depth()); }
+
   // The Stein kernel over its mean, the variance. With this weight on the gradient, the fit's fixed
   // point is the best tilt even where the log-loss is not linear.
   QNORM_INLINE T stein_weight(T depth) const {
@@ -132,9 +134,7 @@ struct Lesson {
   }
 
   // What a linear log-loss would gain, times the power, from this draw to the new tilt's mean.
-  QNORM_INLINE T gain(const Tilt<T>& next) const {
-    return pull * (next.sign() * (1 - next.mean_depth()) - u);
-  }
+  QNORM_INLINE T gain(const Tilt<T>& next) const { return pull * (next.mean() - u); }
 };
 
 // Far from the answer a whole step overshoots, so its RMS may not much exceed the tilt's own.

@@ -28,12 +28,14 @@ struct Chains {
     if (accept && counts) accepted[row] += 1;
     double *at = cube + copy * dimensions, *next = proposal + copy * dimensions;
     for (int64_t first = 0; first < dimensions; first += 4) {
-      const Quad<double> noise = normals<double>(counter[row], uint32_t(first / 4));
-      for (int lane = 0; lane < 4; ++lane) {
+      const Quad<uint32_t> bits = philox(counter[row], uint32_t(first / 4));
+      Direction<double> noise{};
+      for (int lane = 0; lane < 4 && first + lane < dimensions; ++lane) {
         const int64_t i = first + lane;
-        if (i >= dimensions) break;
+        if (lane % 2 == 0) noise = normal_pair<double>(bits[lane], bits[lane + 1]);
         if (accept) at[i] = next[i];
-        next[i] = fold(at[i] + step_size[row * dimensions + i] * noise[lane], 1.0);
+        next[i] =
+            fold(at[i] + step_size[row * dimensions + i] * (lane % 2 ? noise.sin : noise.cos), 1.0);
       }
     }
     return next;

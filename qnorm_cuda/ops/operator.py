@@ -42,7 +42,7 @@ class Operator(Generic[P]):
         self.signature.check(arguments)
 
     def _launch(self, *arguments: Any) -> None:
-        sizes = self.signature.check(arguments)
+        sizes = self.signature.check(arguments, remember=True)
         if not all(sizes):
             return
         pointers = self.signature.pointers(arguments)

@@ -4,6 +4,7 @@ Sizes are letters: B examples, K draws of each, D coordinates, or C channels of 
 and T for the tiles that those coordinates or pixels make.
 """
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Sequence
@@ -43,6 +44,8 @@ PerTileOut = Annotated[Tensor, Spec("B K T", torch.float64, written=True)]
 Edge = Annotated[Tensor, Spec("B D")]
 Counters = Annotated[Tensor, Spec("B K 3", torch.int64)]
 
+Layout = tuple[torch.Size, torch.dtype, torch.device, bool]  # the last: whether it is contiguous
+
 
 class Signature:
     """The parameters of a twin: annotated tensors, the first in the call's dtype, then integers."""
@@ -55,10 +58,11 @@ class Signature:
         self.specs: dict[str, Spec] = {
             name: hints[name].__metadata__[0] for name in names if name not in self.integers
         }
-        self._layout = [(name, spec, spec.shape.split()) for name, spec in self.specs.items()]
-        letters = (letter for _, _, shape in self._layout for letter in shape)
+        self._parameters = [(name, spec, spec.shape.split()) for name, spec in self.specs.items()]
+        letters = (letter for _, _, shape in self._parameters for letter in shape)
         self.letters = [c for c in dict.fromkeys(letters) if c.isalpha() and c != "T"]
         self.written = [i for i, spec in enumerate(self.specs.values()) if spec.written]
+        self._check_once = functools.lru_cache(self._check)
 
     def schema(self) -> str:
         tensors = [
@@ -67,36 +71,42 @@ class Signature:
         ]
         return f"{self.name}({', '.join(tensors + [f'int {n}' for n in self.integers])}) -> ()"
 
-    def check(self, arguments: Sequence[Any]) -> list[int]:
-        """Raises unless the tensors fit. Returns their sizes, in order of first appearance."""
-        dtype, device = arguments[0].dtype, arguments[0].device
-        if dtype not in (torch.float32, torch.float64):
-            raise TypeError(f"{self.name} takes float32 or float64, got {dtype}")
+    def check(self, arguments: Sequence[Any], remember: bool = False) -> tuple[int, ...]:
+        """Raises unless the tensors fit. Returns their sizes, in order of first appearance.
+
+        A chain repeats its shapes, so `remember` saves most of this. Symbolic ones cannot use it.
+        """
+        tensors = arguments[: len(self.specs)]
+        layouts = tuple([(t.shape, t.dtype, t.device, t.is_contiguous()) for t in tensors])
+        return self._check_once(layouts) if remember else self._check(layouts)
+
+    def _check(self, layouts: tuple[Layout, ...]) -> tuple[int, ...]:
+        _, call_dtype, call_device, _ = layouts[0]
+        if call_dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"{self.name} takes float32 or float64, got {call_dtype}")
         sizes = dict(FIXED_SIZES)
-        for (name, spec, letters), tensor in zip(self._layout, arguments, strict=False):
+        for (name, spec, letters), layout in zip(self._parameters, layouts, strict=False):
+            shape, dtype, device, contiguous = layout
             if "T" in letters:
                 sizes["T"] = tiles_in(sizes, self.letters)
-            shape = tensor.shape
             expected = tuple(map(sizes.setdefault, letters, shape))
             if len(letters) != len(shape) or expected != shape:
                 wanted = ", ".join(f"{c}={sizes[c]}" if c in sizes else c for c in letters)
                 raise ValueError(f"{self.name}: {name} must be ({wanted}), got {tuple(shape)}")
-            if tensor.dtype != (spec.dtype or dtype):
-                wanted = str(spec.dtype or dtype)
-                raise TypeError(f"{self.name}: {name} must be {wanted}, got {tensor.dtype}")
-            if tensor.device != device:
-                raise ValueError(f"{self.name}: {name} must be on {device}, got {tensor.device}")
-            if not tensor.is_contiguous():
-                raise ValueError(
-                    f"{self.name}: {name} must be contiguous, got strides {tensor.stride()}"
-                )
-        return [sizes[letter] for letter in self.letters]
+            if dtype != (spec.dtype or call_dtype):
+                wanted = str(spec.dtype or call_dtype)
+                raise TypeError(f"{self.name}: {name} must be {wanted}, got {dtype}")
+            if device != call_device:
+                raise ValueError(f"{self.name}: {name} must be on {call_device}, got {device}")
+            if not contiguous:
+                raise ValueError(f"{self.name}: {name} must be contiguous: call .contiguous()")
+        return tuple(sizes[letter] for letter in self.letters)
 
     def pointers(self, arguments: Sequence[Any]) -> list[int]:
         """The tensors' addresses, once they are known to be aligned and safe to write."""
         pointers = [tensor.data_ptr() for tensor in arguments[: len(self.specs)]]
         for (name, spec, _), tensor, pointer in zip(
-            self._layout, arguments, pointers, strict=False
+            self._parameters, arguments, pointers, strict=False
         ):
             if pointer % tensor.itemsize:
                 raise ValueError(f"{self.name}: {name} is not aligned to its dtype: clone it")

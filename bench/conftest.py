@@ -1,10 +1,12 @@
 """The `race` fixture, and the closing table of ratios."""
 
+import time
+
 import pytest
 import torch
 
 from .speed.table import Row, markdown
-from .speed.timing import Contender, keep_freed_memory
+from .speed.timing import keep_freed_memory
 
 ROWS = pytest.StashKey[list[Row]]()
 
@@ -17,20 +19,21 @@ def pytest_configure(config):
 
 @pytest.fixture
 def race(benchmark, device, pytestconfig):
-    """Times `ours` and the others in turns. Each must have been run, and checked, before."""
+    """Times contenders in turns. --benchmark-json has the figures in its `extra_info`."""
 
-    def race(case, ours, others, rounds):
-        first = Contender(ours, device)
-        rest = {name: Contender(work, device) for name, work in others.items()}
+    def race(case, ours, others, seconds, rounds=3):
+        """At least so many rounds, and more while they fit in `seconds`."""
 
-        def others_go():
-            for contender in rest.values():
-                contender.lap()
+        def take_turns():
+            start = time.perf_counter()
+            while len(ours.laps) < rounds or time.perf_counter() - start < seconds:
+                for contender in (ours, *others.values()):
+                    contender.lap()
 
-        benchmark.pedantic(first.lap, setup=others_go, rounds=rounds)
-        ratios = {name: contender.times_as_long_as(first) for name, contender in rest.items()}
-        benchmark.extra_info.update(case=case, seconds=first.median, ratios=ratios)
-        pytestconfig.stash[ROWS].append(Row(case, device.type, first.median, ratios))
+        benchmark.pedantic(take_turns)
+        ratios = {name: contender.times_as_long_as(ours) for name, contender in others.items()}
+        benchmark.extra_info.update(case=case, seconds=ours.median, ratios=ratios)
+        pytestconfig.stash[ROWS].append(Row(case, device.type, ours.median, ratios))
 
     return race
 

@@ -18,8 +18,9 @@ from .kernel_checks import (
 )
 from .kernel_inputs import make_arguments
 from .peers import PEERS
+from .timing import Contender
 
-SHAPES = [(128, 1, 28, 28), (128, 3, 32, 32), (8, 3, 224, 224), (128, 3, 224, 224)]
+SHAPES = [(128, 1, 28, 28), (128, 3, 32, 32), (8, 3, 224, 224), (64, 3, 224, 224)]
 OWN_SHAPES = {"log_cross_entropy": [(128, 1, 1, 10), *SHAPES], "walk_step": [(128, 16, 1, 5)]}
 ROTATED_BYTES = 1 << 27  # inputs are rotated until they pass this, or number MOST_ROTATED
 MOST_ROTATED = {"cpu": 4, "cuda": 64}
@@ -104,11 +105,12 @@ def test_kernel(race, device, name, shape):
         "compiled": [bound(name, compiled, each) for each in sets],
     }
     others |= {key: [peer(**each) for each in sets] for key, peer in PEERS.get(name, {}).items()}
+    ours = [bound(name, OPERATORS[name], each, positional=True) for each in sets]
     race(
         f"{name} {label(shape)}",
-        in_rotation([bound(name, OPERATORS[name], each, positional=True) for each in sets]),
-        {key: in_rotation(works) for key, works in others.items()},
-        rounds=3 if shape == SHAPES[-1] else 9,
+        Contender(in_rotation(ours), device),
+        {key: Contender(in_rotation(works), device) for key, works in others.items()},
+        seconds=0.6,
     )
 
 

@@ -45,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_arguments(add)
     add("--batch-size", type=count, metavar="N", help="the most inputs in one model call")
     add("--backend", choices=("auto", "native", "torch"), default="auto", help="(auto)")
+    add("--compile", action="store_true", help="call the model through torch.compile")
+    add("--precision", choices=("full", "bf16"), default="full", help="of the searches (full)")
     add("--quiet", action="store_true", help="print neither the cost nor the progress")
 
 

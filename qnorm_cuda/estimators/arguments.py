@@ -11,6 +11,7 @@ from ..ops.backend import BackendChoice
 from ..perturbations.bounds import Bounds, PerChannel, check_bounds
 from ..perturbations.box import DEFAULT_EPS
 from ..perturbations.cube import CubePerturbation
+from ..target.caller import Precision
 from ..target.graphs import Graphs
 from ..target.labels import first_true
 from ..target.losses import LossFunction
@@ -30,6 +31,8 @@ class Options(TypedDict, total=False):
     progress: bool
     backend: BackendChoice
     graphs: bool | Graphs
+    compile: bool
+    precision: Precision
 
 
 DEFAULTS: Options = {
@@ -41,6 +44,8 @@ DEFAULTS: Options = {
     "progress": False,
     "backend": "auto",
     "graphs": False,
+    "compile": False,
+    "precision": "full",
 }
 
 

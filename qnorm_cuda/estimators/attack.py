@@ -13,7 +13,7 @@ from ..ops.random import Streams
 from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import DEFAULT_EPS, Ball, Box
 from ..samplers.ascent import Ascent
-from ..target.evaluator import Evaluation
+from ..target.evaluator import Answer
 from ..target.model import Model
 from ..target.record import Hits
 from ..target.target import CLEAN_PASSES, Target
@@ -66,9 +66,12 @@ def attack(target: Target, box: Box, streams: Streams, steps: int, restarts: int
     target.remember_clean()
     verdicts = [always_right(target, target.clean)]
     for stack in target.boundary.batching.stacks(restarts, len(target.x)):
-        hits = target.hits(stack)
-        last = ascend(target, box, box.draw(streams.take(stack)), steps, hits)
-        verdicts.append(always_right(target, target.forward(last), hits, steps))
+        with target.searching() as rough:
+            hits = None if rough else target.hits(stack)
+            last = ascend(target, box, box.draw(streams.take(stack)), steps, hits)
+        verdicts.append(always_right(target, target.forward(last), hits, steps if hits else 0))
+        if rough:
+            verdicts.append(always_right(target, target.forward(rough.point[:, None])))
     return outcome_of(target, verdicts)
 
 
@@ -82,7 +85,8 @@ def released_attack(
     """
     ball, verdicts = replace(box, lower=target.x - box.eps, upper=target.x + box.eps), []
     for stack in target.boundary.batching.stacks(restarts, len(target.x)):
-        evaluate = target.evaluator(stack, differentiate=True, remember=False)
+        with target.searching():
+            evaluate = target.evaluator(stack, differentiate=True, remember=False)
         ascent = Ascent(evaluate, ball.draw(streams.take(stack)), ball, box.eps * (REACH / steps))
         target.repeat(Ascent.step_as_released, ascent, steps)
         verdicts.append(always_right(target, target.forward(ascent.position)))
@@ -93,7 +97,7 @@ VARIANTS = {"projected": attack, "released": released_attack}
 
 
 def always_right(
-    target: Target, last: Evaluation, hits: Hits | None = None, earlier: int = 0
+    target: Target, last: Answer, hits: Hits | None = None, earlier: int = 0
 ) -> Tensor | None:
     """(B,): whether a classifier was right at `last`, and at the earlier points in `hits`."""
     if not (hits := hits or target.hits(last.logits.shape[1])):

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.box import lots
 from ..ops.qnorm import nan_to_lowest, share_of_peak
-from ..ops.random import Streams, uniforms
+from ..ops.random import Streams
 from ..perturbations.box import Box
 from ..perturbations.cube import CubeRegion
 from ..samplers.hmc import BoxHmc
@@ -100,7 +101,7 @@ def pick_by_loss(region: CubeRegion, streams: Streams, q: float, forwards: int) 
     found = [region.evaluate(part).log_loss for part in cube.split(stacks, dim=1)]
     log_loss = nan_to_lowest(torch.cat(found, dim=1)).double()
     weights = share_of_peak(log_loss, log_loss.amax(1, keepdim=True), q)
-    lot = uniforms(streams.take(1)[:, 0], 1, torch.float64) * weights.sum(1, keepdim=True)
+    lot = lots(region.backend, streams.take(1)) * weights.sum(1, keepdim=True)
     chosen = torch.searchsorted(weights.cumsum(1), lot)
     inputs = region.apply(cube.take_along_dim(chosen[..., None], dim=1))
     density = weights.gather(1, chosen) / weights.mean(1, keepdim=True)

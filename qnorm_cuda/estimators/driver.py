@@ -14,6 +14,7 @@ from ..ops.backend import choose_backend
 from ..ops.random import Streams
 from ..perturbations.region import Region
 from ..target.batching import Batching
+from ..target.caller import check_shortcuts, prepared_caller
 from ..target.losses import LogLoss
 from ..target.model import Model, ModelView
 from ..target.target import Boundary, Target
@@ -23,6 +24,7 @@ from .outcome import Batch, Named, Outcome, concatenate, empty_batch, finish, st
 
 FLAG_WARNING = r"\w+: \d+ of \d+ examples "  # for callers that count the flags themselves
 NAN_ADVICE = "had a NaN loss somewhere; such inputs were given no weight"
+NO_SEARCH = "This method scores every pass, so precision= changes nothing: leave it out."
 
 R = TypeVar("R", bound=Region)
 
@@ -36,6 +38,7 @@ class Algorithm(Generic[R]):
     passes: float  # at most, for an example; it sizes the progress bar
     settings: dict[str, Any]
     has_stderr: bool = False
+    searches: bool = True  # whether some passes only guide the rest
     advice: dict[str, str] = field(default_factory=dict)  # for the flags that are worth a warning
 
 
@@ -47,12 +50,20 @@ def estimate(
     seed = read_seed(options["seed"])
     shared = {name: value for name, value in options.items() if name not in ("index", "progress")}
     shared["graphs"] = bool(options["graphs"])
+    check_shortcuts(options["compile"], options["precision"])
+    precision = options["precision"] if algorithm.searches else "full"
+    if precision != options["precision"]:
+        warn(NO_SEARCH)
     bar = _progress(algorithm.name, algorithm.passes * len(x), options["progress"])
-    with view.sampling(), bar as count_passes:
+    with (
+        view.sampling(),
+        bar as count_passes,
+        prepared_caller(view, options["compile"], precision) as caller,
+    ):
         backend = choose_backend(options["backend"], view.device)
         index = read_index(options["index"], len(x)).to(view.device)
         loss = LogLoss(options["loss"], y.to(view.device), options["outputs"], backend)
-        boundary = Boundary(view, loss, batching, read_graphs(options["graphs"]), count_passes)
+        boundary = Boundary(caller, loss, batching, read_graphs(options["graphs"]), count_passes)
 
         def run_batch(examples: slice) -> Batch:
             target = Target(boundary, x, examples)

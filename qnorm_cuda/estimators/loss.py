@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..messages import require_choice
+from ..messages import require_choice, warn
 from ..ops.backend import BackendChoice, choose_backend
 from ..ops.qnorm import log_qnorm
 from ..ops.random import Streams
@@ -16,6 +16,7 @@ from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import Ball
 from ..perturbations.cube import CubePerturbation
 from ..target.batching import Batching
+from ..target.caller import Precision, check_shortcuts, prepared_caller
 from ..target.losses import LogLoss, LossFunction
 from ..target.model import Model, ModelView
 from ..target.outputs import OutputKind
@@ -38,6 +39,10 @@ from .published import Paper
 STATE_VERSION = 1
 # Odd, and far apart in every bit, so that no two calls, ranks or nearby seeds share a key.
 CALL_STRIDE, RANK_STRIDE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
+NO_SAMPLING = (
+    "MonteCarlo's only pass is the training forward, so compile= and precision= change nothing: "
+    "compile the model itself, or use autocast."
+)
 
 
 class QNormLoss(nn.Module):
@@ -58,7 +63,8 @@ class QNormLoss(nn.Module):
             chunks that are recomputed during the backward, each with its own batch statistics.
         seed: With None, it is drawn from torch's generator once, here.
 
-    `bounds`, `loss`, `outputs`, `backend` and `graphs` are as in `ps_hmc`.
+    `bounds`, `loss`, `outputs`, `backend`, `graphs`, `compile` and `precision` are as in `ps_hmc`.
+    The last three apply to the sampling, and not to the training forward.
     """
 
     def __init__(
@@ -76,6 +82,8 @@ class QNormLoss(nn.Module):
         batch_size: int | None = None,
         backend: BackendChoice = "auto",
         graphs: bool = False,
+        compile: bool = False,
+        precision: Precision = "full",
     ) -> None:
         super().__init__()
         require_choice("reduction", reduction, ("mean", "sum", "none"))
@@ -83,6 +91,11 @@ class QNormLoss(nn.Module):
         self._method = read_training_method(method, perturbation)
         self._reduction, self._bounds, self._loss, self._outputs = reduction, bounds, loss, outputs
         self._batch_size, self._backend, self._graphs = batch_size, backend, read_graphs(graphs)
+        check_shortcuts(compile, precision)
+        if isinstance(self._method, MonteCarlo) and (compile or precision != "full"):
+            warn(NO_SAMPLING)
+            compile, precision = False, "full"
+        self._compile, self._precision, self._relayout = compile, precision, True
         self._seed, self._calls, self._probed = read_seed(seed), 0, False
         self._current_q()
 
@@ -108,11 +121,15 @@ class QNormLoss(nn.Module):
         view = ModelView(model, x)
         if not len(x):
             return torch.zeros(0, dtype=view.dtype, device=view.device, requires_grad=True)
-        with view.sampling():
+        with (
+            view.sampling(),
+            prepared_caller(view, self._compile, self._precision, self._relayout) as caller,
+        ):
             backend = choose_backend(self._backend, view.device)
             loss = LogLoss(self._loss, y.to(view.device), self._outputs, backend)
             batching = Batching(self._batch_size, math.prod(x.shape[1:]), view.device)
-            draws = self._sample(Boundary(view, loss, batching, self._graphs), x, q, index)
+            draws = self._sample(Boundary(caller, loss, batching, self._graphs), x, q, index)
+        self._relayout = caller.layout is not None
         inputs = draws.inputs.unflatten(2, x.shape[1:])
         log_loss = training_pass(model, view, loss, inputs, self._batch_size).to(inputs)
         loss.require_non_negative()
@@ -139,9 +156,10 @@ class QNormLoss(nn.Module):
             target, streams = Target(boundary, x, examples), Streams(key, positions[examples])
             if not self._probed:
                 target.probe()
-            if isinstance(space, Ball):
-                return draw_in_box(target, space.around(target), streams, q, self._method)
-            return draw_in_cube(space.around(target), streams, q, self._method)
+            with target.searching():
+                if isinstance(space, Ball):
+                    return draw_in_box(target, space.around(target), streams, q, self._method)
+                return draw_in_cube(space.around(target), streams, q, self._method)
 
         batches = boundary.batching.map(draw, len(x))
         self._probed = True

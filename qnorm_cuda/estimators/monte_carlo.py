@@ -71,6 +71,7 @@ def mc(
         passes=CLEAN_PASSES + m / 2,
         settings={"eps": eps, "perturbation": perturbation, "bounds": bounds, "m": m},
         has_stderr=True,
+        searches=False,
     )
     return estimate(algorithm, model, x, y, options)
 

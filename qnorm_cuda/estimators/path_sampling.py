@@ -64,6 +64,8 @@ def ps_hmc(
         progress: Whether to show a progress bar.
         backend: "native" for the compiled kernels, "torch" for their twins, or "auto".
         graphs: Whether to replay the sampler's steps, model included, as CUDA graphs.
+        compile: Whether to call the model through `torch.compile`.
+        precision: "bf16" runs the search under autocast. Scored passes stay at full precision.
     """
     refuse_perturbation("ps_hmc", options)
     (x, y), powers = read_examples(x, y), read_q(q)
@@ -83,6 +85,7 @@ def ps_hmc(
         passes=each * len(as_tuple(powers)),
         settings={"eps": eps, "bounds": bounds, "method": method},
         has_stderr=isinstance(method, Adaptive),
+        searches=isinstance(method, Adaptive),
         advice=method.advice(),
     )
     return estimate(algorithm, model, x, y, options)
@@ -125,6 +128,7 @@ def ps_mh(
         passes=each * len(as_tuple(powers)),
         settings={"perturbation": perturbation, "bounds": bounds, "method": method},
         has_stderr=isinstance(method, Adaptive),
+        searches=isinstance(method, Adaptive),
         advice=method.advice(),
     )
     return estimate(algorithm, model, x, y, options)

@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
+import torch
 from torch import Tensor
 
-from .operator import Operator
+from .operator import Backend, Operator
 from .random import uniforms
 from .signature import Counters, Edge, Rows, RowsOut, Spec
 
@@ -15,6 +16,14 @@ def box_uniform(position: RowsOut, lower: Edge, upper: Edge, counter: Counters) 
     lower, upper = lower[:, None], upper[:, None]
     fraction = uniforms(counter, position.shape[-1], position.dtype)
     position.copy_((lower + fraction * (upper - lower)).minimum(upper))
+
+
+def lots(backend: Backend, counter: Tensor) -> Tensor:
+    """One float64 uniform for each of (B, K, 3) counters."""
+    drawn = counter.new_empty(*counter.shape[:2], 1, dtype=torch.float64)
+    zero = drawn.new_zeros(len(drawn), 1)
+    box_uniform(backend, drawn, zero, zero + 1, counter)
+    return drawn[..., 0]
 
 
 @Operator

@@ -36,6 +36,13 @@ def next_streams(counter: Tensor) -> None:
     counter[..., 2].add_(counter.shape[1] << 32)
 
 
+def later_streams(counter: Tensor, steps: Tensor) -> Tensor:
+    """(B, K, 3) counters for the streams that lie (K,) steps after a (B, 1, 3) counter's."""
+    later = counter.repeat(1, len(steps), 1)
+    later[..., 2] += steps << 32
+    return later
+
+
 def philox(counter: Tensor, quads: Tensor) -> Tensor:
     """Philox4x32-10: (..., 3) counters and (n,) quads to (..., n, 4) words."""
     seed, example, step = counter[..., None].unbind(-2)

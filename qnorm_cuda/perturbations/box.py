@@ -8,7 +8,7 @@ from torch import Tensor
 from ..messages import warn
 from ..ops import Backend
 from ..ops.box import box_uniform
-from ..target.evaluator import Evaluation, Evaluator
+from ..target.evaluator import Answer, Evaluator
 from ..target.target import Target
 from .bounds import Bounds, PerChannel, check_bounds, per_coordinate
 
@@ -46,7 +46,7 @@ class Box:
         box_uniform(self.backend, position, self.lower, self.upper, counter)
         return position
 
-    def sample(self, evaluate: Evaluator, counter: Tensor) -> Evaluation:
+    def sample(self, evaluate: Evaluator, counter: Tensor) -> Answer:
         shape = (*counter.shape[:2], self.lower.shape[1])
         return evaluate(self.draw(counter, evaluate.scratch("draws", self.lower, shape)))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops.box import box_uniform
 from ..ops.walk import walk_step
-from ..target.evaluator import Evaluation, Evaluator
+from ..target.evaluator import Answer, Evaluator
 from ..target.record import Worst
 from ..target.target import Target
 
@@ -55,18 +55,19 @@ class CubeRegion(abc.ABC):
         box_uniform(self.backend, cube, *self._corners, counter)
         return cube
 
-    def evaluate(self, cube: Tensor) -> Evaluation:
+    def evaluate(self, cube: Tensor) -> Answer:
         cube = cube.contiguous()
         return self.score(self.target.evaluator(cube.shape[1]), cube, self.apply(cube))
 
-    def score(self, evaluate: Evaluator, cube: Tensor, inputs: Tensor) -> Evaluation:
+    def score(self, evaluate: Evaluator, cube: Tensor, inputs: Tensor) -> Answer:
         """`evaluate` on the inputs that these points made."""
         found = evaluate(inputs)
-        widened = evaluate.scratch("widened", found.log_loss, dtype=torch.float64)
-        self._worst.add(cube, widened.copy_(found.log_loss))
+        if evaluate.route != "rough":
+            widened = evaluate.scratch("widened", found.log_loss, dtype=torch.float64)
+            self._worst.add(cube, widened.copy_(found.log_loss))
         return found
 
-    def sample(self, evaluate: Evaluator, counter: Tensor) -> Evaluation:
+    def sample(self, evaluate: Evaluator, counter: Tensor) -> Answer:
         rows = counter.shape[:2]
         cube = evaluate.scratch("cube", self._corners[0], (*rows, self.dimensions))
         inputs = evaluate.scratch("draws", self.x, (*rows, self.x[0].numel()))

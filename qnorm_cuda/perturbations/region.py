@@ -4,11 +4,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..target.evaluator import Evaluation, Evaluator
+from ..target.evaluator import Answer, Evaluator
 
 
 class Region(Protocol):
-    def sample(self, evaluate: Evaluator, counter: Tensor) -> Evaluation:
+    def sample(self, evaluate: Evaluator, counter: Tensor) -> Answer:
         """The model's answers on independent draws, one for each of the (B, K, 3) counters."""
 
     def worst_transform(self) -> dict[str, Tensor]:

@@ -72,10 +72,11 @@ class TiltedHmc:
         torch.where(moved, hidden, self.shortfall, out=self.shortfall)
         self.persistence.fill_(PERSISTENCE)
 
-    @property
     def acceptance_chance(self) -> Tensor:
-        """(B, K), of the last proposal judged."""
-        return (-self.energy_change.sum(-1)).clamp_max(0).exp().nan_to_num(0).to(self.residual)
+        """(B, K), of the last proposal judged, in a workspace."""
+        change = self.scratch("change", self.residual, dtype=torch.float64)
+        torch.sum(self.energy_change, -1, out=change).neg_().clamp_max_(0).exp_().nan_to_num_(0)
+        return self.scratch("chance", self.residual).copy_(change)
 
     def _turn(self, gradient: Tensor, residual: Tensor) -> None:
         box = self.mixture.box

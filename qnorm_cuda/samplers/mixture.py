@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops.random import uniforms
+from ..ops.box import lots
 from ..ops.signature import tiles_of
 from ..ops.tilt import tilt_draw, tilt_log_density
 from ..perturbations.box import Box
@@ -21,9 +21,9 @@ class Mixture:
     def allot(self, counter: Tensor, turn: Tensor, turns: int) -> Tensor:
         """The components of some of `turns` draws, which together match the shares closely.
 
-        `counter` is (B, 1, 3), and the same for all the turns: this is systematic sampling.
+        Turns that belong together share their counter: this is systematic sampling.
         """
-        quantiles = (turn + uniforms(counter[:, 0], 1, torch.float64)) / turns
+        quantiles = (turn + lots(self.box.backend, counter)) / turns
         return torch.searchsorted(self.shares.cumsum(1)[:, :-1].contiguous(), quantiles)
 
     def draw(self, component: Tensor, counter: Tensor, point: Tensor, points: int) -> Tensor:

@@ -24,7 +24,10 @@ class RandomWalk:
         self.accepted = torch.zeros_like(log_loss, dtype=torch.int64)
         self._evaluate = region.target.evaluator(log_loss.shape[1])
         self._inputs = log_loss.new_empty(*log_loss.shape, region.target.x.shape[1])
-        self._tried = torch.empty_like(self.step_size)
+        self.tried, self.tried_log_loss = (
+            torch.zeros_like(self.step_size),
+            torch.zeros_like(self.temperature),
+        )
         self.restart(cube, log_loss)
 
     @property
@@ -44,12 +47,11 @@ class RandomWalk:
         self._judge_and_propose(torch.full_like(log_loss, math.nan))
         self.accepted.zero_()
 
-    def step(self) -> tuple[Tensor, Tensor]:
-        """Returns the points that were tried, and their log-losses, until the next step."""
-        tried = self._tried.copy_(self._chains[2][:, :, 0])
-        log_loss = self.region.score(self._evaluate, tried, self._inputs).log_loss
-        self._judge_and_propose(log_loss)
-        return tried, log_loss
+    def step(self) -> None:
+        """Leaves its proposals and their log-losses in `tried` and `tried_log_loss`."""
+        self.tried.copy_(self._chains[2][:, :, 0])
+        found = self.region.score(self._evaluate, self.tried, self._inputs)
+        self._judge_and_propose(self.tried_log_loss.copy_(found.log_loss))
 
     def _judge_and_propose(self, log_loss: Tensor) -> None:
         advance(self.counter)

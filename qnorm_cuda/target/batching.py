@@ -13,7 +13,10 @@ T = TypeVar("T")
 # Default limits as (inputs, elements): past the first a model gains little, and the second keeps
 # the activations of large images in bounds.
 DEFAULT_LIMITS = {"cpu": (256, 1 << 22), "cuda": (2048, 1 << 24)}
+# An example's draws are stacked this high, so that memory does not depend on how many there are.
 DEFAULT_STACK = 8
+# Or higher, up to this share of the limit, where a small batch would leave a device idle.
+LEAST_FILL = {"cpu": 0.0, "cuda": 0.5}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -30,15 +33,21 @@ class Batching(Outside):
         if batch_size is None:
             rows, elements = DEFAULT_LIMITS.get(device.type, DEFAULT_LIMITS["cuda"])
             self.rows, self._stack = max(1, min(rows, elements // input_size)), DEFAULT_STACK
+            self._fill = LEAST_FILL.get(device.type, 0.0)
         else:
             require_whole("batch_size", batch_size, 1)
             self.rows = self._stack = int(batch_size)
+            self._fill = 0.0
         self._warned = False
 
-    def stacks(self, draws: int, examples: int) -> Iterator[int]:
-        """Splits each example's independent draws into groups that fill a model call."""
+    def stacks(self, draws: int, examples: int, abreast: int = 1) -> Iterator[int]:
+        """Splits independent draws into groups that fill a model call.
+
+        Each example has `abreast` series of them, which go side by side.
+        """
         while draws:
-            stack = max(1, min(draws, self._stack, self.rows // examples))
+            height = max(self._stack, int(self._fill * self.rows) // examples)
+            stack = max(1, min(draws, min(height, self.rows // examples) // abreast))
             yield stack
             draws -= stack
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..ops.cross_entropy import log_ce, log_cross_entropy
 from .batching import Batching
+from .caller import Caller, Route
 from .losses import LogLoss
-from .model import ModelView
 from .record import Worst
 from .state import Fresh, Meter, Scratch
 
@@ -19,7 +19,7 @@ NO_GRADIENT = (
 )
 
 
-class Evaluation(NamedTuple):
+class Answer(NamedTuple):
     log_loss: Tensor  # (B, K)
     logits: Tensor  # (B, K, C), where C is 0 unless the model is a classifier
     objective: Tensor  # (B, K): the log-loss, or that against one rival class alone
@@ -31,7 +31,8 @@ class Evaluator:
 
     def __init__(
         self,
-        model: ModelView,
+        caller: Caller,
+        route: Route,
         loss: LogLoss,
         batching: Batching,
         meter: Meter,
@@ -42,18 +43,21 @@ class Evaluator:
         rivals: Tensor | None,
     ) -> None:
         """`rivals` gives each row a class to aim at, or -1 for the loss itself."""
-        self.model, self.loss, self.batching, self.meter = model, loss, batching, meter
+        self.caller, self.route = caller, route
+        self.loss, self.batching, self.meter = loss, batching, meter
         self.owners, self.input_shape = owners, input_shape
         self.differentiate, self.worst = differentiate, worst
         self.scratch, self._fresh = Scratch(), Fresh()
         self.aims = None if rivals is None else Aims(loss, owners, rivals.flatten())
 
-    def __call__(self, inputs: Tensor) -> Evaluation:
+    def __call__(self, inputs: Tensor) -> Answer:
         rows = inputs.view(-1, *self.input_shape)
-        gradient = self.batching.map(lambda part: self._call_model(rows, part), len(rows))[0]
+        gradient, *_ = self.caller.attempt(
+            lambda: self.batching.map(lambda part: self._call_model(rows, part), len(rows))
+        )
         self.meter.add(inputs.shape[1] * (1 if self.differentiate else 0.5))
         log_loss, logits, objective = self._results(rows)
-        found = Evaluation(
+        found = Answer(
             *(t.unflatten(0, inputs.shape[:2]) for t in (log_loss, logits, objective, gradient))
         )
         if self.worst:
@@ -69,9 +73,9 @@ class Evaluator:
         """Fills in a part of the results. Returns where all the rows' gradients will be."""
         leaf = rows[part].detach().requires_grad_(self.differentiate)
         # The model gets a copy, since it may write to its input.
-        given = self._fresh("input", leaf, dtype=self.model.input_dtype).detach()
+        given = self._fresh("input", leaf, dtype=self.caller.model.input_dtype).detach()
         with torch.set_grad_enabled(self.differentiate):
-            outputs = self.model.call(given.copy_(leaf))
+            outputs = self.caller(given.copy_(leaf), self.route)
             self.loss.inspect(outputs, len(leaf))
             result, upstream = self._score(outputs, rows, part)
         if not self.differentiate:

@@ -17,7 +17,7 @@ from ..emulator.graphs import EmulatedRecorder
 from ..models import Wrapped, quick, small_problem
 from .checks import assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
+pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)", "ignore:.*bfloat16")
 
 BRIGHTNESS = qn.Transform(lambda images, u: images * u.view(-1, 1, 1, 1), dimensions=1)
 LONG_ENOUGH = {
@@ -26,6 +26,7 @@ LONG_ENOUGH = {
     "paper": quick(qn.ps_hmc, q=[1, 100], method=qn.Paper(m=8, L=2)),
     "mc": quick(qn.mc, q=[1, 5], m=51),
     "mc-spatial": quick(qn.mc, q=2, m=51, perturbation=qn.Spatial()),
+    "mh": quick(qn.ps_mh, q=20, method=qn.Adaptive(60)),
     "mh-paper": quick(qn.ps_mh, q=[1, 100], method=qn.Paper(m=8, L=2)),
     "pgd": quick(qn.pgd, steps=8, restarts=2),
     "released": quick(qn.pgd, steps=8, variant="released"),
@@ -92,8 +93,9 @@ def test_a_step_that_allocates_is_caught(recorder, monkeypatch):
         lambda m, x, y, **o: qn.pgd(m, x, y, steps=8, loss=lambda z, y: z.square().sum(1), **o),
         lambda m, x, y, **o: qn.mc(m, x, y, 2, m=51, perturbation=BRIGHTNESS, **o),
         lambda m, x, y, **o: qn.pgd(m, x, y, steps=8, restarts=2, batch_size=3, **o),
+        lambda m, x, y, **o: qn.pgd(m, x, y, steps=8, precision="bf16", **o),
     ],
-    ids=["soft labels", "own loss", "own transform", "chunks"],
+    ids=["soft labels", "own loss", "own transform", "chunks", "bf16"],
 )
 def test_users_own_pieces_are_replayed_too(call, recorder):
     problem = small_problem()

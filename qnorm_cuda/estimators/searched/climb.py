@@ -34,7 +34,8 @@ def climb(
         walk.step_size.copy_(reach * varied_steps(region, streams, chains))
         walk.restart(leaders.cube[:, chosen], leaders.log_loss[:, chosen])
         for _ in range(MOVES):
-            leaders.add(*walk.step())
+            region.target.repeat(RandomWalk.step, walk, 1)
+            leaders.add(walk.tried, walk.tried_log_loss)
         acceptance = walk.accepted.sum(1)[:, None, None] / (chains * MOVES)
         reach = (reach * (acceptance - TARGET_ACCEPTANCE).exp()).clamp(0.01, 1)
     return halfway

@@ -1,5 +1,6 @@
 """One batch, from the first spread of draws to the judged result."""
 
+import contextlib
 import math
 
 import torch
@@ -48,7 +49,9 @@ def search_and_score(spread: Spread, q: float, forwards: int) -> tuple[Tensor, T
     chains = 16 if forwards >= 400 else 4
     share = 1 if q == math.inf else 0.7 if q > 30 else 0.5
     rounds = int(share * forwards) // (chains * MOVES)
-    halfway = climb(region, leaders, spread.streams, q, chains, rounds)
+    # At q = inf any pass may be the result.
+    with region.target.searching() if q < math.inf else contextlib.nullcontext():
+        halfway = climb(region, leaders, spread.streams, q, chains, rounds)
     estimates = spread.estimates(q)
     if q < math.inf:
         draws = (forwards - rounds * chains * MOVES) // spread.replicates

@@ -32,7 +32,8 @@ class Spread:
             for cube in self.points(self.draws // self.replicates, region.dimensions):
                 log_loss = region.evaluate(cube).log_loss
                 norm.add(log_loss)
-                self.leaders.add(cube, log_loss)
+                for chunk in zip(cube.split(CHUNK, 1), log_loss.split(CHUNK, 1), strict=True):
+                    self.leaders.add(*chunk)
 
     def new_norm(self, powers: list[float]) -> RunningQNorm:
         target = self.region.target
@@ -40,8 +41,10 @@ class Spread:
 
     def points(self, count: int, dimensions: int) -> Iterator[Tensor]:
         sobol = SobolStream(self.streams.take(1), dimensions)
-        for done in range(0, count, CHUNK):
-            yield sobol.take(min(CHUNK, count - done))
+        target = self.region.target
+        for chunks in target.boundary.batching.stacks(-(-count // CHUNK), len(target.x), CHUNK):
+            yield sobol.take(min(chunks * CHUNK, count))
+            count -= chunks * CHUNK
 
     def estimates(self, q: float, doubled: bool = False) -> Tensor:
         """(B, replicates) estimates of log Z_q, or of log Z_2q."""

@@ -35,21 +35,22 @@ def at_one_q(search: Search, q: float, budget: int, proven: Tensor) -> Outcome:
     """`proven` is what smaller q have shown log Z_q to reach, since it never falls as q grows."""
     target, streams = search.target, search.streams
     plan = make_plan(budget, q, search.scouts.aims.shape[1], target.x.shape[1])
-    findings = search.run(STEEPEST_Q if q == math.inf else q, plan)
-    mixture = findings.mixture
-    if q == math.inf:
+    if q == math.inf:  # any pass may be the result, so none is only a search
+        search.run(STEEPEST_Q, plan)
         target.remember_clean()
         start = target.worst.point[:, None].clone()
-        target.forward(ascend(target, mixture.box, start, int(plan.scoring - 0.5)))
+        target.forward(ascend(target, search.box, start, int(plan.scoring - 0.5)))
         return Outcome(target.worst.log_loss.clone(), torch.zeros_like(target.worst.log_loss))
 
+    with target.searching():
+        findings = search.run(q, plan)
     diagnostics = {}
     if plan.anneal:
         replicates, diagnostics["acceptance"] = anneal(
             target, findings, streams, q, int(plan.scoring)
         )
     else:
-        replicates = importance_sample(target, mixture, streams, q, int(2 * plan.scoring))
+        replicates = importance_sample(target, findings.mixture, streams, q, int(2 * plan.scoring))
     log_value, stderr = pool(replicates, q)
     room = headroom(search, findings, plan, q, log_value).fmax(proven - log_value)
     return judged(log_value, stderr, room, diagnostics)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ...ops.qnorm import RunningQNorm
-from ...ops.random import Streams
+from ...ops.random import Streams, later_streams
 from ...samplers.anneal import QUARTER_TURN, TiltedHmc
 from ...samplers.mixture import Mixture
+from ...target.state import Timeline
 from ...target.target import Target
 from .plan import CHAINS, clip
 from .search import Findings
@@ -41,19 +42,20 @@ def importance_sample(
     """Draws come on random lattices, which cancel what any one coordinate does to a weight."""
     examples, device = len(target.x), target.x.device
     replicates, lattices, points = lattice_layout(draws)
-    estimates = []
-    for _ in range(replicates):
-        norm = RunningQNorm(target.backend, examples, [q], device)
-        for _ in range(lattices):
-            offset, lattice, done = streams.take(1), streams.take(1), 0
-            for stack in target.boundary.batching.stacks(points, examples):
-                point = torch.arange(done, done + stack, device=device).repeat(examples, 1)
-                component = mixture.allot(offset, point, points)
-                position = mixture.draw(component, lattice.repeat(1, stack, 1), point, points)
-                norm.add(target.forward(position).log_loss - mixture.log_density(position) / q)
-                done += stack
-        estimates.append(norm.log_value)
-    return torch.cat(estimates, dim=1)
+    draws, each = replicates * lattices * points, torch.arange(replicates, device=device)[:, None]
+    # A lattice has a stream for its draws' components, and then one for the draws.
+    first = streams.take(1, times=2 * replicates * lattices)
+    norms, done = RunningQNorm(target.backend, examples * replicates, [q], device), 0
+    for stack in target.boundary.batching.stacks(draws, examples):
+        numbers = torch.arange(done, done + stack, device=device)
+        lattice, point = numbers // points, (numbers % points).repeat(examples, 1)
+        component = mixture.allot(later_streams(first, 2 * lattice), point, points)
+        position = mixture.draw(component, later_streams(first, 2 * lattice + 1), point, points)
+        residual = target.forward(position).log_loss - mixture.log_density(position) / q
+        # A stack may span replicates, so each sees all of it, with no weight on the others' draws.
+        norms.add(residual[:, None].where(lattice // lattices == each, -math.inf).flatten(0, 1))
+        done += stack
+    return norms.log_value.view(examples, replicates) + math.log(replicates) / q
 
 
 def anneal(
@@ -62,7 +64,7 @@ def anneal(
     """Also returns the (B,) share of moves that were accepted."""
     pilot_steps = clip(passes / 10, 8, 60)
     steps = (passes - pilot_steps) // CHAINS
-    roughness = tune(start_chains(target, findings, streams, q, 1), findings, pilot_steps)
+    roughness = tune(target, start_chains(target, findings, streams, q, 1), findings, pilot_steps)
     chains = start_chains(target, findings, streams, q, CHAINS)
     path = Annealing(chains, roughness, steps)
     target.repeat(Annealing.step, path, steps)
@@ -108,14 +110,30 @@ def to_step_size(roughness: Tensor) -> None:
     roughness.pow_(-0.8).mul_(1.3).clamp_max_(QUARTER_TURN)
 
 
-def tune(pilot: TiltedHmc, findings: Findings, steps: int) -> Tensor:
+def tune(target: Target, pilot: TiltedHmc, findings: Findings, steps: int) -> Tensor:
     """(B, 1) roughness, first guessed from the fit and then corrected by an unscored chain."""
     roughness = (pilot.q * findings.spread).clamp_min(0.5).to(pilot.residual)[:, None]
-    for step in range(steps):
-        beta = findings.spread.new_full((), min(1.0, 2 * (step + 1) / steps))
-        aim(pilot, roughness, beta)
-        pilot.step()
-        if step:
-            error = TARGET_ACCEPTANCE - pilot.acceptance_chance
-            roughness = (roughness * (error * 1.5 / math.sqrt(step + 2)).exp()).clamp_min(0.5)
+    target.repeat(Tuning.step, Tuning(pilot, roughness, steps), steps)
     return roughness
+
+
+class Tuning:
+    """Raises beta over the first half of the steps, and corrects `roughness` in place."""
+
+    def __init__(self, pilot: TiltedHmc, roughness: Tensor, steps: int) -> None:
+        self.pilot, self.roughness, self.timeline = pilot, roughness, Timeline(roughness.device)
+        # The first move is always accepted, so it says nothing.
+        rows = [
+            (min(1.0, 2 * (step + 1) / steps), 1.5 / math.sqrt(step + 2) if step else 0.0)
+            for step in range(steps)
+        ]
+        self.schedule = roughness.new_tensor(rows, dtype=torch.float64)
+        self.now = self.schedule.new_zeros(2)
+
+    def step(self) -> None:
+        beta, rate = self.timeline.read(self.schedule, self.now)
+        aim(self.pilot, self.roughness, beta)
+        self.pilot.step()
+        error = self.pilot.acceptance_chance().neg_().add_(TARGET_ACCEPTANCE)
+        self.roughness.mul_(error.mul_(rate).exp_()).clamp_min_(0.5)
+        self.timeline.tick()

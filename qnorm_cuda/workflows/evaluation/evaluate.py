@@ -19,6 +19,7 @@ from ...ops.backend import BackendChoice
 from ...perturbations.bounds import Bounds, PerChannel
 from ...perturbations.box import DEFAULT_EPS
 from ...perturbations.cube import CubePerturbation
+from ...target.caller import Precision
 from ...target.outputs import OutputKind
 from ...zoo.class_names import read_class_file
 from ...zoo.data_names import NO_LABELS, PathLike, open_data
@@ -60,6 +61,8 @@ def evaluate(
     device: str | torch.device | None = None,
     backend: BackendChoice = "auto",
     graphs: bool = False,
+    compile: bool = False,
+    precision: Precision = "full",
     progress: bool = True,
 ) -> Evaluation:
     """A classifier's loss and accuracy on a data set: clean, at each q, and in the worst case.
@@ -105,6 +108,8 @@ def evaluate(
         backend=backend,
         batch_size=batch_size,
         graphs=read_graphs(graphs),
+        compile=compile,
+        precision=precision,
     )
     if out is not None:
         require_extra("evaluate", "jinja2", "matplotlib", "PIL")

@@ -19,6 +19,7 @@ from ...perturbations.bounds import Bounds, PerChannel
 from ...perturbations.cube import CubePerturbation
 from ...perturbations.transform import Transform
 from ...target.batching import Batching
+from ...target.caller import Precision, check_bf16, check_shortcuts
 from ...target.graphs import Graphs
 from ...target.model import Model, ModelView
 from ...target.outputs import OutputKind, find_scores, to_logits
@@ -53,6 +54,8 @@ class Protocol:
     backend: BackendChoice
     batch_size: int | None
     graphs: Graphs | None = None  # shared by all the batches
+    compile: bool = False
+    precision: Precision = "full"
 
     def __post_init__(self) -> None:
         if self.eps is not None and self.perturbation is not None:
@@ -64,6 +67,7 @@ class Protocol:
         if self.batch_size is not None:
             require_whole("batch_size", self.batch_size, 1)
         require_choice("outputs", self.outputs, ("logits", "probabilities"))
+        check_shortcuts(self.compile, self.precision)
 
     def settings(self) -> dict[str, Any]:
         """All that changes the results, as JSON can hold it."""
@@ -83,7 +87,8 @@ class Protocol:
     @property
     def passes(self) -> int:
         """The most that one example costs."""
-        attack = CLEAN_PASSES + self.steps + 0.5 if self.perturbation is None else self.budget
+        scored = 0.5 if self.precision == "full" else 1
+        attack = CLEAN_PASSES + self.steps + scored if self.perturbation is None else self.budget
         noise, answers = CLEAN_PASSES + self.draws / 2, 1  # at the clean and the worst input
         return math.ceil(len(self.q) * self.budget + noise + attack + answers)
 
@@ -101,9 +106,12 @@ class Protocol:
     def rehearse(self, model: Model, x: Tensor, y: Tensor, effort: int) -> Estimate:
         """A short run of the same kind, to find faults and to time a pass."""
         options = self._options(None)
-        if self.eps is None:
-            return mc(model, x, y, 1, perturbation=self.perturbation, m=2 * effort, **options)
-        return pgd(model, x, y, eps=self.eps, steps=effort, **options)
+        options["compile"] = False  # these shapes would not come again
+        if self.eps is not None:
+            return pgd(model, x, y, eps=self.eps, steps=effort, precision=self.precision, **options)
+        if self.precision != "full":
+            check_bf16(ModelView(model, x))
+        return mc(model, x, y, 1, perturbation=self.perturbation, m=2 * effort, **options)
 
     def measure(
         self, model: Model, x: Tensor, y: Tensor | None, index: Tensor
@@ -115,6 +123,7 @@ class Protocol:
         noise = mc(
             model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=self.draws, **options
         )
+        options["precision"] = self.precision  # of no use to mc
         random_accuracy = noise.diagnostics["accuracy"].cpu()
         robust = (predicted == y) & (random_accuracy == 1)
         if self.perturbation is None:
@@ -162,6 +171,7 @@ class Protocol:
             "batch_size": self.batch_size,
             "backend": self.backend,
             "graphs": self.graphs or False,
+            "compile": self.compile,
         }
 
 

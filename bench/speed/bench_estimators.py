@@ -1,0 +1,169 @@
+"""Whole estimators and training steps, against their floor and against plain torch."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import Tensor
+
+import qnorm_cuda as qn
+from qnorm_cuda.target.graphs import Graphs
+
+from . import eager_estimators as eager
+from .floor import BesideItsFloor
+from .problems import untrained
+from .timing import Contender
+
+pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree|stuck)")
+
+Q, RHO = 100, 0.4
+
+
+class Case(NamedTuple):
+    """Each function returns every example's value."""
+
+    label: str
+    ours: Callable[..., Tensor]
+    rivals: dict[str, Callable[[], Tensor]]
+
+
+def paper(problem, long):
+    m, steps = (3, 20) if long else (2, 10)
+    return Case(
+        f"ps_hmc Paper({m}, {steps})",
+        estimator(qn.ps_hmc, problem, q=Q, eps=problem.eps, method=qn.Paper(m, steps)),
+        {"eager": lambda: eager.ps_hmc(*problem.arguments, Q, problem.eps, m, steps, RHO)},
+    )
+
+
+def adaptive(problem, long):
+    budget = 200 if long else 20
+    ours = estimator(qn.ps_hmc, problem, q=Q, eps=problem.eps, method=qn.Adaptive(budget))
+    return Case(f"ps_hmc Adaptive({budget})", ours, {})
+
+
+def mc(problem, long):
+    m = 64 if long else 16
+    ours = estimator(qn.mc, problem, q=Q, eps=problem.eps, m=m)
+    return Case(
+        f"mc m={m}", ours, {"eager": lambda: eager.mc(*problem.arguments, Q, problem.eps, m)}
+    )
+
+
+def paper_walk(problem, long):
+    m, steps = (3, 10) if long else (2, 10)
+    ours = estimator(qn.ps_mh, problem, q=Q, method=qn.Paper(m, steps))
+    rivals = {"eager": lambda: eager.ps_mh(*problem.arguments, Q, m, steps)}
+    return Case(f"ps_mh Paper({m}, {steps})", ours, rivals)
+
+
+def adaptive_walk(problem, long):
+    budget = 100 if long else 20
+    ours = estimator(qn.ps_mh, problem, q=Q, method=qn.Adaptive(budget))
+    return Case(f"ps_mh Adaptive({budget})", ours, {})
+
+
+def pgd(problem, long):
+    steps = 30 if long else 6
+    rivals = {
+        "eager": lambda: eager.pgd(*problem.arguments, problem.eps, steps),
+        "Foolbox": foolbox_pgd(problem, steps),
+    }
+    return Case(
+        f"pgd {steps} steps", estimator(qn.pgd, problem, eps=problem.eps, steps=steps), rivals
+    )
+
+
+def paper_training(problem, long):
+    m, steps = (4, 2) if long else (2, 2)
+    rival = functools.partial(
+        eager.training_loss, *problem.arguments, Q, problem.eps, m, steps, RHO
+    )
+    ours = training_step(problem, qn.Paper(m, steps))
+    return Case(
+        f"training Paper({m}, {steps})", ours, {"eager": lambda: backward(problem, rival())}
+    )
+
+
+def adaptive_training(problem, long):
+    return Case("training Adaptive(10)", training_step(problem, qn.Adaptive(10)), {})
+
+
+def estimator(function, problem, **settings):
+    return lambda **options: function(*problem.arguments, **settings, **options).value
+
+
+def training_step(problem, method):
+    """The loss and its backward, without the optimiser."""
+    criterion = functools.cache(
+        functools.partial(qn.QNormLoss, Q, eps=problem.eps, method=method, reduction="none")
+    )
+
+    def step(**options):
+        return backward(problem, criterion(**options)(problem.model.train(), problem.x, problem.y))
+
+    return step
+
+
+def backward(problem, values):
+    problem.model.zero_grad()
+    values.mean().backward()
+    return values.detach()
+
+
+def foolbox_pgd(problem, steps):
+    def attack():
+        foolbox = pytest.importorskip("foolbox")
+        wrapped = foolbox.PyTorchModel(problem.model, bounds=(0, 1), device=problem.x.device)
+        attack = foolbox.attacks.LinfPGD(rel_stepsize=2.5 / steps, steps=steps)
+        found = attack.run(wrapped, problem.x, problem.y, epsilon=problem.eps)
+        with torch.no_grad():
+            return eager.log_loss(problem.model, found, problem.y).exp()
+
+    return attack
+
+
+def assert_agree(found, expected):
+    """Their random numbers differ, so the means must agree within sampling error."""
+    gaps = (found / expected).log()
+    assert gaps.mean().abs() < 5 * gaps.std() / len(gaps) ** 0.5 + 0.01
+
+
+CASES = [paper, adaptive, mc, paper_walk, adaptive_walk, pgd, paper_training, adaptive_training]
+
+
+@pytest.mark.parametrize("make_case", CASES)
+@pytest.mark.parametrize("network", ["mnist", "resnet"])
+def test_estimator(race, device, network, make_case):
+    problem = untrained(network, device).in_channels_last()
+    label, ours, rivals = make_case(problem, long=network == "mnist")
+    expected = ours()
+    # Some have no rival, so all are also checked against the kernels' twins.
+    few = problem._replace(x=problem.x[:2], y=problem.y[:2])
+    twins = (make_case(few, long=False).ours(seed=0, backend=b) for b in ("native", "torch"))
+    torch.testing.assert_close(*twins, rtol=0.01, atol=0)
+    for rival in rivals.values():
+        assert_agree(rival(), expected)
+
+    timed = BesideItsFloor(problem.model, ours, device)
+    others = {name: Contender(rival, device) for name, rival in rivals.items()}
+    race(f"{label}, {problem.name}", timed, {"floor": timed.floor} | others, seconds=5, rounds=1)
+
+
+@pytest.mark.parametrize("make_case", CASES)
+@pytest.mark.parametrize("network", ["mnist", "resnet"])
+def test_graphs(race, device, network, make_case):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    problem = untrained(network, device).in_channels_last()
+    label, ours, rivals = make_case(problem, long=True)
+    # Kept from call to call, as in a long run or one over many batches.
+    replayed = functools.partial(ours, graphs=Graphs())
+    rivals = {"no graphs": ours} | rivals
+    for rival in rivals.values():
+        for _ in range(2):  # some steps run too seldom to be captured in one call
+            assert_agree(replayed(), rival())
+    others = {name: Contender(rival, device) for name, rival in rivals.items()}
+    race(f"{label} as graphs, {problem.name}", Contender(replayed, device), others, seconds=0.5)

@@ -1,0 +1,266 @@
+"""The ways below the floor: each must run, keep the result, and leave the model as it was."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import qnorm_cuda as qn
+from bench.counting import PassCounter
+from bench.exact import linear_modes
+from qnorm_cuda.target import batching, caller
+
+from ..models import ESTIMATORS, Wrapped, small_problem
+from .checks import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
+
+SEARCHING = ["adaptive", "annealed", "pgd", "mh"]
+
+
+class TwoConvolutions(nn.Module):
+    def __init__(self, between=torch.tanh):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 5, 3)
+        self.last, self.between, self.layouts = nn.Linear(80, 4), between, []
+
+    def forward(self, x):
+        features = self.first(x)
+        self.layouts.append("own" if features.is_contiguous() else "channels_last")
+        return self.last(self.second(self.between(features)).view(len(x), -1))
+
+
+def in_own_layout(estimator, model, x, y):
+    """A function hides the model's layers."""
+    return estimator(lambda x: model(x), x, y)
+
+
+def test_channels_last_keeps_the_result_and_the_model(estimator):
+    model, (_, x, y) = TwoConvolutions(), small_problem()
+    weights = [(p, p.data_ptr(), p.stride()) for p in model.parameters()]
+    found = estimator(counted := PassCounter(model), x, y)
+    assert model.layouts[0] == "own"
+    assert set(model.layouts[1:]) == {"channels_last"}
+    assert found.passes == counted.passes / len(x)
+    assert weights == [(p, p.data_ptr(), p.stride()) for p in model.parameters()]
+    assert_same(found, in_own_layout(estimator, model, x, y))
+
+
+class ContiguousBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, features):
+        return 2 * features
+
+    @staticmethod
+    def backward(ctx, upstream):
+        assert upstream.is_contiguous()
+        return 2 * upstream
+
+
+def refuses(features):
+    if not features.is_contiguous():
+        raise ValueError("no")
+    return features
+
+
+def reads_memory_in_order(features):
+    return features.as_strided(features.shape, torch.empty(features.shape).stride()).tanh()
+
+
+@pytest.mark.parametrize("between", [refuses, reads_memory_in_order, ContiguousBackward.apply])
+def test_a_model_that_needs_its_own_layout_gets_it(between):
+    model, (_, x, y) = TwoConvolutions(between), small_problem()
+    found = ESTIMATORS["pgd"](model, x, y)
+    assert model.layouts.count("channels_last") <= 2
+    assert_same(found, in_own_layout(ESTIMATORS["pgd"], model, x, y))
+
+    model.layouts.clear()
+    criterion = qn.QNormLoss(10, seed=0)
+    for _ in range(3):
+        criterion(model, x, y)
+    assert model.layouts.count("channels_last") <= 2
+
+
+def test_a_checkpointed_model_gives_the_same_result():
+    inner, (_, x, y) = TwoConvolutions(), small_problem()
+    model = Wrapped(inner, lambda m, x: checkpoint(m, x, use_reentrant=False))
+    assert_same(ESTIMATORS["pgd"](model, x, y), in_own_layout(ESTIMATORS["pgd"], inner, x, y))
+
+
+def test_an_error_that_is_not_about_the_layout_is_raised():
+    def fails_once(features):
+        if len(model.layouts) == 4:
+            raise RuntimeError("a fault of its own")
+        return features
+
+    model, (_, x, y) = TwoConvolutions(fails_once), small_problem()
+    with pytest.raises(RuntimeError, match="of its own"):
+        ESTIMATORS["pgd"](model, x, y)
+
+
+def test_training_samples_with_the_current_weights():
+    start, (_, x, y) = TwoConvolutions(), small_problem()
+    models = [copy.deepcopy(start) for _ in range(2)]
+    for model, called in zip(models, (models[0], lambda x: models[1](x)), strict=True):
+        criterion, optimiser = qn.QNormLoss(100, seed=0), torch.optim.SGD(model.parameters(), 1)
+        for _ in range(3):
+            optimiser.zero_grad()
+            criterion(called, x, y).backward()
+            optimiser.step()
+    assert models[0].layouts[-2:] == ["channels_last", "own"]
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-3, atol=1e-4)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """For each graph that torch.compile is given, how many inputs want a gradient."""
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(sum(torch.is_tensor(given) and given.requires_grad for given in inputs))
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda model: compile(model, backend=backend))
+    return graphs
+
+
+@pytest.mark.parametrize("name", ["adaptive", "mc"])
+def test_compile_finds_no_weights_gradient_and_serves_later_calls(name, compilations):
+    model, x, y = small_problem()
+    model[0].bias.requires_grad = False
+    trainable = [p.requires_grad for p in model.parameters()]
+    assert_same(ESTIMATORS[name](model, x, y, compile=True), ESTIMATORS[name](model, x, y))
+    assert max(compilations) == (name == "adaptive")
+    assert trainable == [p.requires_grad for p in model.parameters()]
+    before = len(compilations)
+    ESTIMATORS[name](model, x, y, compile=True)
+    assert len(compilations) == before
+
+
+def test_compile_in_training_and_evaluate(compilations):
+    model, x, y = small_problem()
+    values = [qn.QNormLoss(50, seed=0, compile=on)(model, x, y) for on in (True, False)]
+    gradients = [torch.autograd.grad(value, model[0].weight) for value in values]
+    torch.testing.assert_close(*gradients)
+    assert compilations == [1]
+    data = x, model(x).argmax(1)
+    qn.evaluate(model, data, 10, budget=5, draws=2, steps=2, progress=False, compile=True)
+    assert len(compilations) > 1
+
+
+def test_a_failed_compilation_names_the_option_and_thaws_the_weights(monkeypatch):
+    model, x, y = small_problem()
+    compile = torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda model: compile(model, backend=lambda *_: 1 / 0))
+    with pytest.raises(RuntimeError, match="leave out compile=True"):
+        qn.pgd(model, x, y, steps=2, compile=True)
+    assert all(p.requires_grad for p in model.parameters())
+
+
+@pytest.fixture
+def native_bf16(monkeypatch):
+    monkeypatch.setattr(caller, "has_native_bf16", lambda device: True)
+
+
+def misleading_in_bf16(model, x):
+    logits = model(x)
+    return logits if logits.dtype == torch.float32 else 50 * logits
+
+
+@pytest.mark.usefixtures("native_bf16")
+@pytest.mark.parametrize("name", SEARCHING)
+def test_no_bf16_loss_reaches_a_result(name, device):
+    model, x, y = small_problem(device)
+    dtypes = set()
+    model.register_forward_hook(lambda module, inputs, logits: dtypes.add(logits.dtype))
+    counted = PassCounter(Wrapped(model, misleading_in_bf16))
+    found = ESTIMATORS[name](counted, x, y, precision="bf16")
+    assert dtypes == {torch.float32, torch.bfloat16}
+    assert found.passes == counted.passes / len(x)
+    at_worst = nn.functional.cross_entropy(model(found.worst_input), y, reduction="none")
+    torch.testing.assert_close(found.worst_loss, at_worst)
+    expected = ESTIMATORS[name](model, x, y)
+    torch.testing.assert_close(found.log_value, expected.log_value, rtol=0, atol=0.1)
+
+
+@pytest.mark.usefixtures("native_bf16")
+def test_the_worst_transform_is_that_of_the_worst_input():
+    model, x, y = small_problem()
+    dim = qn.Transform(lambda images, u: images * u.view(-1, 1, 1, 1), dimensions=1)
+    misleading = Wrapped(model, misleading_in_bf16)
+    found = ESTIMATORS["mh"](misleading, x, y, perturbation=dim, precision="bf16")
+    factor = found.worst_transform["parameters"].float().view(-1, 1, 1, 1)
+    torch.testing.assert_close(found.worst_input, x * factor)
+
+
+@pytest.mark.usefixtures("native_bf16")
+@pytest.mark.parametrize("q", [10, 1000])
+def test_a_bf16_search_still_gives_the_exact_answer(q):
+    target = linear_modes(2)
+    found = qn.ps_hmc(target.model, target.x, target.y, q, eps=0.3, seed=0, precision="bf16")
+    assert ((found.log_value - target.log_z(q)).abs() < 5 * found.stderr + 1e-4).all()
+    assert found.stderr.max() < 0.02
+
+
+@pytest.mark.usefixtures("native_bf16")
+@pytest.mark.parametrize("q", [50, math.inf])
+def test_training_samples_in_bf16_and_scores_in_float32(q):
+    model, x, y = small_problem()
+    dtypes = []
+    model.register_forward_hook(lambda module, inputs, logits: dtypes.append(logits.dtype))
+    value = qn.QNormLoss(q, seed=0, precision="bf16")(model, x, y)
+    assert dtypes[-2:] == [torch.bfloat16, torch.float32]
+    torch.testing.assert_close(value, qn.QNormLoss(q, seed=0)(model, x, y), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("spatial", [None, qn.Spatial()])
+def test_evaluate_records_its_precision_and_warns_once_of_emulation(spatial, monkeypatch):
+    monkeypatch.setattr(caller, "has_native_bf16", lambda device: False)
+    model, x, _ = small_problem()
+    options = {"budget": 5, "draws": 2, "steps": 2, "progress": False, "perturbation": spatial}
+    with pytest.warns(qn.QNormWarning, match="emulated") as caught:
+        found = qn.evaluate(model, (x, model(x).argmax(1)), 10, precision="bf16", **options)
+    assert len(caught) == 1
+    assert found.settings["precision"] == "bf16"
+
+
+def test_a_precision_that_can_do_nothing_is_reported():
+    model, x, y = small_problem()
+    for name in ("mc", "paper", "mh-paper"):
+        with pytest.warns(qn.QNormWarning, match="scores every pass"):
+            found = ESTIMATORS[name](model, x, y, precision="bf16")
+        assert torch.equal(found.value, ESTIMATORS[name](model, x, y).value)
+    with pytest.warns(qn.QNormWarning, match="only pass is the training forward"):
+        qn.QNormLoss(10, method=qn.MonteCarlo(), precision="bf16")
+    with pytest.raises(ValueError, match="for float32 models"):
+        qn.pgd(model.double(), x, y, precision="bf16")
+
+
+@pytest.mark.parametrize("option", [{"precision": "fp16"}, {"compile": "max-autotune"}])
+def test_a_bad_option_is_named(option):
+    problem = small_problem()
+    for call in (
+        lambda: qn.mc(*problem, 1, **option),
+        lambda: qn.QNormLoss(1, **option),
+        lambda: qn.evaluate(problem[0], problem[1:], **option),
+    ):
+        with pytest.raises((ValueError, TypeError), match=f"{next(iter(option))} must be"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("estimator", "options"),
+    [(qn.mc, {"m": 500}), (qn.ps_hmc, {}), (qn.ps_mh, {"method": qn.Adaptive(400)})],
+)
+def test_a_gpus_fuller_batches_change_no_result(estimator, options, monkeypatch):
+    model, x, y = small_problem(examples=1)
+    usual, filled = PassCounter(model), PassCounter(model)
+    expected = estimator(usual, x, y, 1, seed=0, **options)
+    monkeypatch.setitem(batching.LEAST_FILL, "cpu", batching.LEAST_FILL["cuda"])
+    assert_same(estimator(filled, x, y, 1, seed=0, **options), expected)
+    assert usual.largest_batch <= 16 < 96 <= filled.largest_batch <= 128

@@ -12,7 +12,7 @@ import qnorm_cuda as qn
 from qnorm_cuda.target.graphs import Graphs
 
 from . import eager_estimators as eager
-from .floor import BesideItsFloor
+from .floor import BesideFloor, Recording
 from .problems import untrained
 from .timing import Contender
 
@@ -138,18 +138,23 @@ CASES = [paper, adaptive, mc, paper_walk, adaptive_walk, pgd, paper_training, ad
 @pytest.mark.parametrize("network", ["mnist", "resnet"])
 def test_estimator(race, device, network, make_case):
     problem = untrained(network, device).in_channels_last()
-    label, ours, rivals = make_case(problem, long=network == "mnist")
-    expected = ours()
+    is_small = network == "mnist"
+    label, ours, rivals = make_case(problem, long=is_small)
     # Some have no rival, so all are also checked against the kernels' twins.
-    few = problem._replace(x=problem.x[:2], y=problem.y[:2])
+    few = problem._replace(x=problem.x[:1], y=problem.y[:1])
     twins = (make_case(few, long=False).ours(seed=0, backend=b) for b in ("native", "torch"))
     torch.testing.assert_close(*twins, rtol=0.01, atol=0)
-    for rival in rivals.values():
-        assert_agree(rival(), expected)
 
-    timed = BesideItsFloor(problem.model, ours, device)
-    others = {name: Contender(rival, device) for name, rival in rivals.items()}
-    race(f"{label}, {problem.name}", timed, {"floor": timed.floor} | others, seconds=5, rounds=1)
+    if make_case in (paper_training, adaptive_training):
+        ours()  # only the first call probes the model
+    first = Recording(problem.model, ours)
+    timed = BesideFloor(first, first, device)
+    others = {"floor": timed.floor}
+    for name, rival in rivals.items():
+        recording = Recording(problem.model, rival)
+        assert_agree(recording.result, first.result)
+        others[name] = BesideFloor(recording, first, device)
+    race(f"{label}, {problem.name}", timed, others, seconds=6 if is_small else 0.5, rounds=1)
 
 
 @pytest.mark.parametrize("make_case", CASES)

@@ -1,65 +1,77 @@
 """Going below the floor: each shortcut against the same call without it."""
 
+import contextlib
+import copy
 import functools
 
 import pytest
 import torch
+from torch.nn.functional import cosine_similarity
 
 import qnorm_cuda as qn
-from qnorm_cuda.target.caller import has_native_bf16
+from qnorm_cuda.target.batching import Batching
+from qnorm_cuda.target.caller import has_native_bf16, prepared_caller
+from qnorm_cuda.target.losses import LogLoss
+from qnorm_cuda.target.model import ModelView
+from qnorm_cuda.target.target import Boundary, Target
 
 from .problems import untrained
 from .timing import Contender
 
-pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree|stuck)")
+every_network = pytest.mark.parametrize("network", ["mnist", "resnet"])
 
 
-def race_pair(race, device, case, with_it, without):
-    torch.testing.assert_close(with_it().log_value, without().log_value, rtol=0, atol=0.02)
-    race(case, Contender(with_it, device), {"without": Contender(without, device)}, seconds=4)
+@contextlib.contextmanager
+def one_pass(problem, compile=False, precision="full", relayout=False):
+    """A sampler's call of the model. Whole estimates are too long to time in close turns."""
+    view = ModelView(problem.model, problem.x)
+    with view.sampling(), prepared_caller(view, compile, precision, relayout) as caller:
+        loss = LogLoss(None, problem.y, "logits", "native")
+        batching = Batching(None, problem.x[0].numel(), view.device)
+        target = Target(Boundary(caller, loss, batching, None), problem.x, slice(0, len(problem.x)))
+        with target.searching():
+            evaluate = target.evaluator(1, differentiate=True)
+        yield lambda: evaluate(target.x[:, None])
 
 
-def short_chain(problem, **options):
-    model, x, y = problem.arguments
-    settings = {"eps": problem.eps, "method": qn.Paper(2, 10), "seed": 0}
-    return functools.partial(
-        qn.ps_hmc, options.pop("model", model), x, y, 100, **settings | options
-    )
+def race_passes(race, device, label, problem, ours, least_cosine=0.999):
+    with one_pass(problem._replace(model=copy.deepcopy(problem.model))) as plain, ours as faster:
+        found, expected = faster(), plain()
+        torch.testing.assert_close(found.log_loss, expected.log_loss, rtol=0, atol=0.02)
+        assert cosine_similarity(found.gradient, expected.gradient, -1).mean() > least_cosine
+        others = {"without": Contender(plain, device)}
+        race(f"a pass with {label}, {problem.name}", Contender(faster, device), others, seconds=4)
 
 
-@pytest.mark.parametrize("network", ["mnist", "resnet"])
+@every_network
 def test_channels_last(race, device, network):
     """On a GPU the estimators leave the layout alone, so this shows what converting would gain."""
     problem = untrained(network, device)
-    ours = short_chain(problem if device.type == "cpu" else problem.in_channels_last())
-    hidden = problem.model.forward  # a function has no layers to find
-    without = short_chain(problem, model=lambda x: hidden(x))
-    race_pair(race, device, f"channels_last, {problem.name}", ours, without)
+    given = problem if device.type == "cpu" else problem.in_channels_last()
+    race_passes(race, device, "channels_last", problem, one_pass(given, relayout=True))
 
 
-@pytest.mark.parametrize("network", ["mnist", "resnet"])
+@every_network
 def test_compile(race, device, network):
     torch.compiler.reset()
     problem = untrained(network, device)
-    pair = (short_chain(problem, compile=on) for on in (True, False))
-    race_pair(race, device, f"compile=True, {problem.name}", *pair)
+    race_passes(race, device, "compile=True", problem, one_pass(problem, compile=True))
 
 
-@pytest.mark.parametrize("network", ["mnist", "resnet"])
+@every_network
 def test_bf16(race, device, network):
     if not has_native_bf16(device):
         pytest.skip("bfloat16 would be emulated")
     problem = untrained(network, device)
-    call = functools.partial(
-        qn.ps_hmc, *problem.arguments, 100, eps=problem.eps, method=qn.Adaptive(30), seed=0
-    )
-    rough = functools.partial(call, precision="bf16")
-    race_pair(race, device, f'precision="bf16", {problem.name}', rough, call)
+    rough = one_pass(problem, precision="bf16")
+    race_passes(race, device, 'precision="bf16"', problem, rough, least_cosine=0.9)
 
 
 @pytest.mark.parametrize("batch_size", [None, 256])
 def test_stacking(race, device, batch_size):
     problem = untrained("mnist", device, examples=1)
     call = functools.partial(qn.mc, *problem.arguments, 1, eps=problem.eps, m=256, seed=0)
-    pair = (functools.partial(call, batch_size=size) for size in (batch_size, 1))
-    race_pair(race, device, f"stacked draws, {batch_size=}, {problem.name}", *pair)
+    stacked, singly = (functools.partial(call, batch_size=size) for size in (batch_size, 1))
+    torch.testing.assert_close(stacked().value, singly().value)
+    label = f"mc with {batch_size=}, {problem.name}"
+    race(label, Contender(stacked, device), {"unstacked": Contender(singly, device)}, seconds=1)

@@ -1,5 +1,11 @@
-"""The floor of an estimator: the same calls of the model, and nothing else."""
+"""The floor of an estimator: the same calls of the model, and nothing else.
 
+A shared machine's speed can swing by a quarter within a second. So work is paused every few model
+calls, for the floor to come as far, and it is their ratio that counts.
+"""
+
+import contextlib
+import math
 import time
 from typing import NamedTuple
 
@@ -8,63 +14,86 @@ from torch import Tensor, nn
 
 from .timing import Stopwatch, Times, Work, seconds
 
-STRETCH = 0.2  # seconds: too short for the machine's speed to drift, and long enough to warm up
+STRETCH = {"cpu": 0.05, "cuda": math.inf}  # seconds between pauses, which would stall a GPU
 
 
 class Call(NamedTuple):
-    shape: torch.Size
+    x: Tensor
     differentiated: bool  # in the input, or in the weights if `training`
     training: bool
 
 
-class BesideItsFloor(Times):
-    """Times `work`, pausing it after each stretch to time the same calls of the model alone."""
+@contextlib.contextmanager
+def before_each_call(model: nn.Module, hook):
+    handle = model.register_forward_pre_hook(lambda module, arguments: hook(*arguments))
+    try:
+        yield
+    finally:
+        handle.remove()
 
-    def __init__(self, model: nn.Module, work: Work, device: torch.device) -> None:
+
+class Recording:
+    """Runs `work` once, and keeps its result and its calls of the model."""
+
+    def __init__(self, model: nn.Module, work: Work) -> None:
+        self.model, self.work, self.calls, inputs = model, work, [], {}
+
+        def note(x):
+            if x.shape not in inputs:
+                inputs[x.shape] = x.detach().clone()
+            self.calls.append(Call(inputs[x.shape], torch.is_grad_enabled(), model.training))
+
+        with before_each_call(model, note):
+            self.result = work()
+
+    def repeat(self, calls: slice) -> None:
+        for x, differentiated, training in self.calls[calls]:
+            if self.model.training != training:
+                self.model.train(training)
+            leaf = x.detach().requires_grad_(differentiated and not training)
+            with torch.set_grad_enabled(differentiated):
+                logits = self.model.forward(leaf)  # past the hook
+            if differentiated:
+                wanted = list(self.model.parameters()) if training else [leaf]
+                torch.autograd.grad(logits, wanted, torch.ones_like(logits))
+
+
+class BesideFloor(Times):
+    """Times one recording's work beside the floor of another, or its own."""
+
+    def __init__(self, timed: Recording, floor_of: Recording, device: torch.device) -> None:
         super().__init__()
         self.floor = Times()
-        self._model, self._work, self._device = model, work, device
-        self._inputs: dict[torch.Size, Tensor] = {}
-        self._calls: list[Call] = []
+        self._timed, self._floor_of, self._device = timed, floor_of, device
 
     def lap(self) -> None:
         self.laps.append(0)
         self.floor.laps.append(0)
+        self._made = self._repeated = 0
         self._resume()
-        try:
-            self._work()
-            self._catch_up()
-        finally:
-            self._hook.remove()
+        with before_each_call(self._timed.model, self._count):
+            self._timed.work()
+        self._catch_up(len(self._floor_of.calls))
+
+    def times_as_long_as(self, other: Times) -> float:
+        if isinstance(other, BesideFloor):
+            return self.times_as_long_as(self.floor) / other.times_as_long_as(other.floor)
+        return super().times_as_long_as(other)
 
     def _resume(self) -> None:
-        self._hook = self._model.register_forward_pre_hook(self._note)
-        self._watch, self._due = Stopwatch(self._device), time.perf_counter() + STRETCH
+        self._due = time.perf_counter() + STRETCH[self._device.type]
+        self._watch = Stopwatch(self._device)
 
-    def _note(self, model: nn.Module, arguments: tuple[Tensor]) -> None:
-        if time.perf_counter() > self._due and not model.training:
-            self._catch_up()
-        (x,) = arguments
-        if x.shape not in self._inputs:
-            self._inputs[x.shape] = x.detach().clone()
-        self._calls.append(Call(x.shape, torch.is_grad_enabled(), model.training))
+    def _count(self, x: Tensor) -> None:
+        if time.perf_counter() > self._due:
+            self._catch_up(self._made * len(self._floor_of.calls) // len(self._timed.calls))
+        self._made += 1
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, calls: int) -> None:
         self.laps[-1] += self._watch.read()
-        self._hook.remove()
-        mode = self._model.training
-        self.floor.laps[-1] += seconds(self._repeat_calls, self._device)
-        self._model.train(mode)
-        self._calls.clear()
+        model, stretch = self._timed.model, slice(self._repeated, calls)
+        mode, self._repeated = model.training, calls
+        self.floor.laps[-1] += seconds(lambda: self._floor_of.repeat(stretch), self._device)
+        if model.training != mode:
+            model.train(mode)
         self._resume()
-
-    def _repeat_calls(self) -> None:
-        for shape, differentiated, training in self._calls:
-            if self._model.training != training:
-                self._model.train(training)
-            x = self._inputs[shape].detach().requires_grad_(differentiated and not training)
-            with torch.set_grad_enabled(differentiated):
-                logits = self._model(x)
-            if differentiated:
-                wanted = list(self._model.parameters()) if training else [x]
-                torch.autograd.grad(logits, wanted, torch.ones_like(logits))

@@ -26,6 +26,18 @@ class Answer(NamedTuple):
     gradient: Tensor  # (B, K, D), of the objective, where D is 0 unless it was asked for
 
 
+class Part(NamedTuple):
+    """The memory that one model call's rows use."""
+
+    rows: slice
+    owners: Tensor
+    y: Tensor
+    log_loss: Tensor
+    logits: Tensor
+    objective: Tensor
+    slope: Tensor  # of the objective, in the logits
+
+
 class Evaluator:
     """It writes its results to the same memory at each call."""
 
@@ -53,61 +65,70 @@ class Evaluator:
     def __call__(self, inputs: Tensor) -> Answer:
         rows = inputs.view(-1, *self.input_shape)
         gradient, *_ = self.caller.attempt(
-            lambda: self.batching.map(lambda part: self._call_model(rows, part), len(rows))
+            lambda: self.batching.map(lambda part: self._call_model(rows, part), rows.shape[0])
         )
         self.meter.add(inputs.shape[1] * (1 if self.differentiate else 0.5))
-        log_loss, logits, objective = self._results(rows)
-        found = Answer(
-            *(t.unflatten(0, inputs.shape[:2]) for t in (log_loss, logits, objective, gradient))
-        )
+        found = self.scratch.once("answer", lambda: self._answer(inputs))
         if self.worst:
             self.worst.add(inputs, found.log_loss)
-        return found
+        return found if gradient is None else found._replace(gradient=gradient.view_as(inputs))
 
-    def _results(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        log_loss = self.scratch("log-loss", rows, (len(rows),))
-        logits = self.scratch("logits", rows, (len(rows), self.loss.width))
+    def _results(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        log_loss = self.scratch("log-loss", like, self.owners.shape)
+        logits = self.scratch("logits", like, (len(self.owners), self.loss.width))
         return log_loss, logits, self.scratch("objective", log_loss) if self.aims else log_loss
 
-    def _call_model(self, rows: Tensor, part: slice) -> Tensor:
-        """Fills in a part of the results. Returns where all the rows' gradients will be."""
-        leaf = rows[part].detach().requires_grad_(self.differentiate)
+    def _answer(self, inputs: Tensor) -> Answer:
+        log_loss, logits, objective = (
+            t.unflatten(0, inputs.shape[:2]) for t in self._results(inputs)
+        )
+        return Answer(log_loss, logits, objective, gradient=logits[..., :0])
+
+    def _part(self, like: Tensor, rows: slice) -> Part:
+        owners, all_y = self.owners[rows], self.loss.y
+        log_loss, logits, objective = (result[rows] for result in self._results(like))
+        y = self.scratch("y", all_y, (len(owners), *all_y.shape[1:]))
+        return Part(rows, owners, y, log_loss, logits, objective, self.scratch("slope", logits))
+
+    def _call_model(self, rows: Tensor, some: slice) -> Tensor | None:
+        """Fills in some of the results. Returns where all the rows' gradients will be."""
+        count = some.stop - some.start
+        is_whole = count == rows.shape[0]
+        leaf = (rows if is_whole else rows[some]).detach().requires_grad_(self.differentiate)
         # The model gets a copy, since it may write to its input.
         given = self._fresh("input", leaf, dtype=self.caller.model.input_dtype).detach()
         with torch.set_grad_enabled(self.differentiate):
             outputs = self.caller(given.copy_(leaf), self.route)
-            self.loss.inspect(outputs, len(leaf))
-            result, upstream = self._score(outputs, rows, part)
+            self.loss.inspect(outputs, count)
+            part = self.scratch.once((some.start, some.stop), lambda: self._part(rows, some))
+            result, upstream = self._score(outputs, part, count)
         if not self.differentiate:
-            return self.scratch("gradient", rows, (len(rows), 0))
+            return None
         gradient = input_gradient(result, upstream, leaf)
-        if len(leaf) < len(rows) or not gradient.is_contiguous():
-            self.scratch("gradient", rows)[part].copy_(gradient)
-            gradient = self.scratch("gradient", rows)
-        return gradient.flatten(1)
+        if is_whole and gradient.is_contiguous():
+            return gradient
+        self.scratch("gradient", rows)[some].copy_(gradient)
+        return self.scratch("gradient", rows)
 
-    def _score(self, outputs: Any, rows: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    def _score(self, outputs: Any, part: Part, count: int) -> tuple[Tensor, Tensor]:
         """Returns where the backward starts, and the objective's gradient there."""
-        loss, owners = self.loss, self.owners[part]
-        log_loss, logits, objective = (result[part] for result in self._results(rows))
-        y = self.scratch("y", loss.y, (len(owners), *loss.y.shape[1:]))
-        torch.index_select(loss.y, 0, owners, out=y)
-        if (scores := loss.logits(outputs, len(owners))) is not None:
-            logits.copy_(scores.detach())  # a model may reuse its output's memory
-        if scores is not None and loss.is_plain and scores.dtype == logits.dtype:
-            slope = self.scratch("slope", logits)
-            log_cross_entropy(loss.backend, logits, y, log_loss, slope)
-            if self.aims:
-                narrowed = self.aims.narrow(logits, part, self.scratch("narrowed", logits))
-                log_cross_entropy(loss.backend, narrowed, y, objective, slope)
-            return scores, slope
+        loss, aims, y = self.loss, self.aims, part.y
+        torch.index_select(loss.y, 0, part.owners, out=y)
+        if (scores := loss.logits(outputs, count)) is not None:
+            part.logits.copy_(scores.detach())  # a model may reuse its output's memory
+        if scores is not None and loss.is_plain and scores.dtype == part.logits.dtype:
+            log_cross_entropy(loss.backend, part.logits, y, part.log_loss, part.slope)
+            if aims:
+                narrowed = aims.narrow(part.logits, part.rows, self.scratch("narrowed", scores))
+                log_cross_entropy(loss.backend, narrowed, y, part.objective, part.slope)
+            return scores, part.slope
 
         result = loss(outputs, scores, y)
-        log_loss.copy_(result.detach())
-        if self.aims and scores is not None:
-            against = log_ce(loss.backend, self.aims.narrow(scores, part), self.aims.classes[part])
-            result = against.where(self.aims.at_rival[part], result)
-            objective.copy_(result.detach())
+        part.log_loss.copy_(result.detach())
+        if aims and scores is not None:
+            against = log_ce(loss.backend, aims.narrow(scores, part.rows), aims.classes[part.rows])
+            result = against.where(aims.at_rival[part.rows], result)
+            part.objective.copy_(result.detach())
         return result, torch.ones_like(result)
 
 

@@ -45,11 +45,13 @@ class LogLoss:
         self.width = 0  # how many classes it then has
         self.inspected = False
 
-    @torch.no_grad()
     def inspect(self, outputs: Any, rows: int) -> None:
         """Checks every label against the model's classes, before any real work is done."""
-        if self.inspected:
-            return
+        if not self.inspected:
+            self._inspect(outputs, rows)
+
+    @torch.no_grad()
+    def _inspect(self, outputs: Any, rows: int) -> None:
         if self.function is None:
             scores = find_scores(outputs, rows)
             self._check_kind(scores)

@@ -13,6 +13,8 @@ OutputKind = Literal["logits", "probabilities"]
 def find_scores(outputs: Any, rows: int) -> Tensor:
     """The class scores, as (rows, C) in float32 or wider."""
     scores = _unwrap(outputs)
+    if scores.dtype == torch.float32 and scores.dim() == 2 and scores.shape[0] == rows:
+        return scores
     if rows == 1 and scores.dim() < 2:  # a final squeeze() drops a batch of one
         scores = scores.reshape(1, -1)
     if scores.dim() == 0 or len(scores) != rows or any(n != 1 for n in scores.shape[2:]):

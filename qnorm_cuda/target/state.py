@@ -27,7 +27,7 @@ class Scratch(Outside):
     """Named workspaces, each allocated at its first use. They carry nothing to the next step."""
 
     def __init__(self) -> None:
-        self._tensors: dict[Hashable, Tensor] = {}
+        self._made: dict[Hashable, Any] = {}
 
     def __call__(
         self,
@@ -37,9 +37,13 @@ class Scratch(Outside):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         key = name, tuple(like.shape if shape is None else shape), dtype or like.dtype
-        if key not in self._tensors:
-            self._tensors[key] = like.new_empty(key[1], dtype=key[2])
-        return self._tensors[key]
+        return self.once(key, lambda: like.new_empty(key[1], dtype=key[2]))
+
+    def once(self, key: Hashable, make: Callable[[], S]) -> S:
+        """For views too, which take as long to make as a small kernel takes to run."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def stand_in(self) -> "Scratch":
         return Scratch()
@@ -48,8 +52,8 @@ class Scratch(Outside):
 class Fresh(Scratch):
     """For what a user's code is given, and may keep. Only inside a graph is it used again."""
 
-    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
-        return Scratch()(*arguments, **options)
+    def once(self, key: Hashable, make: Callable[[], S]) -> S:
+        return make()
 
 
 class Meter(Outside):

@@ -11,6 +11,7 @@ from torch.nn.functional import cosine_similarity
 import qnorm_cuda as qn
 from qnorm_cuda.target.batching import Batching
 from qnorm_cuda.target.caller import has_native_bf16, prepared_caller
+from qnorm_cuda.target.layout import channels_last_for
 from qnorm_cuda.target.losses import LogLoss
 from qnorm_cuda.target.model import ModelView
 from qnorm_cuda.target.target import Boundary, Target
@@ -21,11 +22,17 @@ from .timing import Contender
 every_network = pytest.mark.parametrize("network", ["mnist", "resnet"])
 
 
+def full_call(network, device):
+    """As many examples as a model call holds on a CPU."""
+    return untrained(network, device, 32 if (network, device.type) == ("resnet", "cpu") else 128)
+
+
 @contextlib.contextmanager
 def one_pass(problem, compile=False, precision="full", relayout=False):
     """A sampler's call of the model. Whole estimates are too long to time in close turns."""
     view = ModelView(problem.model, problem.x)
-    with view.sampling(), prepared_caller(view, compile, precision, relayout) as caller:
+    layout = channels_last_for(problem.model, problem.x.numel()) if relayout else None
+    with view.sampling(), prepared_caller(view, compile, precision, layout) as caller:
         loss = LogLoss(None, problem.y, "logits", "native")
         batching = Batching(None, problem.x[0].numel(), view.device)
         target = Target(Boundary(caller, loss, batching, None), problem.x, slice(0, len(problem.x)))
@@ -40,13 +47,19 @@ def race_passes(race, device, label, problem, ours, least_cosine=0.999):
         torch.testing.assert_close(found.log_loss, expected.log_loss, rtol=0, atol=0.02)
         assert cosine_similarity(found.gradient, expected.gradient, -1).mean() > least_cosine
         others = {"without": Contender(plain, device)}
-        race(f"a pass with {label}, {problem.name}", Contender(faster, device), others, seconds=4)
+        race(
+            f"a pass with {label}, {problem.name}",
+            Contender(faster, device),
+            others,
+            seconds=3,
+            rounds=7,
+        )
 
 
 @every_network
 def test_channels_last(race, device, network):
     """On a GPU the estimators leave the layout alone, so this shows what converting would gain."""
-    problem = untrained(network, device)
+    problem = full_call(network, device)
     given = problem if device.type == "cpu" else problem.in_channels_last()
     race_passes(race, device, "channels_last", problem, one_pass(given, relayout=True))
 
@@ -54,7 +67,7 @@ def test_channels_last(race, device, network):
 @every_network
 def test_compile(race, device, network):
     torch.compiler.reset()
-    problem = untrained(network, device)
+    problem = full_call(network, device)
     race_passes(race, device, "compile=True", problem, one_pass(problem, compile=True))
 
 
@@ -62,7 +75,7 @@ def test_compile(race, device, network):
 def test_bf16(race, device, network):
     if not has_native_bf16(device):
         pytest.skip("bfloat16 would be emulated")
-    problem = untrained(network, device)
+    problem = full_call(network, device)
     rough = one_pass(problem, precision="bf16")
     race_passes(race, device, 'precision="bf16"', problem, rough, least_cosine=0.9)
 

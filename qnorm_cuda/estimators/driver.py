@@ -15,6 +15,7 @@ from ..ops.random import Streams
 from ..perturbations.region import Region
 from ..target.batching import Batching
 from ..target.caller import check_shortcuts, prepared_caller
+from ..target.layout import channels_last_for
 from ..target.losses import LogLoss
 from ..target.model import Model, ModelView
 from ..target.target import Boundary, Target
@@ -54,11 +55,12 @@ def estimate(
     precision = options["precision"] if algorithm.searches else "full"
     if precision != options["precision"]:
         warn(NO_SEARCH)
+    layout = channels_last_for(view.module, x[: batching.rows].numel())
     bar = _progress(algorithm.name, algorithm.passes * len(x), options["progress"])
     with (
         view.sampling(),
         bar as count_passes,
-        prepared_caller(view, options["compile"], precision) as caller,
+        prepared_caller(view, options["compile"], precision, layout) as caller,
     ):
         backend = choose_backend(options["backend"], view.device)
         index = read_index(options["index"], len(x)).to(view.device)

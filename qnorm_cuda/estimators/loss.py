@@ -1,7 +1,8 @@
 """Z_q as a loss to train on."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -16,7 +17,8 @@ from ..perturbations.bounds import Bounds, PerChannel
 from ..perturbations.box import Ball
 from ..perturbations.cube import CubePerturbation
 from ..target.batching import Batching
-from ..target.caller import Precision, check_shortcuts, prepared_caller
+from ..target.caller import Caller, Precision, check_shortcuts, prepared_caller
+from ..target.layout import channels_last_for
 from ..target.losses import LogLoss, LossFunction
 from ..target.model import Model, ModelView
 from ..target.outputs import OutputKind
@@ -95,7 +97,8 @@ class QNormLoss(nn.Module):
         if isinstance(self._method, MonteCarlo) and (compile or precision != "full"):
             warn(NO_SAMPLING)
             compile, precision = False, "full"
-        self._compile, self._precision, self._relayout = compile, precision, True
+        self._compile, self._precision = compile, precision
+        self._takes_layout: bool | None = None
         self._seed, self._calls, self._probed = read_seed(seed), 0, False
         self._current_q()
 
@@ -121,15 +124,12 @@ class QNormLoss(nn.Module):
         view = ModelView(model, x)
         if not len(x):
             return torch.zeros(0, dtype=view.dtype, device=view.device, requires_grad=True)
-        with (
-            view.sampling(),
-            prepared_caller(view, self._compile, self._precision, self._relayout) as caller,
-        ):
+        with view.sampling():
             backend = choose_backend(self._backend, view.device)
             loss = LogLoss(self._loss, y.to(view.device), self._outputs, backend)
             batching = Batching(self._batch_size, math.prod(x.shape[1:]), view.device)
-            draws = self._sample(Boundary(caller, loss, batching, self._graphs), x, q, index)
-        self._relayout = caller.layout is not None
+            with self._caller(view, x[: batching.rows].numel()) as caller:
+                draws = self._sample(Boundary(caller, loss, batching, self._graphs), x, q, index)
         inputs = draws.inputs.unflatten(2, x.shape[1:])
         log_loss = training_pass(model, view, loss, inputs, self._batch_size).to(inputs)
         loss.require_non_negative()
@@ -139,6 +139,17 @@ class QNormLoss(nn.Module):
         log_value = log_qnorm(backend, log_loss - draws.log_density / q, [q])[:, 0]
         # A NaN has already reached the weights' gradient, so it must not be hidden.
         return log_value.exp().masked_fill(log_loss.isnan().any(1), math.nan)
+
+    @contextlib.contextmanager
+    def _caller(self, view: ModelView, elements: int) -> Iterator[Caller]:
+        """The faster layout is probed when it is first used, and if refused is not tried again."""
+        layout = None if self._takes_layout is False else channels_last_for(view.module, elements)
+        if layout and self._takes_layout is None:
+            self._probed = False
+        with prepared_caller(view, self._compile, self._precision, layout) as caller:
+            yield caller
+        if layout:
+            self._takes_layout = caller.layout is not None
 
     def _sample(
         self, boundary: Boundary, x: Tensor, q: float, index: Sequence[int] | Tensor | None

@@ -1,7 +1,7 @@
 """How many inputs the model sees at once."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -10,13 +10,26 @@ from .state import Outside
 
 T = TypeVar("T")
 
-# Default limits as (inputs, elements): past the first a model gains little, and the second keeps
-# the activations of large images in bounds.
-DEFAULT_LIMITS = {"cpu": (256, 1 << 22), "cuda": (2048, 1 << 24)}
+
+class Limits(NamedTuple):
+    """What a model call holds by default, on one kind of device."""
+
+    rows: int  # past this a model gains little
+    elements: int  # this keeps the activations of large images in bounds
+    fill: float  # the share of that to reach by stacking, however small the batch
+
+
+# On a CPU larger calls are slower: their activations leave the cache, and fault in new pages.
+LIMITS = {"cpu": Limits(256, 1 << 17, 0.0), "cuda": Limits(2048, 1 << 24, 0.5)}
 # An example's draws are stacked this high, so that memory does not depend on how many there are.
-DEFAULT_STACK = 8
-# Or higher, up to this share of the limit, where a small batch would leave a device idle.
-LEAST_FILL = {"cpu": 0.0, "cuda": 0.5}
+STACK = 8
+MOST_ELEMENTS = 1 << 22  # large inputs get a whole stack, if it is within this
+
+
+def default_rows(input_size: int, limits: Limits) -> int:
+    """A power of two, which divides the usual batch sizes."""
+    fitting = max(1, limits.elements // input_size, min(STACK, MOST_ELEMENTS // input_size))
+    return min(limits.rows, 1 << (fitting.bit_length() - 1))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -31,9 +44,12 @@ class Batching(Outside):
 
     def __init__(self, batch_size: int | None, input_size: int, device: torch.device) -> None:
         if batch_size is None:
-            rows, elements = DEFAULT_LIMITS.get(device.type, DEFAULT_LIMITS["cuda"])
-            self.rows, self._stack = max(1, min(rows, elements // input_size)), DEFAULT_STACK
-            self._fill = LEAST_FILL.get(device.type, 0.0)
+            limits = LIMITS.get(device.type, LIMITS["cuda"])
+            self.rows, self._stack, self._fill = (
+                default_rows(input_size, limits),
+                STACK,
+                limits.fill,
+            )
         else:
             require_whole("batch_size", batch_size, 1)
             self.rows = self._stack = int(batch_size)

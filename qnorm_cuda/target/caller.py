@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..messages import UsageError, require_choice, warn
-from .layout import blames_layout, channels_last_for
+from .layout import ChannelsLast, blames_layout
 from .model import ModelView
 from .state import Outside
 
@@ -33,13 +33,13 @@ class Caller(Outside):
     """`layout` is dropped if the model turns out to need its own."""
 
     def __init__(
-        self, model: ModelView, compile: bool, precision: Precision, relayout: bool
+        self, model: ModelView, compile: bool, precision: Precision, layout: ChannelsLast | None
     ) -> None:
         self.model, self.is_rough = model, precision == "bf16"
         if self.is_rough:
             check_bf16(model)
         self.compiled = torch.compile(model.call) if compile else None
-        self.layout = channels_last_for(model.module) if relayout and not compile else None
+        self.layout = None if compile else layout  # the compiler chooses its own
 
     def __call__(self, inputs: Tensor, route: Route) -> Any:
         if route == "plain":
@@ -68,10 +68,10 @@ class Caller(Outside):
 
 @contextlib.contextmanager
 def prepared_caller(
-    model: ModelView, compile: bool, precision: Precision, relayout: bool = True
+    model: ModelView, compile: bool, precision: Precision, layout: ChannelsLast | None
 ) -> Iterator[Caller]:
     with compiling(model.module) if compile else contextlib.nullcontext():
-        yield Caller(model, compile, precision, relayout)
+        yield Caller(model, compile, precision, layout)
 
 
 @contextlib.contextmanager

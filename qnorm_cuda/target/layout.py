@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 MEASURED_FASTER = ("cpu",)
+WEIGHTS_PER_ELEMENT = 400  # past this it is slower, as for ResNet-18 on a few 32×32 images
 # A checkpoint is recomputed in the model's own layout, and may then save other tensors.
 COMPLAINTS = ("contiguous", "stride", "memory format", "memory_format", "checkpoint")
 VIEWS = (Tensor.view, Tensor.view_as)
@@ -48,23 +49,25 @@ def blames_layout(error: Exception) -> bool:
     return isinstance(error, AssertionError) or any(word in str(error) for word in COMPLAINTS)
 
 
-def channels_last_for(module: nn.Module) -> ChannelsLast | None:
-    """None unless the module is a plain float32 network with convolutions to gain on."""
+def channels_last_for(module: nn.Module, elements: int) -> ChannelsLast | None:
+    """None unless a model call on so many `elements` of input stands to gain."""
     layers = list(module.modules())
     weights = [
         weight
         for layer in layers
         if isinstance(layer, nn.Conv2d)
         for name, weight in layer.named_parameters(recurse=False)
-        if name == "weight" and _stands_to_gain(weight)
+        if name == "weight" and _is_plain(weight)
     ]
     # A transformer's one convolution gains nothing, and compiled code would be compiled again.
     if len(weights) < 2 or any(map(_is_compiled, layers)):
         return None
+    if sum(map(Tensor.numel, weights)) > WEIGHTS_PER_ELEMENT * elements:
+        return None
     return ChannelsLast(weights)
 
 
-def _stands_to_gain(weight: Tensor) -> bool:
+def _is_plain(weight: Tensor) -> bool:
     return (
         type(weight) is nn.Parameter
         and weight.dtype == torch.float32

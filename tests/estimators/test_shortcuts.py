@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact import linear_modes
-from qnorm_cuda.target import batching, caller
+from qnorm_cuda.target import batching, caller, layout
 
 from ..models import ESTIMATORS, Wrapped, small_problem
 from .checks import assert_same
@@ -82,6 +82,18 @@ def test_a_model_that_needs_its_own_layout_gets_it(between):
     for _ in range(3):
         criterion(model, x, y)
     assert model.layouts.count("channels_last") <= 2
+
+
+def test_a_batch_too_small_to_gain_keeps_the_layout_until_a_larger_one_comes(monkeypatch):
+    monkeypatch.setattr(layout, "WEIGHTS_PER_ELEMENT", 1)
+    model, (_, x, y) = TwoConvolutions(), small_problem()
+    criterion, seen = qn.QNormLoss(10, seed=0), []
+    for examples in (1, 4, 1, 4):
+        model.layouts.clear()
+        criterion(model, x[:examples], y[:examples])
+        seen.append(("channels_last" in model.layouts, len(model.layouts)))
+    # The second call probes the model again, in the layout that is new to it.
+    assert seen == [(False, 12), (True, 12), (False, 10), (True, 10)]
 
 
 def test_a_checkpointed_model_gives_the_same_result():
@@ -261,6 +273,6 @@ def test_a_gpus_fuller_batches_change_no_result(estimator, options, monkeypatch)
     model, x, y = small_problem(examples=1)
     usual, filled = PassCounter(model), PassCounter(model)
     expected = estimator(usual, x, y, 1, seed=0, **options)
-    monkeypatch.setitem(batching.LEAST_FILL, "cpu", batching.LEAST_FILL["cuda"])
+    monkeypatch.setitem(batching.LIMITS, "cpu", batching.LIMITS["cuda"])
     assert_same(estimator(filled, x, y, 1, seed=0, **options), expected)
-    assert usual.largest_batch <= 16 < 96 <= filled.largest_batch <= 128
+    assert usual.largest_batch <= 16 < 96 <= filled.largest_batch <= 1024

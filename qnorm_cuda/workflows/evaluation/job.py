@@ -22,6 +22,8 @@ from .feed import Feed
 from .gallery import Gallery
 from .protocol import Protocol
 
+CPU_BATCH_ELEMENTS = 1 << 18  # one large image takes minutes
+
 
 class Job:
     """`warnings` holds what the trial found, for the caller to give once."""
@@ -83,8 +85,12 @@ class Job:
 
     def batch_size(self, ranks: int) -> int:
         """Examples at a time. Each has several inputs in a model call, and a batch is a save."""
-        rows = Batching(None, self._probe.numel(), self.device).rows
-        size = self.protocol.batch_size or max(1, rows // (16 if self.device.type == "cpu" else 4))
+        inputs = self._probe.numel()
+        if self.device.type == "cpu":
+            usual = min(16, CPU_BATCH_ELEMENTS // inputs)
+        else:
+            usual = Batching(None, inputs, self.device).rows // 4
+        size = self.protocol.batch_size or max(1, usual)
         if self.feed.indices is not None:
             size = min(size, max(1, len(self.feed.indices) // ranks))
         return size

@@ -19,7 +19,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(KERNEL_FILES)
 
-bench: $(VENV)/test.installed
+bench: $(VENV)/bench.installed
 	$(BIN)/python -m pytest bench/ --benchmark-only
 
 # Uses $(PYTHON) as it is, and needs no network.

@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 
+from .speed.peers import MISSING
 from .speed.table import Row, markdown
 from .speed.timing import keep_freed_memory
 
@@ -46,3 +47,5 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.line(f"torch {torch.__version__}, {torch.get_num_threads()} threads{card}")
         for line in markdown(rows):
             terminalreporter.line(line)
+        if MISSING:
+            terminalreporter.line(f'Left out: {", ".join(MISSING)}. `pip install ".[bench]"` adds them.')

@@ -16,6 +16,11 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "build" / "gpu-check"
 PYTHON = sys.executable
+# As much as fits the time limit: the streaming kernels at the largest shape, and the MNIST CNN.
+CHIEF_BENCHMARKS = (
+    "(64x150 and (hmc_ or pgd_step or box_uniform or tilt_draw))"
+    " or (mnist and (test_graphs or test_estimator and paper))"
+)
 
 
 def steps(device: str) -> dict[str, tuple[list[str], int]]:
@@ -26,13 +31,14 @@ def steps(device: str) -> dict[str, tuple[list[str], int]]:
     # Without torch's caching allocator, a write past a tensor's end is past an allocation's end.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
     sanitizer += ["--error-exitcode", "1", "--kernel-name", "kns=qnorm", "--tool"]
+    benchmarks = [*pytest, "bench/", "--benchmark-only", "-k", CHIEF_BENCHMARKS]
     plan = {
         "build": ([*install, "--upgrade", "--target", str(FOLDER / "site"), "."], 70),
         "doctor": (doctor, 25),
         "tests": ([*pytest, "-n", "4", "--only-device", device], 200),
         "memcheck": ([*sanitizer, "memcheck", *doctor], 45),
         "racecheck": ([*sanitizer, "racecheck", *doctor], 45),
-        "benchmarks": ([*pytest, "bench/", "--benchmark-only", "--only-device", device], 80),
+        "benchmarks": ([*benchmarks, "--only-device", device], 80),
     }
     return {k: v for k, v in plan.items() if device == "cuda" or not k.endswith("check")}
 

@@ -13,6 +13,7 @@ from qnorm_cuda.target.graphs import Graphs
 
 from . import eager_estimators as eager
 from .floor import BesideFloor, Recording
+from .peers import installed
 from .problems import untrained
 from .timing import Contender
 
@@ -72,7 +73,7 @@ def pgd(problem, long):
         "Foolbox": foolbox_pgd(problem, steps),
     }
     return Case(
-        f"pgd {steps} steps", estimator(qn.pgd, problem, eps=problem.eps, steps=steps), rivals
+        f"pgd {steps} steps", estimator(qn.pgd, problem, eps=problem.eps, steps=steps), installed(rivals)
     )
 
 
@@ -115,7 +116,8 @@ def backward(problem, values):
 
 def foolbox_pgd(problem, steps):
     def attack():
-        foolbox = pytest.importorskip("foolbox")
+        import foolbox
+
         wrapped = foolbox.PyTorchModel(problem.model, bounds=(0, 1), device=problem.x.device)
         attack = foolbox.attacks.LinfPGD(rel_stepsize=2.5 / steps, steps=steps)
         found = attack.run(wrapped, problem.x, problem.y, epsilon=problem.eps)

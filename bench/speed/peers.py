@@ -4,19 +4,28 @@ Each takes the kernel's arguments by name, and returns the work to time. That re
 as the kernel would name them.
 """
 
-import pytest
+from importlib.util import find_spec
+
 import torch
 from torch.nn.functional import affine_grid, cross_entropy, grid_sample
 
 from ..torchvision_loop import one_by_one
 
 EPS = 0.3
+# Those of the `bench` extra. The closing table names any that it had to leave out.
+MISSING = [name for name in ("Foolbox", "kornia") if not find_spec(name.lower())]
+
+
+def installed(peers: dict) -> dict:
+    return {name: peer for name, peer in peers.items() if name not in MISSING}
 
 
 def foolbox_step(position, gradient, lower, upper, stride, **_):
     """The lines that LinfPGD runs between two gradients."""
-    attack = pytest.importorskip("foolbox").attacks.LinfPGD()
-    eagerpy = pytest.importorskip("eagerpy")
+    import eagerpy
+    import foolbox
+
+    attack = foolbox.attacks.LinfPGD()
     clean = torch.where(lower > 0, lower + EPS, upper - EPS)[:, None]
     x, x0, gradients = eagerpy.astensors(position, clean, gradient)
     stepsize = float(stride[0])
@@ -56,7 +65,8 @@ def grid_sample_alone(images, theta, **_):
 
 def kornia_warp(images, theta, **_):
     """It takes matrices from source pixels to the result's, which are made beforehand."""
-    warp_affine = pytest.importorskip("kornia").geometry.transform.warp_affine
+    from kornia.geometry.transform import warp_affine
+
     side = images.shape[-1]
     to_unit = theta.new_tensor([[2, 0, 1 - side], [0, 2, 1 - side], [0, 0, side]]).double() / side
     square = torch.cat([theta[:, 0], to_unit[2:].expand(len(theta), 1, 3)], dim=1)
@@ -69,10 +79,10 @@ def torchvision_loop(images, cube, pad_height, pad_width, **_):
 
 
 PEERS = {
-    "pgd_step": {"Foolbox": foolbox_step},
+    "pgd_step": installed({"Foolbox": foolbox_step}),
     "qnorm_accumulate": {"logsumexp": logsumexp},
     "qnorm_backward": {"softmax": softmax},
     "log_cross_entropy": {"cross_entropy": autograd_cross_entropy},
-    "affine_warp": {"grid_sample": grid_sample_alone, "kornia": kornia_warp},
+    "affine_warp": installed({"grid_sample": grid_sample_alone, "kornia": kornia_warp}),
     "spatial_warp": {"torchvision": torchvision_loop},
 }

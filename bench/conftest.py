@@ -48,4 +48,6 @@ def pytest_terminal_summary(terminalreporter, config):
         for line in markdown(rows):
             terminalreporter.line(line)
         if MISSING:
-            terminalreporter.line(f'Left out: {", ".join(MISSING)}. `pip install ".[bench]"` adds them.')
+            terminalreporter.line(
+                f'Left out: {", ".join(MISSING)}. `pip install ".[bench]"` adds them.'
+            )

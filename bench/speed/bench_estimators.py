@@ -73,7 +73,9 @@ def pgd(problem, long):
         "Foolbox": foolbox_pgd(problem, steps),
     }
     return Case(
-        f"pgd {steps} steps", estimator(qn.pgd, problem, eps=problem.eps, steps=steps), installed(rivals)
+        f"pgd {steps} steps",
+        estimator(qn.pgd, problem, eps=problem.eps, steps=steps),
+        installed(rivals),
     )
 
 

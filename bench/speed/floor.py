@@ -52,7 +52,7 @@ class Recording:
                 self.model.train(training)
             leaf = x.detach().requires_grad_(differentiated and not training)
             with torch.set_grad_enabled(differentiated):
-                logits = self.model.forward(leaf)  # past the hook
+                logits = self.model(leaf)
             if differentiated:
                 wanted = list(self.model.parameters()) if training else [leaf]
                 torch.autograd.grad(logits, wanted, torch.ones_like(logits))
@@ -81,16 +81,20 @@ class BesideFloor(Times):
         return super().times_as_long_as(other)
 
     def _resume(self) -> None:
+        self._is_paused = False
         self._due = time.perf_counter() + STRETCH[self._device.type]
         self._watch = Stopwatch(self._device)
 
     def _count(self, x: Tensor) -> None:
+        if self._is_paused:  # the floor pays for this hook too
+            return
         if time.perf_counter() > self._due:
             self._catch_up(self._made * len(self._floor_of.calls) // len(self._timed.calls))
         self._made += 1
 
     def _catch_up(self, calls: int) -> None:
         self.laps[-1] += self._watch.read()
+        self._is_paused = True
         model, stretch = self._timed.model, slice(self._repeated, calls)
         mode, self._repeated = model.training, calls
         self.floor.laps[-1] += seconds(lambda: self._floor_of.repeat(stretch), self._device)

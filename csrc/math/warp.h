@@ -30,7 +30,8 @@ QNORM_INLINE Taps<T> cross(const Pair<T>& y, const Pair<T>& x, int32_t width) {
 template <class T>
 QNORM_INLINE T fold(T x, T span) {
   const T period = 2 * larger(span, T(1e-30));
-  return clamp(std::fabs(x - period * std::nearbyint(x / period)), T(0), span);
+  const T turns = std::nearbyint(x * (1 / period));  // the division then leaves a pixel loop
+  return clamp(std::fabs(x - period * turns), T(0), span);
 }
 
 // B images of C channels, each warped K ways.

@@ -6,6 +6,7 @@ and T for the tiles that those coordinates or pixels make.
 
 import functools
 import inspect
+import operator
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -105,6 +106,12 @@ class Signature:
     def pointers(self, arguments: Sequence[Any]) -> list[int]:
         """The tensors' addresses, once they are known to be aligned and safe to write."""
         pointers = [tensor.data_ptr() for tensor in arguments[: len(self.specs)]]
+        # The usual case, settled without a loop in Python: no dtype is wider than 8 bytes.
+        if (
+            len(set(pointers)) == len(pointers)
+            and functools.reduce(operator.or_, pointers) % 8 == 0
+        ):
+            return pointers
         for (name, spec, _), tensor, pointer in zip(
             self._parameters, arguments, pointers, strict=False
         ):

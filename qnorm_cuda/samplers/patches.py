@@ -16,8 +16,11 @@ class Patches:
     def draw(self, uniform: Tensor) -> Tensor:
         """From (B, K, 1 + P) uniforms, of which the first picks the patch."""
         patch = torch.searchsorted(self.edges, uniform[..., 0].contiguous())[..., None]
-        lower, upper = (side.take_along_dim(patch, dim=1) for side in (self.lower, self.upper))
-        return torch.lerp(lower, upper, uniform[..., 1:])
+        fractions = uniform[..., 1:]
+        lower, upper = (
+            side.gather(1, patch.expand_as(fractions)) for side in (self.lower, self.upper)
+        )
+        return torch.lerp(lower, upper, fractions)
 
     def log_density(self, cube: Tensor) -> Tensor:
         points = cube[:, :, None]

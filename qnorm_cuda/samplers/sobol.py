@@ -12,11 +12,16 @@ BITS = SobolEngine.MAXBIT
 class SobolStream:
     """The Sobol sequence under a random digital shift, which makes every point uniform."""
 
-    def __init__(self, counter: Tensor, dimensions: int) -> None:
-        self.engine = SobolEngine(dimensions)
-        self.shift = random_words(counter, dimensions) >> (32 - BITS)
+    def __init__(self, shift: Tensor) -> None:
+        self.engine, self.shift = SobolEngine(shift.shape[-1]), shift
 
     def take(self, count: int) -> Tensor:
         """(B, count, P) float64."""
         digits = (self.engine.draw(count, dtype=torch.float64) * 2**BITS).long()
         return ((digits.to(self.shift.device) ^ self.shift).double() + 0.5) / 2**BITS
+
+
+def sobol_streams(counter: Tensor, dimensions: int) -> list[SobolStream]:
+    """K independent ones, from (B, K, 3) counters."""
+    shifts = random_words(counter, dimensions) >> (32 - BITS)
+    return [SobolStream(shift) for shift in shifts.split(1, dim=1)]

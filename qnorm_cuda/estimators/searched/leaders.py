@@ -32,4 +32,4 @@ class Leaders:
 
 def highest_first(cube: Tensor, log_loss: Tensor) -> tuple[Tensor, Tensor]:
     log_loss, order = log_loss.sort(dim=1, descending=True, stable=True)
-    return cube.take_along_dim(order[..., None], dim=1), log_loss
+    return cube.gather(1, order[..., None].expand_as(cube)), log_loss

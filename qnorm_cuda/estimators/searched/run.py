@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -56,7 +57,8 @@ def search_and_score(spread: Spread, q: float, forwards: int) -> tuple[Tensor, T
     if q < math.inf:
         draws = (forwards - rounds * chains * MOVES) // spread.replicates
         patches = around_leaders(leaders, q, uniform_share=spread.evenness(q).clamp_min(0.1))
-        scored = torch.cat([score(spread, patches, q, draws) for _ in spread.norms], dim=1)
+        series = spread.points(draws, 1 + region.dimensions)
+        scored = torch.cat([score(spread, patches, q, points) for points in series], dim=1)
         estimates = (
             torch.logaddexp(
                 q * estimates + math.log(SPREAD_WEIGHT), q * scored + math.log1p(-SPREAD_WEIGHT)
@@ -89,9 +91,9 @@ def around_leaders(leaders: Leaders, q: float, uniform_share: Tensor) -> Patches
     )
 
 
-def score(spread: Spread, patches: Patches, q: float, draws: int) -> Tensor:
+def score(spread: Spread, patches: Patches, q: float, points: Iterator[Tensor]) -> Tensor:
     norm = spread.new_norm([q])
-    for uniform in spread.points(draws, 1 + spread.region.dimensions):
+    for uniform in points:
         cube = patches.draw(uniform)
         norm.add(spread.region.evaluate(cube).log_loss - patches.log_density(cube) / q)
     return norm.log_value

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...ops.qnorm import RunningQNorm
 from ...ops.random import Streams
 from ...perturbations.cube import CubeRegion
-from ...samplers.sobol import SobolStream
+from ...samplers.sobol import SobolStream, sobol_streams
 from ..adaptive import pool
 from .leaders import Leaders
 
@@ -28,8 +28,9 @@ class Spread:
         self.norms = [
             self.new_norm([*powers, *(2 * q for q in powers)]) for _ in range(self.replicates)
         ]
-        for norm in self.norms:
-            for cube in self.points(self.draws // self.replicates, region.dimensions):
+        series = self.points(self.draws // self.replicates, region.dimensions)
+        for norm, cubes in zip(self.norms, series, strict=True):
+            for cube in cubes:
                 log_loss = region.evaluate(cube).log_loss
                 norm.add(log_loss)
                 for chunk in zip(cube.split(CHUNK, 1), log_loss.split(CHUNK, 1), strict=True):
@@ -39,8 +40,12 @@ class Spread:
         target = self.region.target
         return RunningQNorm(target.backend, len(target.x), powers, target.x.device)
 
-    def points(self, count: int, dimensions: int) -> Iterator[Tensor]:
-        sobol = SobolStream(self.streams.take(1), dimensions)
+    def points(self, count: int, dimensions: int) -> list[Iterator[Tensor]]:
+        """For each replicate, so many fresh points, in stacks that fill a model call."""
+        sobols = sobol_streams(self.streams.take(self.replicates), dimensions)
+        return [self._in_stacks(sobol, count) for sobol in sobols]
+
+    def _in_stacks(self, sobol: SobolStream, count: int) -> Iterator[Tensor]:
         target = self.region.target
         for chunks in target.boundary.batching.stacks(-(-count // CHUNK), len(target.x), CHUNK):
             yield sobol.take(min(chunks * CHUNK, count))

@@ -67,11 +67,18 @@ class Evaluator:
         gradient, *_ = self.caller.attempt(
             lambda: self.batching.map(lambda part: self._call_model(rows, part), rows.shape[0])
         )
+        if self._scores_afterwards:
+            self._score_fused(self._whole(rows))
         self.meter.add(inputs.shape[1] * (1 if self.differentiate else 0.5))
         found = self.scratch.once("answer", lambda: self._answer(inputs))
         if self.worst:
             self.worst.add(inputs, found.log_loss)
         return found if gradient is None else found._replace(gradient=gradient.view_as(inputs))
+
+    @property
+    def _scores_afterwards(self) -> bool:
+        """With no backward waiting for it, one launch scores the logits of all the model calls."""
+        return self.loss.is_plain and not self.differentiate
 
     def _results(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         log_loss = self.scratch("log-loss", like, self.owners.shape)
@@ -84,7 +91,13 @@ class Evaluator:
         )
         return Answer(log_loss, logits, objective, gradient=logits[..., :0])
 
+    def _whole(self, like: Tensor) -> Part:
+        return self._part(like, slice(0, like.shape[0]))
+
     def _part(self, like: Tensor, rows: slice) -> Part:
+        return self.scratch.once((rows.start, rows.stop), lambda: self._new_part(like, rows))
+
+    def _new_part(self, like: Tensor, rows: slice) -> Part:
         owners, all_y = self.owners[rows], self.loss.y
         log_loss, logits, objective = (result[rows] for result in self._results(like))
         y = self.scratch("y", all_y, (len(owners), *all_y.shape[1:]))
@@ -100,8 +113,12 @@ class Evaluator:
         with torch.set_grad_enabled(self.differentiate):
             outputs = self.caller(given.copy_(leaf), self.route)
             self.loss.inspect(outputs, count)
-            part = self.scratch.once((some.start, some.stop), lambda: self._part(rows, some))
-            result, upstream = self._score(outputs, part, count)
+            if (scores := self.loss.logits(outputs, count)) is not None:
+                # A copy, since a model may reuse its output's memory.
+                self._whole(rows).logits[some].copy_(scores.detach())
+            if self._scores_afterwards:
+                return None
+            result, upstream = self._score(outputs, scores, self._part(rows, some))
         if not self.differentiate:
             return None
         gradient = input_gradient(result, upstream, leaf)
@@ -110,20 +127,25 @@ class Evaluator:
         self.scratch("gradient", rows)[some].copy_(gradient)
         return self.scratch("gradient", rows)
 
-    def _score(self, outputs: Any, part: Part, count: int) -> tuple[Tensor, Tensor]:
+    def _score_fused(self, part: Part) -> None:
+        backend, y = self.loss.backend, self._labels(part)
+        log_cross_entropy(backend, part.logits, y, part.log_loss, part.slope)
+        if self.aims:
+            narrowed = self.scratch("narrowed", part.logits)
+            self.aims.narrow(part.logits, part.rows, narrowed)
+            log_cross_entropy(backend, narrowed, y, part.objective, part.slope)
+
+    def _labels(self, part: Part) -> Tensor:
+        return torch.index_select(self.loss.y, 0, part.owners, out=part.y)
+
+    def _score(self, outputs: Any, scores: Tensor | None, part: Part) -> tuple[Tensor, Tensor]:
         """Returns where the backward starts, and the objective's gradient there."""
-        loss, aims, y = self.loss, self.aims, part.y
-        torch.index_select(loss.y, 0, part.owners, out=y)
-        if (scores := loss.logits(outputs, count)) is not None:
-            part.logits.copy_(scores.detach())  # a model may reuse its output's memory
+        loss, aims = self.loss, self.aims
         if scores is not None and loss.is_plain and scores.dtype == part.logits.dtype:
-            log_cross_entropy(loss.backend, part.logits, y, part.log_loss, part.slope)
-            if aims:
-                narrowed = aims.narrow(part.logits, part.rows, self.scratch("narrowed", scores))
-                log_cross_entropy(loss.backend, narrowed, y, part.objective, part.slope)
+            self._score_fused(part)
             return scores, part.slope
 
-        result = loss(outputs, scores, y)
+        result = loss(outputs, scores, self._labels(part))
         part.log_loss.copy_(result.detach())
         if aims and scores is not None:
             against = log_ce(loss.backend, aims.narrow(scores, part.rows), aims.classes[part.rows])

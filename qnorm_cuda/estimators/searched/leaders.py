@@ -25,7 +25,8 @@ class Leaders:
             torch.cat([self.cube, cube], dim=1),
             torch.cat([self.log_loss, nan_to_lowest(log_loss)], dim=1),
         )
-        crowded = (torch.cdist(cube, cube, p=math.inf) < APART).tril(-1).any(-1)
+        not_higher = cube.new_full((cube.shape[1],) * 2, math.inf).triu()
+        crowded = torch.cdist(cube, cube, p=math.inf).add_(not_higher).amin(-1) < APART
         cube, log_loss = highest_first(cube, log_loss.masked_fill(crowded, -math.inf))
         self.cube, self.log_loss = cube[:, :LEADERS], log_loss[:, :LEADERS]
 

@@ -18,7 +18,7 @@ from ..perturbations.box import Ball
 from ..perturbations.cube import CubePerturbation
 from ..target.batching import Batching
 from ..target.caller import Caller, Precision, check_shortcuts, prepared_caller
-from ..target.layout import channels_last_for
+from ..target.layout import Verdicts, channels_last_for
 from ..target.losses import LogLoss, LossFunction
 from ..target.model import Model, ModelView
 from ..target.outputs import OutputKind
@@ -98,7 +98,7 @@ class QNormLoss(nn.Module):
             warn(NO_SAMPLING)
             compile, precision = False, "full"
         self._compile, self._precision = compile, precision
-        self._takes_layout: bool | None = None
+        self._takes_layout = Verdicts()
         self._seed, self._calls, self._probed = read_seed(seed), 0, False
         self._current_q()
 
@@ -143,13 +143,16 @@ class QNormLoss(nn.Module):
     @contextlib.contextmanager
     def _caller(self, view: ModelView, elements: int) -> Iterator[Caller]:
         """The faster layout is probed when it is first used, and if refused is not tried again."""
-        layout = None if self._takes_layout is False else channels_last_for(view.module, elements)
-        if layout and self._takes_layout is None:
+        verdict = self._takes_layout.get(view.module)
+        layout = None if verdict is False else channels_last_for(view.module, elements)
+        if layout and verdict is None and not self._compile:
             self._probed = False
         with prepared_caller(view, self._compile, self._precision, layout) as caller:
             yield caller
         if layout:
-            self._takes_layout = caller.layout is not None
+            self._takes_layout[view.module] = caller.layout is not None
+        if not caller.is_rough:  # the probe may have ruled it out
+            self._precision = "full"
 
     def _sample(
         self, boundary: Boundary, x: Tensor, q: float, index: Sequence[int] | Tensor | None

@@ -6,10 +6,11 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..messages import UsageError, require_choice, warn
 from .layout import ChannelsLast, blames_layout
-from .model import ModelView
+from .model import Model, ModelView
 from .state import Outside
 
 Precision = Literal["full", "bf16"]
@@ -44,12 +45,19 @@ class Caller(Outside):
     def __call__(self, inputs: Tensor, route: Route) -> Any:
         if route == "plain":
             return self.model.call(inputs)
-        with contextlib.ExitStack() as shortcuts:
-            if route == "rough":
-                shortcuts.enter_context(torch.autocast(self.model.device.type, torch.bfloat16))
-            if self.layout:
-                shortcuts.enter_context(self.layout)
-            return (self.model.call if self.compiled is None else self.compiled)(inputs)
+        call = self.model.call if self.compiled is None else self.compiled
+        with self.layout or contextlib.nullcontext():
+            return self._roughly(call, inputs) if route == "rough" else call(inputs)
+
+    def _roughly(self, call: Model, inputs: Tensor) -> Any:
+        """The outputs are widened: in bfloat16 a small loss would round to 0, with no gradient."""
+        try:
+            with torch.autocast(self.model.device.type, torch.bfloat16):
+                outputs = call(inputs)
+        except Exception as error:
+            error.add_note("The model was running under autocast, for precision='bf16'.")
+            raise
+        return tree_map_only(Tensor, _widened, outputs)
 
     def attempt(self, work: Callable[[], T]) -> T:
         """If `work` fails for its layout, it and all later calls run in the model's own."""
@@ -66,6 +74,10 @@ class Caller(Outside):
         return self.model.identity(), self.compiled is None
 
 
+def _widened(output: Tensor) -> Tensor:
+    return output.float() if output.dtype == torch.bfloat16 else output
+
+
 @contextlib.contextmanager
 def prepared_caller(
     model: ModelView, compile: bool, precision: Precision, layout: ChannelsLast | None
@@ -79,7 +91,7 @@ def compiling(module: nn.Module) -> Iterator[None]:
     """A compiled backward finds every gradient that it could, so the weights are frozen."""
     from torch._dynamo import config, exc
 
-    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    trainable = [p for p in module.parameters() if p.requires_grad and not p.is_inference()]
     try:
         for weight in trainable:
             weight.requires_grad = False

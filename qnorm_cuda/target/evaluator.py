@@ -7,16 +7,12 @@ import torch
 from torch import Tensor
 
 from ..ops.cross_entropy import log_ce, log_cross_entropy
+from .backward import input_gradient
 from .batching import Batching
 from .caller import Caller, Route
 from .losses import LogLoss
 from .record import Worst
 from .state import Fresh, Meter, Scratch
-
-NO_GRADIENT = (
-    "the loss has no gradient with respect to the input: the model or the loss detaches it, or "
-    "runs under no_grad. mc and ps_mh need no gradient, nor does QNormLoss with MonteCarlo"
-)
 
 
 class Answer(NamedTuple):
@@ -118,6 +114,8 @@ class Evaluator:
                 self._whole(rows).logits[some].copy_(scores.detach())
             if self._scores_afterwards:
                 return None
+            if self.differentiate and self.caller.layout:
+                self.caller.layout.check_backward(outputs, scores)
             result, upstream = self._score(outputs, scores, self._part(rows, some))
         if not self.differentiate:
             return None
@@ -167,21 +165,3 @@ class Aims:
 
     def narrow(self, logits: Tensor, part: slice, out: Tensor | None = None) -> Tensor:
         return torch.where(self._counts[part], logits, self._absent, out=out)
-
-
-def input_gradient(result: Tensor, upstream: Tensor, leaf: Tensor) -> Tensor:
-    """Each row's gradient. Autograd skips the weights', and touches no `.grad`."""
-    if not result.requires_grad:
-        raise RuntimeError(NO_GRADIENT)
-    try:
-        (gradient,) = torch.autograd.grad(result, leaf, upstream, allow_unused=True)
-    except RuntimeError as error:
-        if "checkpoint" not in str(error).lower():
-            raise
-        raise RuntimeError(
-            "reentrant activation checkpointing cannot give an input gradient alone: "
-            "pass use_reentrant=False to torch.utils.checkpoint"
-        ) from error
-    if gradient is None:
-        raise RuntimeError(NO_GRADIENT)
-    return gradient

@@ -15,6 +15,7 @@ from .outputs import (
     OutputKind,
     could_be_probabilities,
     find_scores,
+    lie_in_unit_interval,
     look_like_probabilities,
     to_logits,
 )
@@ -43,6 +44,7 @@ class LogLoss:
         self.classes: Tensor | None = None  # each example's class, if the model is a classifier
         self._least = torch.zeros((), device=y.device)
         self.width = 0  # how many classes it then has
+        self.may_read_probabilities = kind == "probabilities"
         self.inspected = False
 
     def inspect(self, outputs: Any, rows: int) -> None:
@@ -64,6 +66,8 @@ class LogLoss:
                 self.classes, self.width = top_class(read_labels(self.y, width)), width
             except ValueError:
                 self.classes = None  # a user's loss need not be about classes
+        if self.function is not None and lie_in_unit_interval(outputs):
+            self.may_read_probabilities = True
         self.inspected = True
 
     def _check_kind(self, scores: Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 OutputKind = Literal["logits", "probabilities"]
 
@@ -65,3 +66,8 @@ def could_be_probabilities(scores: Tensor) -> bool:
 def look_like_probabilities(scores: Tensor) -> bool:
     """A few lone logits often lie in [0, 1] by chance, so one score needs a larger batch."""
     return could_be_probabilities(scores) and (scores.shape[1] > 1 or len(scores) >= 16)
+
+
+def lie_in_unit_interval(outputs: Any) -> bool:
+    tensors = [t for t in tree_leaves(outputs) if isinstance(t, Tensor) and t.is_floating_point()]
+    return bool(tensors) and all(((t >= 0) & (t <= 1)).all() for t in tensors)

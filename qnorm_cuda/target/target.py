@@ -21,6 +21,10 @@ from .state import Meter, Outside
 S = TypeVar("S")
 
 CLEAN_PASSES = 1  # two forwards: one for the clean loss, and one to see that it repeats
+SATURATES = (
+    "The model's outputs may be probabilities, which bfloat16 would round to 1, so the search runs "
+    "at full precision: return logits, or leave out precision='bf16'."
+)
 
 
 @dataclass
@@ -121,6 +125,9 @@ class Target(Outside):
         """
         caller, self.clean = self.boundary.caller, self._at_clean("plain")
         self.boundary.loss.require_non_negative()
+        if caller.is_rough and self.boundary.loss.may_read_probabilities:
+            caller.is_rough = False
+            warn(SATURATES)
         with contextlib.suppress(Exception):  # what ran a moment ago can only fail for its layout
             if caller.layout and self._repeats("exact"):
                 return
@@ -137,8 +144,11 @@ class Target(Outside):
         return self.evaluator(1, remember=False, route=route)(self.x[:, None])
 
     def _repeats(self, route: Route) -> bool:
-        again = self._at_clean(route).log_loss
-        return torch.allclose(self.clean.log_loss, again, 1e-4, 1e-4, equal_nan=True)
+        clean, again = self.clean, self._at_clean(route)
+        pairs = [(clean.log_loss, again.log_loss)]
+        if route != "plain":  # a loss that is flat here would hide a change
+            pairs.append((clean.logits, again.logits))
+        return all(torch.allclose(*pair, 1e-4, 1e-4, equal_nan=True) for pair in pairs)
 
     def remember_clean(self) -> None:
         """Lets the clean input count as the worst."""

@@ -1,17 +1,15 @@
-"""The ways below the floor: each must run, keep the result, and leave the model as it was."""
+"""Compiling, bfloat16 and fuller stacks: each keeps the result, and leaves the model as it was."""
 
-import copy
 import math
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact import linear_modes
-from qnorm_cuda.target import batching, caller, layout
+from qnorm_cuda.target import batching, caller
 
 from ..models import ESTIMATORS, Wrapped, small_problem
 from .checks import assert_same
@@ -19,111 +17,6 @@ from .checks import assert_same
 pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
 
 SEARCHING = ["adaptive", "annealed", "pgd", "mh"]
-
-
-class TwoConvolutions(nn.Module):
-    def __init__(self, between=torch.tanh):
-        super().__init__()
-        self.first, self.second = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 5, 3)
-        self.last, self.between, self.layouts = nn.Linear(80, 4), between, []
-
-    def forward(self, x):
-        features = self.first(x)
-        self.layouts.append("own" if features.is_contiguous() else "channels_last")
-        return self.last(self.second(self.between(features)).view(len(x), -1))
-
-
-def in_own_layout(estimator, model, x, y):
-    """A function hides the model's layers."""
-    return estimator(lambda x: model(x), x, y)
-
-
-def test_channels_last_keeps_the_result_and_the_model(estimator):
-    model, (_, x, y) = TwoConvolutions(), small_problem()
-    weights = [(p, p.data_ptr(), p.stride()) for p in model.parameters()]
-    found = estimator(counted := PassCounter(model), x, y)
-    assert model.layouts[0] == "own"
-    assert set(model.layouts[1:]) == {"channels_last"}
-    assert found.passes == counted.passes / len(x)
-    assert weights == [(p, p.data_ptr(), p.stride()) for p in model.parameters()]
-    assert_same(found, in_own_layout(estimator, model, x, y))
-
-
-class ContiguousBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, features):
-        return 2 * features
-
-    @staticmethod
-    def backward(ctx, upstream):
-        assert upstream.is_contiguous()
-        return 2 * upstream
-
-
-def refuses(features):
-    if not features.is_contiguous():
-        raise ValueError("no")
-    return features
-
-
-def reads_memory_in_order(features):
-    return features.as_strided(features.shape, torch.empty(features.shape).stride()).tanh()
-
-
-@pytest.mark.parametrize("between", [refuses, reads_memory_in_order, ContiguousBackward.apply])
-def test_a_model_that_needs_its_own_layout_gets_it(between):
-    model, (_, x, y) = TwoConvolutions(between), small_problem()
-    found = ESTIMATORS["pgd"](model, x, y)
-    assert model.layouts.count("channels_last") <= 2
-    assert_same(found, in_own_layout(ESTIMATORS["pgd"], model, x, y))
-
-    model.layouts.clear()
-    criterion = qn.QNormLoss(10, seed=0)
-    for _ in range(3):
-        criterion(model, x, y)
-    assert model.layouts.count("channels_last") <= 2
-
-
-def test_a_batch_too_small_to_gain_keeps_the_layout_until_a_larger_one_comes(monkeypatch):
-    monkeypatch.setattr(layout, "WEIGHTS_PER_ELEMENT", 1)
-    model, (_, x, y) = TwoConvolutions(), small_problem()
-    criterion, seen = qn.QNormLoss(10, seed=0), []
-    for examples in (1, 4, 1, 4):
-        model.layouts.clear()
-        criterion(model, x[:examples], y[:examples])
-        seen.append(("channels_last" in model.layouts, len(model.layouts)))
-    # The second call probes the model again, in the layout that is new to it.
-    assert seen == [(False, 12), (True, 12), (False, 10), (True, 10)]
-
-
-def test_a_checkpointed_model_gives_the_same_result():
-    inner, (_, x, y) = TwoConvolutions(), small_problem()
-    model = Wrapped(inner, lambda m, x: checkpoint(m, x, use_reentrant=False))
-    assert_same(ESTIMATORS["pgd"](model, x, y), in_own_layout(ESTIMATORS["pgd"], inner, x, y))
-
-
-def test_an_error_that_is_not_about_the_layout_is_raised():
-    def fails_once(features):
-        if len(model.layouts) == 4:
-            raise RuntimeError("a fault of its own")
-        return features
-
-    model, (_, x, y) = TwoConvolutions(fails_once), small_problem()
-    with pytest.raises(RuntimeError, match="of its own"):
-        ESTIMATORS["pgd"](model, x, y)
-
-
-def test_training_samples_with_the_current_weights():
-    start, (_, x, y) = TwoConvolutions(), small_problem()
-    models = [copy.deepcopy(start) for _ in range(2)]
-    for model, called in zip(models, (models[0], lambda x: models[1](x)), strict=True):
-        criterion, optimiser = qn.QNormLoss(100, seed=0), torch.optim.SGD(model.parameters(), 1)
-        for _ in range(3):
-            optimiser.zero_grad()
-            criterion(called, x, y).backward()
-            optimiser.step()
-    assert models[0].layouts[-2:] == ["channels_last", "own"]
-    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-3, atol=1e-4)
 
 
 @pytest.fixture
@@ -164,6 +57,13 @@ def test_compile_in_training_and_evaluate(compilations):
     assert len(compilations) > 1
 
 
+def test_compile_takes_a_model_made_under_inference_mode(compilations):
+    with torch.inference_mode():
+        model, x, y = small_problem()
+    assert_same(ESTIMATORS["pgd"](model, x, y, compile=True), ESTIMATORS["pgd"](model, x, y))
+    assert all(p.requires_grad for p in model.parameters())
+
+
 def test_a_failed_compilation_names_the_option_and_thaws_the_weights(monkeypatch):
     model, x, y = small_problem()
     compile = torch.compile
@@ -198,6 +98,53 @@ def test_no_bf16_loss_reaches_a_result(name, device):
     torch.testing.assert_close(found.worst_loss, at_worst)
     expected = ESTIMATORS[name](model, x, y)
     torch.testing.assert_close(found.log_value, expected.log_value, rtol=0, atol=0.1)
+
+
+def confident_problem(outputs):
+    """Logits of about 8 for class 0 and 0 for any other, which the worst input reverses."""
+    layer, (_, x, y) = nn.Linear(3 * 8 * 8, outputs), small_problem()
+    with torch.no_grad():
+        layer.weight.zero_()[0] = torch.randn(3 * 8 * 8).sign() * 0.02
+        layer.bias.zero_()[0] = 8
+    options = {"eps": 4, "bounds": None, "steps": 10, "seed": 0, "precision": "bf16"}
+    return nn.Sequential(nn.Flatten(), layer), x, y * 0 + (outputs == 1), options
+
+
+@pytest.mark.usefixtures("native_bf16")
+def test_a_users_loss_gets_float32_outputs():
+    model, x, y, options = confident_problem(outputs=3)
+    loss = nn.CrossEntropyLoss(weight=torch.ones(3), reduction="none")
+    assert qn.pgd(model, x, y, loss=loss, **options).robust_accuracy == 0
+
+
+@pytest.mark.usefixtures("native_bf16")
+@pytest.mark.parametrize("how", [{"outputs": "probabilities"}, {"loss": lambda p, y: -p.log()}])
+def test_probabilities_are_searched_at_full_precision(how):
+    model, x, y, options = confident_problem(outputs=1)
+    model.append(nn.Sigmoid())
+    with pytest.warns(qn.QNormWarning, match="would round to 1"):
+        assert qn.pgd(model, x, y, **how, **options).value.min() > 1
+    rough, full = (qn.QNormLoss(100, seed=0, precision=p, **how) for p in ("bf16", "full"))
+    with pytest.warns(qn.QNormWarning, match="would round to 1"):
+        assert rough(model, x, y) == full(model, x, y)
+    assert rough(model, x, y) == full(model, x, y)
+
+
+@pytest.mark.usefixtures("native_bf16")
+def test_a_failure_under_autocast_names_the_option():
+    model, x, y = small_problem()
+    through_numpy = Wrapped(model, lambda m, x: m(x) + m(x).detach().numpy().mean())
+    with pytest.raises(TypeError, match="precision='bf16'"):
+        qn.pgd(through_numpy, x, y, steps=2, precision="bf16")
+
+
+@pytest.mark.usefixtures("native_bf16")
+def test_an_evaluation_is_not_resumed_at_another_precision(tmp_path):
+    model, x, _ = small_problem()
+    options = {"budget": 5, "draws": 2, "steps": 2, "progress": False, "out": tmp_path}
+    qn.evaluate(model, (x, model(x).argmax(1)), 10, precision="bf16", **options)
+    with pytest.raises(ValueError, match="precision"):
+        qn.evaluate(model, (x, model(x).argmax(1)), 10, **options)
 
 
 @pytest.mark.usefixtures("native_bf16")

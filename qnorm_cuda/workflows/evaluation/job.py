@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...estimators.driver import FLAG_WARNING
 from ...messages import QNormWarning, UsageError
+from ...target.backward import NO_GRADIENT
 from ...target.batching import Batching
-from ...target.evaluator import NO_GRADIENT
 from ...zoo.class_names import Classes
 from ...zoo.examples import Label, checksum
 from ..journal import Row

@@ -81,6 +81,7 @@ class Protocol:
             "steps": int(self.steps) if in_ball else None,
             "bounds": None if self.bounds is None else [_plain(side) for side in self.bounds],
             "outputs": self.outputs,
+            "precision": self.precision,
             "seed": int(self.seed),
         }
 

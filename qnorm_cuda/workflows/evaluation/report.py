@@ -24,6 +24,7 @@ COMPARABLE = {
     "data_checksum": "examples",
     "examples": "examples",
     "budget": "budgets",
+    "precision": "precisions",
 }
 
 

@@ -116,8 +116,7 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
         labels=examples.label_source if job.is_labelled else None,
         notes=notes,
         warnings=job.warnings + late,
-        settings=settings
-        | {"device": job.device.type, "backend": job.backend, "precision": job.protocol.precision},
+        settings=settings | {"device": job.device.type, "backend": job.backend},
         versions=versions,
         **found,
     )

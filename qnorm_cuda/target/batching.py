@@ -17,10 +17,11 @@ class Limits(NamedTuple):
     rows: int  # past this a model gains little
     elements: int  # this keeps the activations of large images in bounds
     fill: float  # the share of that to reach by stacking, however small the batch
+    calls: int  # a stack may span this many, so that the sampler's own work is shared among them
 
 
 # On a CPU larger calls are slower: their activations leave the cache, and fault in new pages.
-LIMITS = {"cpu": Limits(256, 1 << 17, 0.0), "cuda": Limits(2048, 1 << 24, 0.5)}
+LIMITS = {"cpu": Limits(256, 1 << 17, 0.0, 4), "cuda": Limits(2048, 1 << 24, 0.5, 1)}
 # An example's draws are stacked this high, so that memory does not depend on how many there are.
 STACK = 8
 MOST_ELEMENTS = 1 << 22  # large inputs get a whole stack, if it is within this
@@ -45,15 +46,12 @@ class Batching(Outside):
     def __init__(self, batch_size: int | None, input_size: int, device: torch.device) -> None:
         if batch_size is None:
             limits = LIMITS.get(device.type, LIMITS["cuda"])
-            self.rows, self._stack, self._fill = (
-                default_rows(input_size, limits),
-                STACK,
-                limits.fill,
-            )
+            self.rows, self._stack = default_rows(input_size, limits), STACK
+            self._fill, self._calls = limits.fill, limits.calls
         else:
             require_whole("batch_size", batch_size, 1)
             self.rows = self._stack = int(batch_size)
-            self._fill = 0.0
+            self._fill, self._calls = 0.0, 1
         self._warned = False
 
     def stacks(self, draws: int, examples: int, abreast: int = 1) -> Iterator[int]:
@@ -63,7 +61,7 @@ class Batching(Outside):
         """
         while draws:
             height = max(self._stack, int(self._fill * self.rows) // examples)
-            stack = max(1, min(draws, min(height, self.rows // examples) // abreast))
+            stack = max(1, min(draws, min(height, self._calls * self.rows // examples) // abreast))
             yield stack
             draws -= stack
 

@@ -55,7 +55,7 @@ class Batching(Outside):
         self._warned = False
 
     def stacks(self, draws: int, examples: int, abreast: int = 1) -> Iterator[int]:
-        """Splits independent draws into groups that fill a model call.
+        """Splits independent draws into groups that fill a model call, or a few of them.
 
         Each example has `abreast` series of them, which go side by side.
         """

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from .backward import nodes_behind
+from .outputs import tensors_in
 
 MEASURED_FASTER = ("cpu",)
 WEIGHTS_PER_ELEMENT = 400  # past this it is slower, as for ResNet-18 on a few 32×32 images
@@ -60,8 +60,7 @@ class ChannelsLast(TorchFunctionMode):
     def check_backward(self, *outputs: Any) -> None:
         """A hand-written backward may read raw memory, where no forward would show the fault."""
         if not self._backward_checked:
-            results = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
-            if any(map(_is_hand_written, nodes_behind(*results))):
+            if any(map(_is_hand_written, nodes_behind(*tensors_in(outputs)))):
                 raise NeedsOwnLayout("it has a backward of its own")
             self._backward_checked = True
 

@@ -68,6 +68,10 @@ def look_like_probabilities(scores: Tensor) -> bool:
     return could_be_probabilities(scores) and (scores.shape[1] > 1 or len(scores) >= 16)
 
 
+def tensors_in(outputs: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+
+
 def lie_in_unit_interval(outputs: Any) -> bool:
-    tensors = [t for t in tree_leaves(outputs) if isinstance(t, Tensor) and t.is_floating_point()]
+    tensors = [t for t in tensors_in(outputs) if t.is_floating_point()]
     return bool(tensors) and all(((t >= 0) & (t <= 1)).all() for t in tensors)

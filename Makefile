@@ -29,8 +29,9 @@ gpu-check:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The targets run the checkout's Python files, so only the kernels need a new install.
+# The targets run the checkout's Python files, so only the kernels need a new install. They are
+# built for this machine alone.
 .PRECIOUS: $(VENV)/%.installed
 $(VENV)/%.installed: pyproject.toml setup.py $(filter csrc/%,$(KERNEL_FILES)) | $(BIN)/python
-	$(BIN)/python -m pip install ".[$*]"
+	TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-native}" $(BIN)/python -m pip install ".[$*]"
 	touch $@

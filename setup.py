@@ -19,6 +19,8 @@ SOURCES = Path(__file__).resolve().parent / "csrc"
 # The two -fno flags let loops with square roots and selects vectorise. They change no result.
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"]
 COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCES}"]
+OLDEST_NVCC = (12, 0)
+OLDEST_ARCHITECTURE = 7.5  # that every supported nvcc has
 ARCHITECTURE = re.compile(r"(\d+)\.(\d[af]?)(\+PTX)?")
 
 
@@ -32,23 +34,51 @@ def find_compiler() -> list[str] | None:
     return None
 
 
-def find_nvcc() -> str | None:
+def find_nvcc() -> tuple[str | None, str]:
+    """A usable nvcc and its release, or None and the reason."""
     if os.environ.get("QNORM_CUDA") == "0":
-        return None
+        return None, "QNORM_CUDA=0 was set"
     if home := os.environ.get("CUDA_HOME"):
-        return shutil.which("nvcc", path=Path(home, "bin"))
-    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+        nvcc = shutil.which("nvcc", path=Path(home, "bin"))
+    else:
+        nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    if not nvcc:
+        return None, "CUDA_HOME had no bin/nvcc" if home else "nvcc was not found"
+    release = re.findall(r"release (\d+)\.(\d+)", output_of(nvcc, "--version"))[0]
+    name = "nvcc release {}.{}".format(*release)
+    if tuple(map(int, release)) < OLDEST_NVCC:
+        return None, "{}.{} or newer is needed, but there was ".format(*OLDEST_NVCC) + name
+    return nvcc, name
 
 
-def why_no_nvcc() -> str:
-    if os.environ.get("QNORM_CUDA") == "0":
-        return "QNORM_CUDA=0 was set"
-    return "CUDA_HOME had no bin/nvcc" if os.environ.get("CUDA_HOME") else "nvcc was not found"
+def visible_architectures() -> list[str]:
+    """Of the GPUs in this machine, as in ["8.6", "9.0"]."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True).stdout
+    return sorted(set(re.findall(r"^\d+\.\d$", listed, re.MULTILINE)))
 
 
-def architecture_flags() -> list[str]:
+def choose_architectures(nvcc: str) -> list[str]:
+    """Empty for all the major ones, since a machine with no GPU may be building for a cluster."""
+    asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    if asked not in ("", "native"):
+        return asked.replace(";", " ").split()
+    numbers = re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))
+    known = [f"{number // 10}.{number % 10}" for number in sorted(map(int, numbers))]
+    # The driver compiles PTX for any later GPU, even one that this nvcc has not heard of.
+    oldest = next(each for each in known if float(each) >= OLDEST_ARCHITECTURE)
+    chosen = [
+        max((each for each in known if float(each) <= float(visible)), key=float, default=oldest)
+        for visible in visible_architectures()
+    ]
+    return [f"{each}+PTX" for each in dict.fromkeys(chosen or ([oldest] if asked else []))]
+
+
+def architecture_flags(architectures: list[str]) -> list[str]:
     flags = []
-    for entry in os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split():
+    for entry in architectures:
         if not (match := ARCHITECTURE.fullmatch(entry)):
             sys.exit(f"TORCH_CUDA_ARCH_LIST has {entry!r}: use numbers, as in '8.0;9.0+PTX'")
         number = match[1] + match[2]
@@ -76,7 +106,7 @@ def cuda_runtime_flags(nvcc: str) -> list[str]:
     return [f"-L{folder}" for folder in folders if not folder.endswith("stubs")] + libraries
 
 
-def ninja_file(compiler: list[str], nvcc: str | None, folder: Path) -> str:
+def ninja_file(compiler: list[str], folder: Path) -> str:
     import pybind11
 
     def rule(name: str, command: list[str], files: str) -> str:
@@ -88,21 +118,23 @@ def ninja_file(compiler: list[str], nvcc: str | None, folder: Path) -> str:
     threaded = has_openmp(compiler, folder)
     cpu_build = output_of(*compiler, "--version").splitlines()[0]
     cpu_build += ", OpenMP" if threaded else ", one thread (the compiler has no OpenMP)"
-    cuda_build = f"none: {why_no_nvcc()} at install time"
+    nvcc, about_nvcc = find_nvcc()
     sources = [SOURCES / "module.cpp", *sorted(SOURCES.glob("cpu/*.cpp"))]
     link = ["-shared", *(["-fopenmp"] if threaded else [])]
     link += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     link += ["-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []
     text = ""
     if nvcc:
-        release = re.findall(r"release [\d.]+", output_of(nvcc, "--version"))
-        targets = os.environ.get("TORCH_CUDA_ARCH_LIST") or "all major architectures"
-        cuda_build = " ".join(["nvcc", *release, "for", targets])
+        architectures = choose_architectures(nvcc)
+        cuda_build = f"{about_nvcc} for {' '.join(architectures) or 'all major architectures'}"
         sources = sorted(SOURCES.glob("cuda/*.cu")) + sources
         link += cuda_runtime_flags(nvcc)
         host = [f"-Xcompiler={flag}" for flag in HOST_FLAGS]
         host += [f"-ccbin={compiler[-1]}"] if os.environ.get("CXX") else []
-        text += compile_rule("cu", [nvcc, *COMMON_FLAGS, *host, *architecture_flags()])
+        text += compile_rule("cu", [nvcc, *COMMON_FLAGS, *host, *architecture_flags(architectures)])
+    else:
+        cuda_build = f"none: {about_nvcc} at install time"
+        print(f"Building the CPU kernels alone: {about_nvcc}.", file=sys.stderr)
 
     flags = [*COMMON_FLAGS, *HOST_FLAGS, "-fopenmp" if threaded else "-fopenmp-simd"]
     binding = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
@@ -125,7 +157,7 @@ class BuildWithNinja(build_ext):
         assert COMPILER
         folder = Path(self.build_temp).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text(ninja_file(COMPILER, find_nvcc(), folder))
+        (folder / "build.ninja").write_text(ninja_file(COMPILER, folder))
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         if subprocess.run([program, "-C", str(folder), *jobs]).returncode:

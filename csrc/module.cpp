@@ -10,10 +10,10 @@ namespace py = pybind11;
 PYBIND11_MODULE(_qnorm_cuda, module) {
   py::dict kernels;
   for (const auto& entry : qnorm::registry()) {
-    const qnorm::Kernel* kernel = &entry.second;
+    const qnorm::Kernel kernel = entry.second;
     kernels[py::str(entry.first)] = py::cpp_function(
         [kernel](const qnorm::Words& words, int threads, int device, uintptr_t stream) {
-          (*kernel)(words, {threads, device, reinterpret_cast<void*>(stream)});
+          kernel(words, {threads, device, reinterpret_cast<void*>(stream)});
         },
         py::call_guard<py::gil_scoped_release>());
   }

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <functional>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -21,7 +20,8 @@ struct Context {
 // An operator's arguments arrive as 64-bit words: its sizes, then the pointers and integers of its
 // Python signature in order. The operator's struct in math/ lists the same fields.
 using Words = std::vector<int64_t>;
-using Kernel = std::function<void(const Words&, const Context&)>;
+// Not std::function, whose header some nvcc releases cannot compile with their system's g++.
+using Kernel = void (*)(const Words&, const Context&);
 
 inline std::map<std::string, Kernel>& registry() {
   static std::map<std::string, Kernel> kernels;
@@ -29,14 +29,20 @@ inline std::map<std::string, Kernel>& registry() {
 }
 
 template <class Op>
-bool add_kernel(const std::string& name, void (*run)(const Op&, const Context&)) {
-  registry()[name] = [name, run](const Words& words, const Context& context) {
-    if (words.size() * sizeof(int64_t) != sizeof(Op)) {
-      throw std::runtime_error(name + " was compiled from another version: reinstall qnorm_cuda");
-    }
-    Op op;
-    std::memcpy(&op, words.data(), sizeof(Op));
-    run(op, context);
+void unpack_and_run(void (*run)(const Op&, const Context&), const Words& words,
+                    const Context& context) {
+  if (words.size() * sizeof(int64_t) != sizeof(Op)) {
+    throw std::runtime_error("the kernels are of another version: reinstall qnorm_cuda");
+  }
+  Op op;
+  std::memcpy(&op, words.data(), sizeof(Op));
+  run(op, context);
+}
+
+template <auto run>
+bool add_kernel(const std::string& name) {
+  registry()[name] = [](const Words& words, const Context& context) {
+    unpack_and_run(run, words, context);
   };
   return true;
 }
@@ -44,5 +50,5 @@ bool add_kernel(const std::string& name, void (*run)(const Op&, const Context&))
 }  // namespace qnorm
 
 #define QNORM_REGISTER(device, name)                                                             \
-  static const bool name##_registered = add_kernel(#device "." #name ".float32", name<float>) && \
-                                        add_kernel(#device "." #name ".float64", name<double>)
+  static const bool name##_registered = add_kernel<name<float>>(#device "." #name ".float32") && \
+                                        add_kernel<name<double>>(#device "." #name ".float64")

@@ -7,7 +7,7 @@ of the same layout is copied in, stepped and copied out: one graph serves every 
 import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -54,12 +54,30 @@ class CudaRecorder:
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Records the step without running it."""
+        try:
+            return self._record(step, self.pool).replay
+        except BaseException:
+            self._recover()
+            raise
+
+    def _record(self, step: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         # Data loaders and NCCL have threads of their own, which may go on using CUDA.
-        capturing = torch.cuda.graph(graph, self.pool, self.stream, "thread_local")
+        capturing = torch.cuda.graph(graph, pool, self.stream, "thread_local")
         with own_cublas_workspace(), self._aside(), capturing:
             step()
-        return graph.replay
+        return graph
+
+    def _recover(self) -> None:
+        """Does what torch's `capture_end` skips when CUDA refuses a capture.
+
+        The allocator goes on serving the graph's pool, and up to torch 2.11 at least the default
+        generator stays marked as capturing. Only the end of a good capture clears that mark.
+        """
+        with contextlib.suppress(RuntimeError):  # the step failed, but the capture ended well
+            torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
+            torch._C._cuda_releasePool(self.device.index, self.pool)
+        self._record(lambda: torch.zeros(1, device=self.device), pool=None)
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:

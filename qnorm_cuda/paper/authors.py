@@ -29,7 +29,8 @@ def find_checkpoints(root: Path, settings: Settings) -> list[Path]:
     """The last checkpoint of each of a row's runs, in the order of their seeds."""
     if not root.is_dir():
         raise UsageError(f"--checkpoints must be a folder, got {root}")
-    pattern = re.compile(rf"{re.escape(run_name(settings))}(?:_\d+_epochs)?(?:_seed=(\d+))?")
+    # A name may give its epochs, as `standard_10` and `rs_p=10_200_epochs` do.
+    pattern = re.compile(rf"{re.escape(run_name(settings))}(?:_\d+(?:_epochs)?)?(?:_seed=(\d+))?")
     by_seed: dict[int, Path] = {}
     for folder in sorted(root.resolve().rglob("checkpoints")):
         named, last = pattern.fullmatch(folder.parent.name), last_checkpoint(folder)

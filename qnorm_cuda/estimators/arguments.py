@@ -148,6 +148,6 @@ def read_index(index: Sequence[int] | Tensor | None, examples: int) -> Tensor:
 
 def _as_tensor(name: str, value: object) -> Tensor:
     try:
-        return torch.as_tensor(value).detach()
+        return (value if isinstance(value, Tensor) else torch.as_tensor(value)).detach()
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None

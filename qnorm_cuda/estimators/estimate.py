@@ -54,7 +54,7 @@ class Estimate:
     def robust_accuracy(self) -> float | None:
         """The share of examples that `pgd` never saw misclassified. None from other estimators."""
         robust = self.diagnostics.get("robust")
-        return None if robust is None else float(robust.float().mean())
+        return None if robust is None else float(robust.cpu().double().mean())
 
     def lower_bound(self, confidence: float = 0.95) -> Tensor:
         """A value that each example's true Z_q exceeds with at least this probability.

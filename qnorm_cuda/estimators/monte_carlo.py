@@ -18,7 +18,7 @@ from ..perturbations.cube import CubePerturbation
 from ..perturbations.region import Region
 from ..target.evaluator import Evaluator
 from ..target.model import Model
-from ..target.record import Hits
+from ..target.record import Hits, share
 from ..target.target import CLEAN_PASSES, Target
 from .arguments import Options, Powers, as_tuple, read_eps, read_examples, read_perturbation, read_q
 from .driver import Algorithm, estimate
@@ -102,7 +102,7 @@ def average(
     examples, device = len(target.x), target.x.device
     # The sums at 2q give the variance of those at q.
     norms = RunningQNorm(target.backend, examples, [*powers, *(2 * q for q in powers)], device)
-    correct = target.x.new_zeros(examples)
+    correct = target.x.new_zeros(examples, dtype=torch.int64)
     for stack, times in Counter(target.boundary.batching.stacks(draws, examples)).items():
         counter, hits = streams.take(stack, times), target.hits(stack)
         target.repeat(
@@ -114,9 +114,9 @@ def average(
     outcomes = []
     for column, q in enumerate(powers):
         effective = norms.mass[:, column].square() / norms.mass[:, column + len(powers)]
-        diagnostics = {"effective_draws": effective.to(correct)}
+        diagnostics = {"effective_draws": effective.to(target.x)}
         if target.classes is not None:
-            diagnostics["accuracy"] = correct / draws
+            diagnostics["accuracy"] = share(correct, draws).to(target.x)
         flags = {"few_draws": (effective < FEW_DRAWS) & (q < math.inf)}
         stderr = relative_error(effective, draws) / q
         outcomes.append(Outcome(norms.log_value[:, column], stderr, flags, diagnostics))

@@ -10,6 +10,7 @@ from ..perturbations.cube import CubeRegion
 from ..samplers.hmc import BoxHmc
 from ..samplers.path import Chain, Path
 from ..samplers.walk import PublishedWalk
+from ..target.record import share
 from ..target.target import Target
 from .attack import attack
 from .outcome import Outcome
@@ -105,7 +106,7 @@ def follow_path(target: Target, chain: Chain, powers: list[float], samples: int)
     path = Path(chain, powers, samples)
     path.follow(target)
     log_values = (path.total / path.count).masked_fill(path.count == 0, -math.inf)
-    acceptances = (chain.accepted / ((samples - 2) * chain.moves)).to(target.x)
+    acceptances = share(chain.accepted, (samples - 2) * chain.moves).to(target.x)
     return [
         Outcome(
             log_value, None, {"stuck": acceptance < LEAST_ACCEPTANCE}, {"acceptance": acceptance}

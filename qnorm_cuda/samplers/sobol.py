@@ -13,11 +13,14 @@ class SobolStream:
     """The Sobol sequence under a random digital shift, which makes every point uniform."""
 
     def __init__(self, shift: Tensor) -> None:
-        self.engine, self.shift = SobolEngine(shift.shape[-1]), shift
+        self.shift = shift
+        with torch.device("cpu"):  # the engine's first point would go to the default device
+            self.engine = SobolEngine(shift.shape[-1])
 
     def take(self, count: int) -> Tensor:
         """(B, count, P) float64."""
-        digits = (self.engine.draw(count, dtype=torch.float64) * 2**BITS).long()
+        with torch.device("cpu"):
+            digits = (self.engine.draw(count, dtype=torch.float64) * 2**BITS).long()
         return ((digits.to(self.shift.device) ^ self.shift).double() + 0.5) / 2**BITS
 
 

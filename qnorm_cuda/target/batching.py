@@ -25,6 +25,16 @@ LIMITS = {"cpu": Limits(256, 1 << 17, 0.0, 4), "cuda": Limits(2048, 1 << 24, 0.5
 # An example's draws are stacked this high, so that memory does not depend on how many there are.
 STACK = 8
 MOST_ELEMENTS = 1 << 22  # large inputs get a whole stack, if it is within this
+# Only torch's CUDA allocator has an error type for it. cuDNN drops each algorithm whose workspace
+# it cannot get, and then says that it has none.
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+    "unable to find an engine",
+    "Unable to find a valid cuDNN algorithm",
+)
 
 
 def default_rows(input_size: int, limits: Limits) -> int:
@@ -34,9 +44,8 @@ def default_rows(input_size: int, limits: Limits) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in phrases
+        phrase in str(error) for phrase in OUT_OF_MEMORY
     )
 
 
@@ -69,7 +78,7 @@ class Batching(Outside):
         """Runs `work` over consecutive slices, redoing a slice in halves if memory runs out."""
         results, start = [], 0
         while start < count:
-            size = min(self.rows, count - start)
+            size, before = min(self.rows, count - start), start
             try:
                 results.append(work(slice(start, start + size)))
                 start += size
@@ -77,6 +86,9 @@ class Batching(Outside):
                 if size == 1 or not is_out_of_memory(error):
                     raise
                 self._halve(size)
+            if start == before:
+                # cuBLAS and cuDNN allocate past torch, so they need its cache to be given back.
+                torch.cuda.empty_cache()
         return results
 
     def _halve(self, size: int) -> None:

@@ -35,6 +35,14 @@ class Worst:
         return self._faults & SAW_ZERO > 0
 
 
+def share(count: Tensor, total: int) -> Tensor:
+    """count / total in float64, and exactly 1 where they are equal.
+
+    CUDA divides by a plain number as count * (1 / total), which can fall short of that.
+    """
+    return count / count.new_full((), total, dtype=torch.float64).expand_as(count)
+
+
 class Hits:
     """How often a classifier was right on each of K rows an example. NaN is wrong."""
 

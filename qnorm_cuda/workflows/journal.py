@@ -41,7 +41,7 @@ class Journal:
         """All the rows at once, as float64, int64 or bool tensors whose first dimension is N."""
         rows = list(self.rows())
         names = rows[0] if rows else ()
-        return {name: torch.tensor(np.array([row[name] for row in rows])) for name in names}
+        return {name: torch.from_numpy(np.array([row[name] for row in rows])) for name in names}
 
     def append(self, rows: list[Row]) -> None:
         """Returns once the batch is on the disk."""

@@ -37,7 +37,7 @@ def sweep(
     x, y = examples
 
     def work(indices: list[int]) -> list[Row]:
-        index = torch.tensor(indices)
+        index = torch.tensor(indices, device="cpu")
         return to_rows(indices, measure(x[index], y[index], index))
 
     return sweep_indices(

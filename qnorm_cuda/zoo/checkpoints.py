@@ -63,7 +63,7 @@ def load_network(path: Path) -> nn.Module:
     """The network whose shape the weights have, in float32 and eval mode."""
     weights = read_weights(path)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             network = _network_for(weights)
         network.load_state_dict(weights)
     except (RuntimeError, IndexError, TypeError) as error:

@@ -31,8 +31,10 @@ class Classifier:
 
     def to_input(self, image: Any) -> Tensor:
         """From a PIL image, a tensor or an array. Raises `Unreadable`."""
-        if isinstance(image, Tensor | np.ndarray):
-            image = _to_floats(torch.as_tensor(image).detach())
+        if isinstance(image, np.ndarray):
+            image = torch.as_tensor(image, device="cpu")
+        if isinstance(image, Tensor):
+            image = _to_floats(image.detach())
             return image if self.prepare is None else self.prepare(image)
         if not hasattr(image, "getbands"):
             raise UsageError(f"an input must be a tensor or an image, got {type(image).__name__}")

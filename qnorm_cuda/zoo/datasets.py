@@ -111,7 +111,7 @@ def _checked(name: str, folder: Path, pixels: np.ndarray, labels: np.ndarray) ->
             f"{folder} has {len(pixels)} images and {len(labels)} labels, but {name} has a label "
             "from 0 to 9 for each image: fetch it again"
         )
-    return Images(torch.tensor(pixels).contiguous(), torch.tensor(labels, dtype=torch.int64))
+    return Images(torch.from_numpy(pixels.copy()), torch.from_numpy(labels.astype(np.int64)))
 
 
 def _read_idx(folder: Path, train: bool) -> tuple[np.ndarray, np.ndarray] | None:
@@ -179,7 +179,7 @@ def _read_class_folders(
             f"{', '.join(CLASSES[name])}"
         )
     require_extra("train", "PIL")
-    order = torch.randperm(len(files), generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(len(files), generator=torch.Generator().manual_seed(0), device="cpu")
     files = [files[position] for position in order.tolist()]
     labels = [CLASSES[name].index(file.parent.name.lower()) for file in files]
     return np.stack([_read_picture(name, file) for file in files]), np.array(labels)

@@ -118,7 +118,7 @@ def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:
 def _examples_of(batch: Any) -> Iterator[Example]:
     x, y = _split(batch)
     try:
-        x = torch.as_tensor(x)
+        x = x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
         count = len(x)
     except (TypeError, ValueError, RuntimeError):
         raise UsageError(

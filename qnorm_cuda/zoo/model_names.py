@@ -64,7 +64,7 @@ def _load(name: str) -> Classifier:
 
 def _from_hub(source: str, name: str) -> Classifier:
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             network, transform, classes = HUBS[source](name)
     except UsageError:
         raise

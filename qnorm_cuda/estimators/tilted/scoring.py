@@ -13,6 +13,7 @@ from ...ops.qnorm import RunningQNorm
 from ...ops.random import Streams, later_streams
 from ...samplers.anneal import QUARTER_TURN, TiltedHmc
 from ...samplers.mixture import Mixture
+from ...target.record import share
 from ...target.state import Timeline
 from ...target.target import Target
 from .plan import CHAINS, clip
@@ -68,7 +69,7 @@ def anneal(
     chains = start_chains(target, findings, streams, q, CHAINS)
     path = Annealing(chains, roughness, steps)
     target.repeat(Annealing.step, path, steps)
-    acceptance = (chains.accepted - 1).sum(1) / (CHAINS * (steps - 1))
+    acceptance = share((chains.accepted - 1).sum(1), CHAINS * (steps - 1)).float()
     # The last importance step goes to the true target, not to the one with a floor.
     return path.estimates - chains.shortfall, acceptance
 

@@ -89,7 +89,8 @@ def evaluate(
         draws: Random perturbations of each example, for the accuracy under them.
         steps: Of the attack in the ball.
         name: What the results call the model.
-        device: Where a named model or a plain function runs. A module runs where it is.
+        device: Where a named model runs. A module runs where it is, and a plain function by
+            default where its data is.
         progress: Whether to print the cost and a progress bar.
 
     The other arguments are those that `ps_hmc` describes.
@@ -116,7 +117,8 @@ def evaluate(
     if isinstance(classes, str | os.PathLike):
         classes = read_class_file(Path(classes))
 
-    with join_ranks(_device_for(model, device)) as ranks, contextlib.ExitStack() as scratch:
+    chosen = _device_for(model, device)
+    with join_ranks(chosen or "cpu") as ranks, contextlib.ExitStack() as scratch:
         if out is None and ranks.size > 1:
             raise UsageError("several ranks need a folder that they all can reach: give --out")
 
@@ -128,7 +130,8 @@ def evaluate(
         if isinstance(data, str):
             ranks.on_first(open_feed)  # so that one rank downloads, and the others find the files
         names = None if classes is None else [str(name) for name in classes]
-        job = Job(open_feed(), protocol, ranks.device, names, use_labels=labels != NO_LABELS)
+        place = ranks.device if chosen else None
+        job = Job(open_feed(), protocol, place, names, use_labels=labels != NO_LABELS)
         folder = scratch.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         return run_job(
             job,
@@ -141,12 +144,13 @@ def evaluate(
 
 
 def _device_for(model: Any, device: str | torch.device | None) -> str | torch.device | None:
+    """None for a model with no weights to show where it runs."""
     if isinstance(model, str | os.PathLike):
-        return device
+        return choose_device(device)
     owner = model[0] if isinstance(model, tuple) and model else getattr(model, "__self__", model)
     state = (owner.parameters(), owner.buffers()) if isinstance(owner, nn.Module) else ()
     if (weight := next(itertools.chain(*state), None)) is None:
-        return device or "cpu"
+        return device
     if device is not None and choose_device(device) != weight.device:
         raise UsageError(f"the model is on {weight.device}: move it with .to({str(device)!r})")
     return weight.device

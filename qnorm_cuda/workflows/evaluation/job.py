@@ -32,14 +32,19 @@ class Job:
         self,
         feed: Feed,
         protocol: Protocol,
-        device: torch.device,
+        device: torch.device | None,
         class_names: Sequence[str] | None,
         use_labels: bool,
     ) -> None:
-        self.feed, self.protocol, self.device = feed, protocol, device
+        """With no `device`, the model runs where its data is, or on torch's default one."""
+        self.feed, self.protocol = feed, protocol
         self.model, self.gallery = feed.classifier.network, Gallery(protocol)
         sample = feed.sample()
-        self._probe_index, self._probe = sample.indices[0], sample.inputs[0][None].to(device)
+        first = sample.inputs[0]
+        self.device = device = device or (
+            torch.get_default_device() if first.is_cpu else first.device
+        )
+        self._probe_index, self._probe = sample.indices[0], first[None].to(device)
         logits = self._first_logits(torch.stack(sample.inputs).to(device))
         self.classes = Classes(logits.shape[1], class_names or feed.classifier.classes)
         self.is_labelled = use_labels and sample.labels[0] is not None
@@ -108,7 +113,7 @@ class Job:
         if batch.indices:
             x = torch.stack(batch.inputs).to(self.device)
             with self._blaming(batch.indices):
-                y, index = self._indices(batch.labels), torch.tensor(batch.indices)
+                y, index = self._indices(batch.labels), torch.tensor(batch.indices, device="cpu")
                 columns, worst_input = self.protocol.measure(self.model, x, y, index)
             measured = to_rows(batch.indices, columns)
             if with_pictures:
@@ -131,7 +136,8 @@ class Job:
             return None
         if None in labels:
             raise UsageError("some examples have labels and others have none: label all or none")
-        return torch.tensor([self.classes.index(label) for label in labels if label is not None])
+        indices = [self.classes.index(label) for label in labels if label is not None]
+        return torch.tensor(indices, device="cpu")
 
     @contextlib.contextmanager
     def _blaming(self, indices: list[int]) -> Iterator[None]:

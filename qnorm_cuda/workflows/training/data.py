@@ -76,7 +76,7 @@ class Batches:
 
     def _shuffle(self, epoch: int) -> tuple[Tensor, ...]:
         generator = torch.Generator().manual_seed(seed_for(self.settings, ORDER, epoch))
-        order = torch.randperm(len(self.images.labels), generator=generator)
+        order = torch.randperm(len(self.images.labels), generator=generator, device="cpu")
         return order.to(self.images.labels.device).split(self.settings.batch_size)
 
 

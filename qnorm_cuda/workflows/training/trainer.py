@@ -151,7 +151,7 @@ def is_right(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor
 
 
 def make_network(settings: Settings) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(settings.seed)
         if settings.dataset == "mnist":
             return MnistCnn()

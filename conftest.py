@@ -5,9 +5,6 @@ import torch
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
-# TF32 would round a model's outputs differently at each batch size.
-torch.backends.cudnn.allow_tf32 = False
-
 
 @pytest.fixture(params=DEVICES)
 def device(request):

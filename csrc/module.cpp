@@ -8,16 +8,18 @@
 namespace py = pybind11;
 
 PYBIND11_MODULE(_qnorm_cuda, module) {
-  py::dict kernels;
+  py::dict kernels, arguments;
   for (const auto& entry : qnorm::registry()) {
     const qnorm::Kernel kernel = entry.second;
+    arguments[py::str(entry.first)] = kernel.arguments;
     kernels[py::str(entry.first)] = py::cpp_function(
         [kernel](const qnorm::Words& words, int threads, int device, uintptr_t stream) {
-          kernel(words, {threads, device, reinterpret_cast<void*>(stream)});
+          kernel.run(words, {threads, device, reinterpret_cast<void*>(stream)});
         },
         py::call_guard<py::gil_scoped_release>());
   }
   module.attr("kernels") = kernels;
+  module.attr("arguments") = arguments;
   module.attr("cpu_build") = QNORM_CPU_BUILD;
   module.attr("cuda_build") = QNORM_CUDA_BUILD;
   module.attr("vector_unit") = qnorm::cpu::name_of(qnorm::cpu::vector_unit());

@@ -17,11 +17,15 @@ struct Context {
   void* stream;
 };
 
-// An operator's arguments arrive as 64-bit words: its sizes, then the pointers and integers of its
-// Python signature in order. The operator's struct in math/ lists the same fields.
+// An operator's arguments arrive as 64-bit words: its sizes, then the pointers and integers that
+// its struct names in QNORM_ARGUMENTS. Python checks those names against its own.
 using Words = std::vector<int64_t>;
-// Not std::function, whose header some nvcc releases cannot compile with their system's g++.
-using Kernel = void (*)(const Words&, const Context&);
+
+struct Kernel {
+  // Not std::function, whose header some nvcc releases cannot compile with their system's g++.
+  void (*run)(const Words&, const Context&);
+  const char* arguments;
+};
 
 inline std::map<std::string, Kernel>& registry() {
   static std::map<std::string, Kernel> kernels;
@@ -29,21 +33,28 @@ inline std::map<std::string, Kernel>& registry() {
 }
 
 template <class Op>
-void unpack_and_run(void (*run)(const Op&, const Context&), const Words& words,
-                    const Context& context) {
+Op unpack(const Words& words) {
   if (words.size() * sizeof(int64_t) != sizeof(Op)) {
     throw std::runtime_error("the kernels are of another version: reinstall qnorm_cuda");
   }
   Op op;
   std::memcpy(&op, words.data(), sizeof(Op));
-  run(op, context);
+  op.fill_arguments([&](auto&... fields) {
+    const int64_t* word = words.data() + words.size() - sizeof...(fields);
+    (std::memcpy(&fields, word++, sizeof(int64_t)), ...);
+  });
+  return op;
 }
+
+template <class Op>
+Op operator_of(void (*)(const Op&, const Context&));
 
 template <auto run>
 bool add_kernel(const std::string& name) {
-  registry()[name] = [](const Words& words, const Context& context) {
-    unpack_and_run(run, words, context);
-  };
+  using Op = decltype(operator_of(run));
+  registry()[name] = {
+      [](const Words& words, const Context& context) { run(unpack<Op>(words), context); },
+      Op::kArguments};
   return true;
 }
 

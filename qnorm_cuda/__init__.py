@@ -1,23 +1,30 @@
 """Robustness between the average and the worst case: Z_q = E[loss^q]^(1/q).
 
-The names below are the public interface. The subpackages are private.
+The names in `__all__` are the public interface. The subpackages are private.
 """
 
 __version__ = "0.1.0"
 
-from .estimators.adaptive import Adaptive
-from .estimators.attack import pgd
-from .estimators.estimate import Estimate
-from .estimators.loss import QNormLoss
-from .estimators.monte_carlo import MonteCarlo, mc
-from .estimators.path_sampling import ps_hmc, ps_mh
-from .estimators.published import Paper
+from . import pickles
+from .api import (
+    Adaptive,
+    Estimate,
+    Graphs,
+    MonteCarlo,
+    Paper,
+    QNormLoss,
+    Spatial,
+    Transform,
+    affine_warp,
+    mc,
+    pgd,
+    ps_hmc,
+    ps_mh,
+)
 from .messages import QNormWarning
-from .perturbations.affine import affine_warp
-from .perturbations.spatial import Spatial
-from .perturbations.transform import Transform
 from .workflows.evaluation.evaluate import evaluate
 from .workflows.evaluation.results import Evaluation
+from .workflows.evaluation.summary import Mean
 
 __all__ = [
     "Adaptive",
@@ -36,3 +43,19 @@ __all__ = [
     "ps_hmc",
     "ps_mh",
 ]
+
+# `Graphs` and `Mean` are private, but are parts of public objects.
+pickles.settle(
+    *(
+        Adaptive,
+        Estimate,
+        Evaluation,
+        Graphs,
+        Mean,
+        MonteCarlo,
+        Paper,
+        QNormLoss,
+        Spatial,
+        Transform,
+    )
+)

@@ -1,10 +1,14 @@
 """Errors, warnings, and the checks on plain values that many arguments share."""
 
+import contextlib
 import importlib.util
 import inspect
 import math
 import numbers
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 
 class UsageError(ValueError):
@@ -15,8 +19,42 @@ class QNormWarning(UserWarning):
     """A result may not mean what was intended. The message says why, and what to change."""
 
 
-def warn(message: str) -> None:
+class Notice(NamedTuple):
+    """A warning as a value. Code tells them apart by `kind`, and never by their text."""
+
+    kind: str
+    text: str
+
+
+_collected: ContextVar[list[Notice] | None] = ContextVar("collected", default=None)
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[Notice]]:
+    """Inside it, this package's warnings go into a list, for the caller to give or to drop."""
+    notices: list[Notice] = []
+    token = _collected.set(notices)
+    try:
+        yield notices
+    finally:
+        _collected.reset(token)
+
+
+@contextlib.contextmanager
+def without_warnings(kind: str) -> Iterator[None]:
+    """Drops this package's warnings of one kind, and gives the others at the end."""
+    with collected_warnings() as notices:
+        yield
+    for notice in notices:
+        if notice.kind != kind:
+            warn(notice.text, notice.kind)
+
+
+def warn(message: str, kind: str = "usage") -> None:
     """Warns at the first line outside this package."""
+    if (notices := _collected.get()) is not None:
+        notices.append(Notice(kind, message))
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
         frame, level = frame.f_back, level + 1

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import qnorm_cuda as qn
-from qnorm_cuda.target.graphs import Graphs
+from qnorm_cuda.api import Graphs
 
 from . import eager_estimators as eager
 from .floor import BesideFloor, Recording

@@ -9,12 +9,11 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 import qnorm_cuda as qn
-from qnorm_cuda.target.batching import Batching
-from qnorm_cuda.target.caller import has_native_bf16, prepared_caller
-from qnorm_cuda.target.layout import channels_last_for
-from qnorm_cuda.target.losses import LogLoss
-from qnorm_cuda.target.model import ModelView
-from qnorm_cuda.target.target import Boundary, Target
+from qnorm_cuda.api.arguments import DEFAULTS
+from qnorm_cuda.api.session import Session
+from qnorm_cuda.model.model import has_native_bf16
+from qnorm_cuda.model.state import Scratch
+from qnorm_cuda.perturbations.linf import LinfBall
 
 from .problems import untrained
 from .timing import Contender
@@ -28,17 +27,13 @@ def full_call(network, device):
 
 
 @contextlib.contextmanager
-def one_pass(problem, compile=False, precision="full", relayout=False):
+def one_pass(case, **options):
     """A sampler's call of the model. Whole estimates are too long to time in close turns."""
-    view = ModelView(problem.model, problem.x)
-    layout = channels_last_for(problem.model, problem.x.numel()) if relayout else None
-    with view.sampling(), prepared_caller(view, compile, precision, layout) as caller:
-        loss = LogLoss(None, problem.y, "logits", "native")
-        batching = Batching(None, problem.x[0].numel(), view.device)
-        target = Target(Boundary(caller, loss, batching, None), problem.x, slice(0, len(problem.x)))
-        with target.searching():
-            evaluate = target.evaluator(1, differentiate=True)
-        yield lambda: evaluate(target.x[:, None])
+    session = Session(*case.arguments, LinfBall(case.eps), (0, 1), DEFAULTS | options)
+    with session.model.sampling():
+        problem, scratch = session.open(slice(0, len(case.x)), uses_gradient=True), Scratch()
+        with problem.searching():
+            yield lambda: problem(problem.x[:, None], scratch, gradient=True)
 
 
 def race_passes(race, device, label, problem, ours, least_cosine=0.999):
@@ -58,10 +53,8 @@ def race_passes(race, device, label, problem, ours, least_cosine=0.999):
 
 @every_network
 def test_channels_last(race, device, network):
-    """On a GPU the estimators leave the layout alone, so this shows what converting would gain."""
     problem = full_call(network, device)
-    given = problem if device.type == "cpu" else problem.in_channels_last()
-    race_passes(race, device, "channels_last", problem, one_pass(given, relayout=True))
+    race_passes(race, device, "channels_last", problem, one_pass(problem.in_channels_last()))
 
 
 @every_network

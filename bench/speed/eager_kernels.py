@@ -71,7 +71,7 @@ def box_uniform(position, lower, upper, random=TorchRandom, **_):
 
 
 def pgd_step(position, gradient, lower, upper, stride, **_):
-    position.addcmul_(gradient.sign(), stride).clamp_(lower[:, None], upper[:, None])
+    position.addcmul_(gradient.sign(), stride[:, None]).clamp_(lower[:, None], upper[:, None])
     return {"position": position}
 
 
@@ -240,6 +240,6 @@ def walk_step(
     }
 
 
-def spatial_step(log_loss_copies, cube_copies, proposal_copies, **rest):
-    chains = (copies[:, :, 0] for copies in (log_loss_copies, cube_copies, proposal_copies))
+def spatial_step(log_loss, cube, proposal, **rest):
+    chains = (copies[:, :, 0] for copies in (log_loss, cube, proposal))
     return spatial_warp(cube=walk_step(*chains, **rest)["proposal"], **rest)

@@ -16,7 +16,7 @@ Arguments = dict[str, Any]
 def make_arguments(name: str, shape: tuple[int, ...], device: torch.device, seed: int) -> Arguments:
     """For a (B, C, H, W) batch, with one draw of each example."""
     operator, (examples, channels, height, width) = OPERATORS[name], shape
-    sizes = {"B": examples, "K": 1, "M": 1, "D": math.prod(shape[1:]), "points": 1}
+    sizes = {"B": examples, "K": 1, "M": 1, "S": 1, "D": math.prod(shape[1:]), "points": 1}
     sizes |= {"C": channels, "H": height, "W": width, "Y": height, "X": width}
     sizes |= {"pad_height": height // 8, "pad_width": width // 8}
     if name == "log_cross_entropy":
@@ -24,8 +24,7 @@ def make_arguments(name: str, shape: tuple[int, ...], device: torch.device, seed
     if name == "walk_step":
         sizes |= {"K": channels, "P": width}
     values = example_arguments(operator, torch.float32, seed, **sizes)
-    names = [*operator.signature.specs, *operator.signature.integers]
-    arguments = dict(zip(names, values, strict=True))
+    arguments = dict(zip(operator.signature.names, values, strict=True))
     _make_typical(name, arguments)
     return {k: v.to(device) if torch.is_tensor(v) else v for k, v in arguments.items()}
 

@@ -28,7 +28,7 @@ def foolbox_step(position, gradient, lower, upper, stride, **_):
     attack = foolbox.attacks.LinfPGD()
     clean = torch.where(lower > 0, lower + EPS, upper - EPS)[:, None]
     x, x0, gradients = eagerpy.astensors(position, clean, gradient)
-    stepsize = float(stride[0])
+    stepsize = float(stride[0, 0])
 
     def work():
         moved = x + stepsize * attack.normalize(gradients, x=x, bounds=(0, 1))

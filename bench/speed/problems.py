@@ -25,7 +25,7 @@ class Problem(NamedTuple):
         return self.model, self.x, self.y
 
     def in_channels_last(self) -> "Problem":
-        """Then the estimators have no layout to gain by, and are timed on their own work."""
+        """The layout that the docs advise."""
         return self._replace(model=copy.deepcopy(self.model).to(memory_format=torch.channels_last))
 
 

@@ -22,7 +22,7 @@ template <class T>
 void pgd_step(const PgdStep<T>& op, const Context& context) {
   for_each_tile(op.shape, context, [&](const Tile tile) {
     const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
-    const T *gradient = op.gradient + tile.at, *stride = op.stride + tile.begin;
+    const T *gradient = op.gradient + tile.at, *stride = op.stride_of(tile) + tile.begin;
     T* position = op.position + tile.at;
 #pragma omp simd
     for (int i = 0; i < tile.count; ++i) {

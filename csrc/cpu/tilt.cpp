@@ -50,10 +50,10 @@ void measure_step(const TiltUpdate<T>& op, const Tile tile) {
   T log_density[kTileSize], level[kTileSize];
   QNORM_INDEPENDENT
   for (int i = 0; i < tile.count; ++i) {
-    const Lesson<T> lesson(tilt[i], position[i], gradient[i], lower[i], upper[i], power, rate);
-    log_density[i] = lesson.log_density;
-    level[i] = lesson.pull * lesson.u;
-    position[i] = lesson.step;
+    const FitTerms<T> terms(tilt[i], position[i], gradient[i], lower[i], upper[i], power, rate);
+    log_density[i] = terms.log_density;
+    level[i] = terms.pull * terms.u;
+    position[i] = terms.step;
   }
   op.log_density[tile.index] = tile_sum(tile, [&](int i) { return log_density[i]; });
   op.gain[tile.index] = -tile_sum(tile, [&](int i) { return double(level[i]); });

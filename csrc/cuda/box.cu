@@ -21,7 +21,7 @@ QNORM_KERNEL pgd_step_kernel(const PgdStep<T> op) {
   const Quad<T> lower = slot.load(op.lower + slot.box_at),
                 upper = slot.load(op.upper + slot.box_at);
   const Quad<T> gradient = slot.load(op.gradient + slot.at);
-  const Quad<T> stride = slot.load(op.stride + slot.coordinate);
+  const Quad<T> stride = slot.load(op.stride_of(slot.tile) + slot.coordinate);
   Quad<T> point = slot.load(op.position + slot.at);
   for (int i = 0; i < 4; ++i) {
     point[i] = signed_step(point[i], gradient[i], lower[i], upper[i], stride[i]);

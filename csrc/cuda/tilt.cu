@@ -57,7 +57,7 @@ struct Fit {
         power(op.power[slot.tile.row]),
         rate(op.rate[slot.tile.row]) {}
 
-  __device__ Lesson<T> lesson(int i) const {
+  __device__ FitTerms<T> terms_of(int i) const {
     return {tilt[i], position[i], gradient[i], lower[i], upper[i], power, rate};
   }
 
@@ -65,9 +65,9 @@ struct Fit {
   __device__ double measure(const TiltUpdate<T>& op) const {
     Quad<T> log_density, step_squares, tilt_squares;
     for (int i = 0; i < 4; ++i) {
-      const Lesson<T> learnt = lesson(i);
-      log_density[i] = learnt.log_density;
-      step_squares[i] = learnt.step * learnt.step;
+      const FitTerms<T> terms = terms_of(i);
+      log_density[i] = terms.log_density;
+      step_squares[i] = terms.step * terms.step;
       tilt_squares[i] = tilt[i] * tilt[i];
     }
     const int64_t index = slot.tile.index;
@@ -80,11 +80,11 @@ struct Fit {
   __device__ void step(const TiltUpdate<T>& op, T capped) const {
     Quad<T> drawn = uniforms<T>(op.counter[slot.tile.row], slot.quad()), moved, gain, divergence;
     for (int i = 0; i < 4; ++i) {
-      const Lesson<T> learnt = lesson(i);
-      const Tilt<T> next(tilt[i] + capped * learnt.step);
+      const FitTerms<T> terms = terms_of(i);
+      const Tilt<T> next(tilt[i] + capped * terms.step);
       moved[i] = next.a;
       drawn[i] = draw_from(next, drawn[i], lower[i], upper[i]);
-      gain[i] = learnt.gain(next);
+      gain[i] = terms.gain(next);
       divergence[i] = next.log_density(next.mean_depth());
     }
     slot.store(op.tilt + slot.at, moved);

@@ -14,6 +14,7 @@ struct AffineWarp {
   T* warped;
   const T *images, *theta;
   int64_t nearest, padding, align_corners;
+  QNORM_ARGUMENTS(warped, images, theta, nearest, padding, align_corners);
 };
 
 // One axis of torch's affine_grid and grid_sample.

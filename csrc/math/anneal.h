@@ -13,12 +13,18 @@ namespace qnorm {
 template <class T>
 struct AnnealTurn {
   Shape shape;
-  T *position, *slope, *proposal, *proposal_momentum, *latent, *momentum, *force, *log_loss;
+  T *position, *slope, *proposal, *proposal_momentum, *latent, *momentum, *force, *residual;
   int64_t* accepted;
   double *kinetic, *energy_change;
-  const T *gradient, *proposal_log_loss, *tilt, *lower, *upper, *power;
+  const T *gradient, *proposal_residual, *tilt, *lower, *upper, *power;
   const T *step_size, *temperature, *next_step_size, *next_temperature, *persistence;
   const Counter* counter;
+  QNORM_ARGUMENTS(position, slope, proposal, proposal_momentum, latent, momentum, force, residual,
+                  accepted, kinetic, energy_change, gradient, proposal_residual, tilt, lower, upper,
+                  power, step_size, temperature, next_step_size, next_temperature, persistence,
+                  counter);
+
+  QNORM_INLINE Levels<T> levels() const { return {residual, proposal_residual}; }
 };
 
 template <class T>

@@ -11,13 +11,20 @@ struct BoxUniform {
   T* position;
   const T *lower, *upper;
   const Counter* counter;
+  QNORM_ARGUMENTS(position, lower, upper, counter);
 };
 
 template <class T>
 struct PgdStep {
   Shape shape;
+  int64_t strides;  // one row of them for all the examples, or one for each
   T* position;
   const T *gradient, *lower, *upper, *stride;
+  QNORM_ARGUMENTS(position, gradient, lower, upper, stride);
+
+  QNORM_INLINE const T* stride_of(const Tile& tile) const {
+    return stride + smaller(tile.example, strides - 1) * shape.size;
+  }
 };
 
 template <class T>

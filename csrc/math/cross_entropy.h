@@ -12,6 +12,7 @@ struct LogCrossEntropy {
   const T* logits;
   const int64_t* labels;
   T *log_loss, *gradient;
+  QNORM_ARGUMENTS(logits, labels, log_loss, gradient);
 };
 
 template <class T>

@@ -5,11 +5,19 @@
 
 namespace qnorm {
 
+// A row's level is what its temperature multiplies: the log-loss, or an annealed chain's residual.
+template <class T>
+struct Levels {
+  T* current;
+  const T* proposed;
+};
+
 template <class T>
 struct HmcLeapfrog {
   Shape shape;
   T *proposal, *momentum;
   const T *proposal_gradient, *lower, *upper, *step_size, *temperature;
+  QNORM_ARGUMENTS(proposal, momentum, proposal_gradient, lower, upper, step_size, temperature);
 };
 
 template <class T>
@@ -21,6 +29,11 @@ struct HmcTurn {
   const T *proposal_gradient, *proposal_log_loss, *lower, *upper;
   const T *step_size, *temperature, *next_temperature;
   const Counter* counter;
+  QNORM_ARGUMENTS(proposal, momentum, position, gradient, log_loss, accepted, kinetic,
+                  energy_change, proposal_gradient, proposal_log_loss, lower, upper, step_size,
+                  temperature, next_temperature, counter);
+
+  QNORM_INLINE Levels<T> levels() const { return {log_loss, proposal_log_loss}; }
 };
 
 // A coordinate that cannot move, or has no finite gradient, feels no force. The force is still a
@@ -60,9 +73,9 @@ QNORM_INLINE double potential_change(double temperature, double log_loss, double
 template <class Turn>
 QNORM_INLINE double energy_offset(const Turn& op, const Tile& tile) {
   const int64_t row = tile.row;
-  const double potential = tile.begin ? 0
-                                      : potential_change(op.temperature[row], op.log_loss[row],
-                                                         op.proposal_log_loss[row]);
+  const auto [current, proposed] = op.levels();
+  const double potential =
+      tile.begin ? 0 : potential_change(op.temperature[row], current[row], proposed[row]);
   return potential - op.kinetic[tile.index];
 }
 
@@ -70,7 +83,7 @@ template <class Turn>
 QNORM_INLINE void record_turn(const Turn& op, const Tile& tile, bool accepted, double kinetic) {
   op.kinetic[tile.index] = kinetic;
   if (accepted && tile.begin == 0) {
-    op.log_loss[tile.row] = op.proposal_log_loss[tile.row];
+    op.levels().current[tile.row] = op.levels().proposed[tile.row];
     op.accepted[tile.row] += 1;
   }
 }

@@ -15,6 +15,7 @@ struct QnormAccumulate {
   const T* log_loss;
   const double* q;
   PowerSum *sums, *tile_sums;
+  QNORM_ARGUMENTS(log_loss, q, sums, tile_sums);
 
   QNORM_INLINE Shape shape() const { return {examples, 1, samples}; }
   QNORM_INLINE PowerSum& tile_sum(const Tile& tile, int64_t power) const {
@@ -31,6 +32,7 @@ struct QnormBackward {
   const double* q;
   const PowerSum* sums;
   const T* upstream;
+  QNORM_ARGUMENTS(gradient, log_loss, q, sums, upstream);
 
   QNORM_INLINE Shape shape() const { return {examples, 1, samples}; }
 };

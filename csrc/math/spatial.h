@@ -20,6 +20,7 @@ struct SpatialWarp {
   const double* cube;
   const Ranges* ranges;
   int64_t pad_height, pad_width;
+  QNORM_ARGUMENTS(warped, images, cube, ranges, pad_height, pad_width);
 };
 
 // One axis of the paper's transform: `size` is padded, resized, and cropped back to `size`.

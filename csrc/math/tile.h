@@ -10,6 +10,14 @@
 #define QNORM_INLINE inline __attribute__((always_inline))
 #endif
 
+// Names the fields that Python fills, in the order of the twin's parameters. They follow the sizes.
+#define QNORM_ARGUMENTS(...)       \
+  template <class Fill>            \
+  void fill_arguments(Fill fill) { \
+    fill(__VA_ARGS__);             \
+  }                                \
+  static constexpr const char* kArguments = #__VA_ARGS__
+
 namespace qnorm {
 
 constexpr int kTileSize = 1024;  // TILE_SIZE in qnorm_cuda/ops/signature.py

@@ -19,6 +19,7 @@ struct TiltDraw {
   const Counter* counter;
   const int64_t* point;
   int64_t points;
+  QNORM_ARGUMENTS(position, tilts, component, lower, upper, counter, point, points);
 
   QNORM_INLINE const T* tilt_of(const Tile& tile) const {
     const int64_t chosen = clamp(component[tile.row], int64_t(0), components - 1);
@@ -33,6 +34,7 @@ struct TiltLogDensity {
   int64_t draws;
   const T *tilts, *position, *lower, *upper;
   double* log_density;
+  QNORM_ARGUMENTS(tilts, position, lower, upper, log_density);
 
   QNORM_INLINE const T* draw_of(const Tile& tile, int64_t draw) const {
     return position + (tile.example * draws + draw) * shape.size;
@@ -49,6 +51,8 @@ struct TiltUpdate {
   double *log_density, *step_squares, *tilt_squares, *gain, *divergence;
   const T *gradient, *lower, *upper, *power, *rate;
   const Counter* counter;
+  QNORM_ARGUMENTS(tilt, position, log_density, step_squares, tilt_squares, gain, divergence,
+                  gradient, lower, upper, power, rate, counter);
 };
 
 template <class T>
@@ -121,10 +125,10 @@ QNORM_INLINE T scaled_gradient(T gradient, T power, T lower, T upper) {
 
 // One coordinate of a fit: what a draw says of its tilt.
 template <class T>
-struct Lesson {
+struct FitTerms {
   T u, pull, step, log_density;  // `pull` is the tilt that the gradient alone would choose
 
-  QNORM_INLINE Lesson(T a, T position, T gradient, T lower, T upper, T power, T rate) {
+  QNORM_INLINE FitTerms(T a, T position, T gradient, T lower, T upper, T power, T rate) {
     const Tilt<T> tilt(a);
     const T depth = depth_of(position, a, lower, upper), weight = tilt.stein_weight(depth);
     u = tilt.sign() * (1 - depth);

@@ -46,6 +46,8 @@ template <class T>
 struct WalkStep {
   int64_t examples, draws, dimensions;
   Chains<T> chains;
+  QNORM_ARGUMENTS(chains.log_loss, chains.cube, chains.proposal, chains.accepted,
+                  chains.proposal_log_loss, chains.temperature, chains.step_size, chains.counter);
 };
 
 template <class T>
@@ -56,6 +58,9 @@ struct SpatialStep {
   const T* images;
   const Ranges* ranges;
   int64_t pad_height, pad_width;
+  QNORM_ARGUMENTS(warped, chains.log_loss, chains.cube, chains.proposal, chains.accepted,
+                  chains.proposal_log_loss, chains.temperature, chains.step_size, chains.counter,
+                  images, ranges, pad_height, pad_width);
 
   QNORM_INLINE const double* step(const Tile& tile) const {
     return chains.step(tile.row, tile.index, kParameters, tile.begin == 0);

@@ -14,6 +14,7 @@ struct KeepWorst {
   T* worst_input;
   T* worst_log_loss;  // a copy for each tile, so that no tile reads what another writes
   int64_t* faults;
+  QNORM_ARGUMENTS(inputs, log_loss, worst_input, worst_log_loss, faults);
 
   QNORM_INLINE Shape shape() const { return {examples, 1, size}; }
 };

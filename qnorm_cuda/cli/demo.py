@@ -1,21 +1,14 @@
 """Train a small network on real digits, then print and plot Z_q from average to worst case."""
 
 import argparse
-import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..estimators.arguments import Options
-from ..estimators.attack import pgd
-from ..estimators.driver import FLAG_WARNING
-from ..estimators.estimate import Estimate
-from ..estimators.monte_carlo import mc
-from ..estimators.path_sampling import ps_hmc
-from ..estimators.published import Paper
-from ..messages import UsageError, require_extra
+from ..api import Estimate, Options, Paper, mc, pgd, ps_hmc
+from ..messages import UsageError, require_extra, without_warnings
 from ..workflows.ranks import best_device
 from ..zoo.digits import packaged_digits
 from ..zoo.networks import MnistCnn
@@ -50,8 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     x, y = images[: arguments.examples], labels[: arguments.examples]
     options: Options = {"seed": 0, "progress": True}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", FLAG_WARNING)  # the table counts these
+    with without_warnings("flags"):  # the table counts these
         curves = {
             "ps_hmc": ps_hmc(model, x, y, POWERS, eps=EPS, **options),
             "as published": ps_hmc(model, x, y, POWERS, eps=EPS, method=Paper(), **options),

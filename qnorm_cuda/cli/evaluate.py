@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from ..perturbations.spatial import Spatial
+from ..api import Spatial
 from ..workflows.evaluation.evaluate import DRAWS, POWERS, STEPS, evaluate
 from ..zoo.model_names import FORMS
 from .common import add_device_arguments, count, fraction

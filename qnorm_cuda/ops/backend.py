@@ -22,8 +22,9 @@ def needs_selfcheck(device: torch.device) -> bool:
 def native_obstacle(device: torch.device) -> str | None:
     """Why the native kernels cannot be used on a device, or None if they can."""
     try:
-        for name in OPERATORS:
+        for name, operator in OPERATORS.items():
             native.find_kernel(name, device, torch.float32)
+            native.check_arguments(name, operator.signature.names)
         if needs_selfcheck(device):
             check_kernels(device)
     except torch.OutOfMemoryError:

@@ -32,7 +32,12 @@ def pgd_step(
     gradient: Rows,
     lower: Edge,
     upper: Edge,
-    stride: Annotated[Tensor, Spec("D")],
+    stride: Annotated[Tensor, Spec("S D")],
 ) -> None:
-    """Moves each coordinate by its stride along the gradient's sign, and projects onto the box."""
-    position.add_(stride * gradient.nan_to_num().sign()).clamp_(lower[:, None], upper[:, None])
+    """Moves each coordinate by its stride along the gradient's sign, and projects onto the box.
+
+    `stride` has a row for each example, or one for them all.
+    """
+    stride = stride[torch.arange(len(position), device=stride.device).clamp_max(len(stride) - 1)]
+    position.add_(stride[:, None] * gradient.nan_to_num().sign())
+    position.clamp_(lower[:, None], upper[:, None])

@@ -39,6 +39,17 @@ def find_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Callable
     raise KernelsUnavailable(f"{name} has no kernel for {device.type} devices")
 
 
+def check_arguments(name: str, parameters: list[str]) -> None:
+    """Raises unless the kernels' struct names the twin's parameters, in their order."""
+    listed = getattr(extension(), "arguments", {}).get(f"cpu.{name}.float32", "")
+    fields = [field.strip().rpartition(".")[2] for field in listed.split(",")]
+    if fields != parameters:
+        raise KernelsUnavailable(
+            f"the compiled {name} takes ({', '.join(fields)}), but its twin takes "
+            f"({', '.join(parameters)}): reinstall qnorm_cuda"
+        )
+
+
 def launch(name: str, device: torch.device, dtype: torch.dtype, words: list[int]) -> None:
     kernel = find_kernel(name, device, dtype)
     if device.type == "cpu":

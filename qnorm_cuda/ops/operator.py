@@ -32,9 +32,11 @@ class Operator(Generic[P]):
         OPERATORS[self.name] = self
 
     def __call__(self, backend: Backend, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """A sampler passes its state by name, as `**state._asdict()`."""
+        arguments = self.signature.in_order(args, kwargs) if kwargs else args
         if backend == "native":
-            self.native(*args, **kwargs)
-        elif all(self.signature.check(args)):
+            self.native(*arguments)
+        elif all(self.signature.check(arguments)):
             with torch.no_grad():
                 self.twin(*args, **kwargs)
 

@@ -16,6 +16,7 @@ SIZES = {
     "C": 3,
     "Q": 3,
     "M": 3,
+    "S": 2,
     "P": 6,
     "H": 29,
     "W": 37,
@@ -57,12 +58,9 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "rate": lambda u: u * 0.9,
     "cube": lambda u: u,
     "ranges": _cycle(0.5, 0.9, 1.1, -30, 30),
-    "log_loss_copies": lambda u: u[:, :, :1].expand_as(u),
-    "cube_copies": lambda u: u[:, :, :1].expand_as(u),
-    "proposal_copies": lambda u: u[:, :, :1].expand_as(u),
     "sums": lambda u: 1 + u,
     "kinetic": lambda u: _cycle(0, 1e4)(u[..., 0])[..., None].expand_as(u),  # reject, accept, ...
-    "worst_log_loss": lambda u: (u[:, :1] - 0.5).expand_as(u),
+    "worst_log_loss": lambda u: u - 0.5,
 }
 
 
@@ -77,6 +75,8 @@ def example_arguments(
     for name, spec in operator.signature.specs.items():
         shape = [sizes[letter] for letter in spec.shape.split()]
         noise = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+        if spec.repeats_for_tiles:
+            noise = noise.narrow(spec.shape.split().index("T"), 0, 1).expand(shape)
         value = VALID.get(name, lambda u: 2 * u - 1)(noise)
         arguments.append(value.to(spec.dtype or dtype).contiguous())
     return arguments + [sizes[name] for name in operator.signature.integers]

@@ -34,6 +34,7 @@ class Spec:
     shape: str
     dtype: torch.dtype | None = None
     written: bool = False
+    repeats_for_tiles: bool = False  # every tile holds the same value, so that none reads another's
 
 
 Rows = Annotated[Tensor, Spec("B K D")]
@@ -54,7 +55,7 @@ class Signature:
     def __init__(self, twin: Callable[..., None]) -> None:
         self.name = twin.__name__
         hints = typing.get_type_hints(twin, include_extras=True)
-        names = list(inspect.signature(twin).parameters)
+        self.names = names = list(inspect.signature(twin).parameters)
         self.integers = [name for name in names if hints[name] is int]
         self.specs: dict[str, Spec] = {
             name: hints[name].__metadata__[0] for name in names if name not in self.integers
@@ -71,6 +72,13 @@ class Signature:
             for i, (name, spec) in enumerate(self.specs.items())
         ]
         return f"{self.name}({', '.join(tensors + [f'int {n}' for n in self.integers])}) -> ()"
+
+    def in_order(self, first: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
+        """All the arguments, of which the `first` few were given by position."""
+        rest = self.names[len(first) :]
+        if named.keys() != set(rest):
+            raise TypeError(f"{self.name} lacks or does not take {sorted(named.keys() ^ rest)}")
+        return [*first, *map(named.__getitem__, rest)]
 
     def check(self, arguments: Sequence[Any], remember: bool = False) -> tuple[int, ...]:
         """Raises unless the tensors fit. Returns their sizes, in order of first appearance.

@@ -9,10 +9,12 @@ from .hmc import keep_accepted, potential_change
 from .operator import Operator
 from .random import metropolis_accepts, normals
 from .signature import Counters, CountsOut, PerRow, PerRowOut, Spec
-from .warp import Images, Ranges, Warped, fold, spatial_warp
+from .warp import Ranges, Source, Warped, fold, spatial_warp
 
 CubeOut = Annotated[Tensor, Spec("B K P", torch.float64, written=True)]
-CubeCopiesOut = Annotated[Tensor, Spec("B K T 5", torch.float64, written=True)]
+CubeCopiesOut = Annotated[
+    Tensor, Spec("B K T 5", torch.float64, written=True, repeats_for_tiles=True)
+]
 
 
 @Operator
@@ -36,21 +38,21 @@ def walk_step(
 @Operator
 def spatial_step(
     warped: Warped,
-    log_loss_copies: Annotated[Tensor, Spec("B K T", written=True)],
-    cube_copies: CubeCopiesOut,
-    proposal_copies: CubeCopiesOut,
+    log_loss: Annotated[Tensor, Spec("B K T", written=True, repeats_for_tiles=True)],
+    cube: CubeCopiesOut,
+    proposal: CubeCopiesOut,
     accepted: CountsOut,
     proposal_log_loss: PerRow,
     temperature: PerRow,
     step_size: Annotated[Tensor, Spec("B K 5", torch.float64)],
     counter: Counters,
-    images: Images,
+    images: Source,
     ranges: Ranges,
     pad_height: int,
     pad_width: int,
 ) -> None:
     """`walk_step`, then `spatial_warp` of the new proposal. Each tile has a copy of its chain."""
-    copies = (log_loss_copies, cube_copies, proposal_copies)
+    copies = (log_loss, cube, proposal)
     log_loss, cube, proposal = (tensor[:, :, 0] for tensor in copies)
     walk_step.twin(
         log_loss, cube, proposal, accepted, proposal_log_loss, temperature, step_size, counter

@@ -12,7 +12,7 @@ from .signature import Spec
 
 PADDINGS = ("zeros", "border", "reflection")
 
-Images = Annotated[Tensor, Spec("B C H W")]
+Source = Annotated[Tensor, Spec("B C H W")]
 Warped = Annotated[Tensor, Spec("B K C H W", written=True)]
 # The chance of a flip, the least and most scale, and the least and most degrees.
 Ranges = Annotated[Tensor, Spec("5", torch.float64)]
@@ -69,7 +69,7 @@ def place(cube: Tensor, ranges: Tensor, size: tuple[int, int], pad: tuple[int, i
 @Operator
 def spatial_warp(
     warped: Warped,
-    images: Images,
+    images: Source,
     cube: Annotated[Tensor, Spec("B K 5", torch.float64)],
     ranges: Ranges,
     pad_height: int,

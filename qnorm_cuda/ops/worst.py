@@ -18,7 +18,7 @@ def keep_worst(
     inputs: Rows,
     log_loss: PerRow,
     worst_input: Annotated[Tensor, Spec("B D", written=True)],
-    worst_log_loss: Annotated[Tensor, Spec("B T", written=True)],
+    worst_log_loss: Annotated[Tensor, Spec("B T", written=True, repeats_for_tiles=True)],
     faults: Annotated[Tensor, Spec("B", torch.int64, written=True)],
 ) -> None:
     """Updates the record from K draws. `worst_log_loss` repeats one value for each tile."""

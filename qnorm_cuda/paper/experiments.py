@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..estimators.path_sampling import HMC_METHOD, MH_METHOD
+from ..api import HMC_METHOD, MH_METHOD
 from .measures import TITLES, Measure
 from .recipes import POWERS
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..api import Graphs
 from ..messages import UsageError
-from ..target.graphs import Graphs
 from ..workflows.files import SETTINGS, require_same
 from ..workflows.ranks import Ranks
 from ..workflows.sweep import sweep
@@ -48,6 +48,7 @@ class Job:
     def missing(self) -> list[Measure]:
         return [m for m in self.measures if not cell_path(self.folder, m).exists()]
 
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         if self.checkpoint is None:
             return {"checkpoint": None} | asdict(self.settings)
@@ -63,7 +64,7 @@ class Job:
         if not (self.folder / SETTINGS).exists():
             return
         images = {} if test_set is None else {"test_images": test_set.fingerprint()}
-        require_same(read_subject(self.folder), self.identity() | images, self.folder)
+        require_same(read_subject(self.folder), self.identity | images, self.folder)
         if self.missing and not self.checkpoint and not (self.training_folder / MODEL).exists():
             raise UsageError(
                 f"the cells in {self.folder} were measured on {self.training_folder / MODEL}, "
@@ -99,7 +100,7 @@ class Job:
             examples = Images(pixels, y).to(ranks.device).examples()
             return measure.run(model, self.settings, *examples, {"index": index, "graphs": shared})
 
-        with ranks.claim(self.folder, *SUBJECT, self.identity() | measured):
+        with ranks.claim(self.folder, *SUBJECT, self.identity | measured):
             for measure in missing:
                 images = test_set.take(slice(measure.images))
                 journal = sweep(

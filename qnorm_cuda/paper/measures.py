@@ -1,7 +1,6 @@
 """One call of one estimator: what a cell of a table, or a point of a figure, is made by."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,15 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ..estimators.adaptive import LEAST_BUDGET, Adaptive
-from ..estimators.arguments import Options
-from ..estimators.attack import pgd
-from ..estimators.driver import FLAG_WARNING
-from ..estimators.estimate import Estimate
-from ..estimators.monte_carlo import mc
-from ..estimators.path_sampling import ps_hmc, ps_mh
-from ..estimators.published import Paper
-from ..perturbations.spatial import Spatial
+from ..api import LEAST_BUDGET, Adaptive, Estimate, Options, Paper, Spatial, mc, pgd, ps_hmc, ps_mh
+from ..messages import without_warnings
 from ..workflows.training.settings import Settings
 
 TITLES = {
@@ -80,8 +72,7 @@ class Measure:
                 logits = model(x)
             loss = cross_entropy(logits.double(), y, reduction="none")
             return {"loss": loss, "accuracy": 100 * (logits.argmax(1) == y)}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", FLAG_WARNING)  # they are counted below
+        with without_warnings("flags"):  # they are counted below
             found = self._estimate(model, training, x, y, options)
         figures = {"worst": found.worst_loss}
         if not self.q:

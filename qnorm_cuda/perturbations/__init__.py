@@ -1,1 +1,1 @@
-"""The sets of inputs that the estimators average over."""
+"""What is random: the distributions of inputs around an example. None of them sees the model."""

@@ -1,84 +1,59 @@
-"""The ℓ∞ ball, cut to the bounds."""
+"""The uniform distribution on a box: the base of the ℓ∞ ball, and of every transform."""
 
-from dataclasses import dataclass, replace
+import abc
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..messages import warn
-from ..ops import Backend
-from ..ops.box import box_uniform
-from ..target.evaluator import Answer, Evaluator
-from ..target.target import Target
-from .bounds import Bounds, PerChannel, check_bounds, per_coordinate
+from ..ops import anneal, box, hmc, tilt, walk
+from .region import Batch, Region, kernel
 
-DEFAULT_EPS = 0.03
+PUBLISHED_STEP = 0.25  # of the paper's random walk, as a share of a parameter's range
 
 
 @dataclass(frozen=True)
-class Box:
-    """The uniform distribution between (B, D) corners."""
+class Box(Region):
+    """Points are uniform between (B, P) corners."""
 
-    backend: Backend
     lower: Tensor
     upper: Tensor
-    eps: Tensor  # (D,)
-    bounds: tuple[Tensor, Tensor]  # (D,) each
 
-    def inside_bounds(self, dtype: torch.dtype) -> "Box":
-        """The same box, drawn back from the bounds by a step that `dtype` can tell.
+    draw_into = kernel(box.box_uniform)
+    ascent_step = kernel(box.pgd_step)
+    tilt_draw = kernel(tilt.tilt_draw)
+    tilt_log_density = kernel(tilt.tilt_log_density)
+    tilt_update = kernel(tilt.tilt_update)
+    anneal_turn = kernel(anneal.anneal_turn)
+    hmc_leapfrog = kernel(hmc.hmc_leapfrog)
+    hmc_turn = kernel(hmc.hmc_turn)
 
-        Many models clamp their input, and from torch 2.14 a clamp has no gradient at its limits:
-        a coordinate that reached one would stay there.
-        """
-        lowest, highest = (side.nan_to_num(posinf=1, neginf=0) for side in self.bounds)
-        floor = 1e-6 * (highest - lowest).abs()
-        low, high = (floor.maximum(torch.finfo(dtype).eps * s.abs()) for s in (lowest, highest))
-        lower = self.lower.maximum(self.bounds[0] + low).minimum(self.upper)
-        upper = self.upper.minimum(self.bounds[1] - high).maximum(lower)
-        return replace(self, lower=lower, upper=upper)
+    def parameters(self) -> dict[str, Tensor]:
+        return {"lower": self.lower, "upper": self.upper}
 
-    def empty(self, draws: int) -> Tensor:
-        return self.lower.new_empty(len(self.lower), draws, self.lower.shape[1])
+    def new_points(self, count: int) -> Tensor:
+        return self.lower.new_empty(len(self.lower), count, self.lower.shape[1])
 
-    def draw(self, counter: Tensor, out: Tensor | None = None) -> Tensor:
-        position = self.empty(counter.shape[1]) if out is None else out
-        box_uniform(self.backend, position, self.lower, self.upper, counter)
-        return position
-
-    def sample(self, evaluate: Evaluator, counter: Tensor) -> Answer:
-        shape = (*counter.shape[:2], self.lower.shape[1])
-        return evaluate(self.draw(counter, evaluate.scratch("draws", self.lower, shape)))
-
-    def worst_transform(self) -> dict[str, Tensor]:
-        return {}
+    def direction_of(self, points: Tensor) -> Tensor:
+        lower, upper = self.lower[:, None], self.upper[:, None]
+        return ((2 * points - lower - upper) / (upper - lower)).nan_to_num(0, 0, 0)
 
 
-class Ball:
-    """Checks `eps` and `bounds` against all of x once, then makes each batch's box."""
+class Cube(Box):
+    """A transform's parameters, each a float64 fraction of its range."""
 
-    def __init__(self, eps: PerChannel, bounds: Bounds, x: Tensor) -> None:
-        self.eps = per_coordinate("eps", eps, x)
-        if not ((self.eps >= 0) & self.eps.isfinite()).all():
-            raise ValueError(f"eps must be finite and at least 0, got {eps!r}")
-        self.lowest, self.highest = check_bounds(bounds, x)
-        self._largest = float(x.abs().max()) if len(x) else 0.0
-        if (self.eps > self.highest - self.lowest).all():
-            largest = float(self.eps.max())
-            warn(f"eps={largest:g} is wider than bounds={bounds!r}. Did you mean {largest:g}/255?")
+    def __init__(self, batch: Batch, dimensions: int) -> None:
+        origin = batch.x.new_zeros(len(batch.x), dimensions, dtype=torch.float64)
+        super().__init__(batch.backend, origin, origin + 1)
+        self.x = batch.x
 
-    def around(self, target: Target) -> Box:
-        x = target.x
-        if target.examples.start == 0:
-            self._check_resolution(target.boundary.model.input_dtype)
-        eps, lowest, highest = (side.to(x) for side in (self.eps, self.lowest, self.highest))
-        lower, upper = (torch.clamp(side, lowest, highest) for side in (x - eps, x + eps))
-        return Box(target.backend, lower, upper, eps.contiguous(), (lowest, highest))
+    @abc.abstractmethod
+    def write(self, inputs: Tensor, points: Tensor) -> None: ...
 
-    def _check_resolution(self, dtype: torch.dtype) -> None:
-        rounding, eps = torch.finfo(dtype).eps * self._largest / 4, float(self.eps.max())
-        if 0 < eps < 8 * rounding:
-            warn(
-                f"The model takes {dtype}, which rounds x by about {rounding:.2g}: too coarse for "
-                f"eps={eps:.2g}, so inputs can leave the ball. Use the model in a wider dtype."
-            )
+    def walk_step(self, inputs: Tensor, **state: Tensor) -> None:
+        state |= {name: state[name][:, :, 0] for name in ("log_loss", "cube", "proposal")}
+        walk.walk_step(self.backend, **state)
+        self.write(inputs, state["proposal"])
+
+    def published_steps(self) -> tuple[float, ...]:
+        return (PUBLISHED_STEP,) * self.lower.shape[1]

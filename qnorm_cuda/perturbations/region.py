@@ -1,15 +1,130 @@
-"""What every perturbation gives the estimators, once it is placed around a batch."""
+"""What a perturbation must offer. This is all that the methods know of one."""
 
-from typing import Protocol
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
-from ..target.evaluator import Answer, Evaluator
+from ..ops import Backend
+from ..ops.operator import Operator
+from .inputs import Inputs
 
 
-class Region(Protocol):
-    def sample(self, evaluate: Evaluator, counter: Tensor) -> Answer:
-        """The model's answers on independent draws, one for each of the (B, K, 3) counters."""
+class Batch(NamedTuple):
+    """Some of a call's examples, on the model's device."""
 
-    def worst_transform(self) -> dict[str, Tensor]:
-        """The parameters behind each example's largest loss, if the region has any."""
+    x: Tensor
+    examples: slice  # their place in the call
+    backend: Backend
+
+
+class Perturbation(abc.ABC):
+    """A distribution of inputs around each example, as a user states it."""
+
+    has_gradient: ClassVar[bool] = False  # whether training may follow the model's gradient
+
+    @abc.abstractmethod
+    def place(self, inputs: Inputs) -> Callable[[Batch], "Region"]:
+        """Checks itself against all of a call's inputs, and returns what makes a batch's region."""
+
+
+def kernel(operator: Operator[...]) -> Callable[..., None]:
+    """A region's method that runs `operator` on a sampler's state and the region's own tensors."""
+
+    def run(region: "Region", /, **state: Any) -> None:
+        operator(region.backend, **state, **region.parameters())
+
+    return run
+
+
+@dataclass(frozen=True)
+class Region(abc.ABC):
+    """A perturbation around one batch: a base distribution of points, and their map to inputs.
+
+    Points are (B, K, P): K for each of B examples, with P parameters each. Inputs are (B, K, D).
+    Each group of methods below serves one kind of sampler, and a region has those that suit it.
+    """
+
+    backend: Backend
+
+    points_are_inputs: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def parameters(self) -> dict[str, Tensor]:
+        """The tensors that describe the base distribution to its kernels, by their names there."""
+
+    @abc.abstractmethod
+    def new_points(self, count: int) -> Tensor:
+        """Memory for `count` points an example."""
+
+    def draw(self, counter: Tensor, out: Tensor | None = None) -> Tensor:
+        """An independent point for each of the (B, K, 3) counters."""
+        position = self.new_points(counter.shape[1]) if out is None else out
+        self.draw_into(position=position, counter=counter)
+        return position
+
+    def write(self, inputs: Tensor, points: Tensor) -> None:
+        """Fills in the model's inputs for these points."""
+        inputs.copy_(points)
+
+    def describe(self, points: Tensor) -> dict[str, Tensor]:
+        """(B, P) points in units that a person can read."""
+        return {}
+
+    def _lacks(self, *arguments: Any, **state: Any) -> NoReturn:
+        raise NotImplementedError(f"{type(self).__name__} has no kernel for this method")
+
+    draw_into: ClassVar[Callable[..., None]] = _lacks
+
+    # Tilts of the base distribution, for `Adaptive`: see ops/tilt.py and ops/anneal.py.
+    tilt_draw: ClassVar[Callable[..., None]] = _lacks
+    tilt_log_density: ClassVar[Callable[..., None]] = _lacks
+    tilt_update: ClassVar[Callable[..., None]] = _lacks
+    anneal_turn: ClassVar[Callable[..., None]] = _lacks
+
+    def direction_of(self, points: Tensor) -> Tensor:
+        """The unit tilt that leans from the centre towards each point."""
+        self._lacks()
+
+    # Projected ascent, for the worst case.
+    ascent_step: ClassVar[Callable[..., None]] = _lacks
+
+    def stride(self, share: float) -> Tensor:
+        """For `ascent_step`, so that each step covers this share of the radius."""
+        self._lacks()
+
+    def inside_bounds(self, dtype: torch.dtype) -> "Region":
+        """This region, drawn back from the bounds by a step that `dtype` can tell.
+
+        Many models clamp their input, and from torch 2.14 a clamp has no gradient at its limits:
+        a coordinate that reached one would stay there.
+        """
+        self._lacks()
+
+    def release(self, points: Tensor, inner: Any) -> Tensor:
+        """Moves what `inner`, a region from `inside_bounds`, held back the rest of the way."""
+        self._lacks()
+
+    def without_bounds(self, x: Tensor) -> tuple["Region", tuple[Tensor, Tensor]]:
+        """The whole ball around (B, D) inputs, and the bounds that this region was cut to."""
+        self._lacks()
+
+    # The published HMC: see ops/hmc.py.
+    hmc_leapfrog: ClassVar[Callable[..., None]] = _lacks
+    hmc_turn: ClassVar[Callable[..., None]] = _lacks
+
+    # A random walk among points in the unit cube, for the methods that use no gradient.
+    def walk_step(self, inputs: Tensor, **state: Tensor) -> None:
+        """Steps the chains, as in ops/walk.py, and writes the inputs of their next proposals."""
+        self._lacks()
+
+    def chain_copies(self) -> int:
+        """How many copies of each chain `walk_step` needs."""
+        return 1
+
+    def published_steps(self) -> tuple[float, ...]:
+        """The paper's step size for each parameter."""
+        self._lacks()

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +12,16 @@ from torch import Tensor
 from ..ops.signature import tiles_of
 from ..ops.walk import spatial_step
 from ..ops.warp import place, spatial_warp
-from ..target.target import Target
-from .cube import CubePerturbation, CubeRegion
+from .box import PUBLISHED_STEP, Cube
+from .inputs import Inputs
+from .region import Batch, Perturbation
 
 FRESH = 10.0  # a reflected step this long forgets where it began
+PUBLISHED_STEPS = (FRESH, FRESH, PUBLISHED_STEP, PUBLISHED_STEP, PUBLISHED_STEP)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spatial(CubePerturbation):
+class Spatial(Perturbation):
     """The paper's transform: pad by reflection, flip, resize, rotate, and crop to the first size.
 
     Attributes:
@@ -55,12 +58,11 @@ class Spatial(CubePerturbation):
         )
         return (float(self.flip), *scale, *rotation)
 
-    def check(self, x: Tensor) -> None:
-        if x.dim() != 4:
-            raise ValueError(f"Spatial needs images of shape (B, C, H, W), got {tuple(x.shape)}")
-
-    def around(self, target: Target) -> "SpatialRegion":
-        return SpatialRegion(target, self)
+    def place(self, inputs: Inputs) -> Callable[[Batch], "SpatialCube"]:
+        if inputs.x.dim() != 4:
+            shape = tuple(inputs.x.shape)
+            raise ValueError(f"Spatial needs images of shape (B, C, H, W), got {shape}")
+        return lambda batch: SpatialCube(batch, self)
 
 
 def read_range(name: str, value: Any, centre: float) -> tuple[float, float]:
@@ -74,34 +76,32 @@ def read_range(name: str, value: Any, centre: float) -> tuple[float, float]:
     return least, most
 
 
-class SpatialRegion(CubeRegion):
-    published_steps = (FRESH, FRESH, 0.25, 0.25, 0.25)
+class SpatialCube(Cube):
+    """Its five parameters are the flip, the scale, the rotation, and the crop's left and top."""
 
-    def __init__(self, target: Target, spatial: Spatial) -> None:
-        super().__init__(target, dimensions=5)
+    def __init__(self, batch: Batch, spatial: Spatial) -> None:
+        super().__init__(batch, dimensions=5)
         self.ranges = self.x.new_tensor(spatial.ranges, dtype=torch.float64)
-        _, height, width = target.input_shape
-        self.size = (height, width)
-        self.pad = (
-            math.ceil(spatial.shift * height - 1e-9),
-            math.ceil(spatial.shift * width - 1e-9),
-        )
+        self.size = height, width = self.x.shape[2], self.x.shape[3]
+        self.pad = math.ceil(spatial.shift * height - 1e-9), math.ceil(spatial.shift * width - 1e-9)
 
-    def write(self, inputs: Tensor, cube: Tensor) -> None:
+    def write(self, inputs: Tensor, points: Tensor) -> None:
         warped = inputs.unflatten(2, self.x.shape[1:])
-        spatial_warp(self.backend, warped, self.x, cube, self.ranges, *self.pad)
+        spatial_warp(self.backend, warped, self.x, points, self.ranges, *self.pad)
 
-    def copies(self) -> int:
+    def walk_step(self, inputs: Tensor, **state: Any) -> None:
+        warped = inputs.unflatten(2, self.x.shape[1:])
+        state["pad_height"], state["pad_width"] = self.pad
+        spatial_step(self.backend, warped, **state, images=self.x, ranges=self.ranges)
+
+    def chain_copies(self) -> int:
         return tiles_of(math.prod(self.size))
 
-    def step(
-        self, inputs: Tensor, chains: tuple[Tensor, ...], settings: tuple[Tensor, ...]
-    ) -> None:
-        arguments: list[Any] = [*chains, *settings, self.x, self.ranges, *self.pad]
-        spatial_step(self.backend, inputs.unflatten(2, self.x.shape[1:]), *arguments)
+    def published_steps(self) -> tuple[float, ...]:
+        return PUBLISHED_STEPS
 
-    def describe(self, cube: Tensor) -> dict[str, Tensor]:
-        placed = place(cube, self.ranges, self.size, self.pad)
+    def describe(self, points: Tensor) -> dict[str, Tensor]:
+        placed = place(points, self.ranges, self.size, self.pad)
         down, right = (
             (placed.resized[axis] - self.size[axis]) / 2 - placed.corner[axis] for axis in (0, 1)
         )

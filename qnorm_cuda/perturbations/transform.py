@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..messages import require_whole
-from ..target.target import Target
-from .cube import CubePerturbation, CubeRegion
+from .box import Cube
+from .inputs import Inputs
+from .region import Batch, Perturbation
 
 
 @dataclass(frozen=True)
-class Transform(CubePerturbation):
+class Transform(Perturbation):
     """Any function of a few uniform parameters: brightness, blur, fog, JPEG quality.
 
     Attributes:
@@ -30,18 +31,18 @@ class Transform(CubePerturbation):
             )
         require_whole("dimensions", self.dimensions, 1)
 
-    def around(self, target: Target) -> "TransformRegion":
-        return TransformRegion(target, self)
+    def place(self, inputs: Inputs) -> Callable[[Batch], "TransformCube"]:
+        return lambda batch: TransformCube(batch, self)
 
 
-class TransformRegion(CubeRegion):
-    def __init__(self, target: Target, transform: Transform) -> None:
-        super().__init__(target, transform.dimensions)
-        self.function, self.published_steps = transform.function, (0.25,) * transform.dimensions
+class TransformCube(Cube):
+    def __init__(self, batch: Batch, transform: Transform) -> None:
+        super().__init__(batch, transform.dimensions)
+        self.function = transform.function
 
-    def write(self, inputs: Tensor, cube: Tensor) -> None:
-        rows = self.x.repeat_interleave(cube.shape[1], dim=0)
-        changed = self.function(rows, self.parameters(cube).flatten(0, 1))
+    def write(self, inputs: Tensor, points: Tensor) -> None:
+        rows = self.x.repeat_interleave(points.shape[1], dim=0)
+        changed = self.function(rows, self._below_one(points).flatten(0, 1))
         if not isinstance(changed, Tensor) or changed.shape != rows.shape:
             got = tuple(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
             raise ValueError(
@@ -52,9 +53,9 @@ class TransformRegion(CubeRegion):
             raise TypeError(f"the transform must return floats on x's scale, got {changed.dtype}")
         inputs.view_as(rows).copy_(changed)
 
-    def parameters(self, cube: Tensor) -> Tensor:
-        """Never quite 1, so that int(n * parameter) is a valid choice among n."""
-        return cube.to(self.x).clamp_max(1 - 2**-23)
+    def describe(self, points: Tensor) -> dict[str, Tensor]:
+        return {"parameters": self._below_one(points)}
 
-    def describe(self, cube: Tensor) -> dict[str, Tensor]:
-        return {"parameters": self.parameters(cube)}
+    def _below_one(self, points: Tensor) -> Tensor:
+        """Never quite 1, so that int(n * parameter) is a valid choice among n."""
+        return points.to(self.x).clamp_max(1 - 2**-23)

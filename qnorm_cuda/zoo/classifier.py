@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..api import Forward
 from ..messages import UsageError
-from ..target.model import Model
 from .examples import Unreadable, checksum
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Classifier:
     """`network` takes the pixels that `prepare` makes, and does its own normalising."""
 
     name: str
-    network: Model
+    network: Forward
     prepare: Preparation | None = None
     classes: Sequence[str] | None = None
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..api import without_collectives
 from ..messages import UsageError, require_extra, require_whole
-from ..target.model import distributed_wrapper
 from .checkpoints import load_network
 from .classifier import Classifier
 from .datasets import CLASSES, SHAPES
@@ -101,8 +101,7 @@ def _wrap(model: Any, name: str | None) -> Classifier:
             f"{name or 'the model'} must give a module, a function or (module, transform), "
             f"got {type(model).__name__}"
         )
-    if (wrapper := distributed_wrapper(network)) is not None:
-        network = wrapper.module  # ranks do unequal work, so its collectives would hang
+    network = without_collectives(network)  # ranks do unequal work, so its collectives would hang
     name = printable(name or getattr(network, "__name__", type(network).__name__))
     if transform is None:
         return Classifier(name, network)

@@ -9,6 +9,7 @@ template <class T>
 struct Planted {
   T* values;
   Fault fault;
+  QNORM_ARGUMENTS(values, fault);
 };
 
 template <class T>

@@ -12,9 +12,10 @@ from torch import nn
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact import Quadrature, linear_modes, small_network
-from qnorm_cuda.estimators.tilted import run, scoring, search
-from qnorm_cuda.estimators.tilted.plan import make_plan, scouts_for
+from qnorm_cuda.methods.adaptive import fit, method, score
+from qnorm_cuda.methods.adaptive.method import make_plan, pilot_draws
 from qnorm_cuda.ops import anneal
+from qnorm_cuda.questions import qnorm
 
 from ..models import Wrapped, small_problem
 from .checks import assert_unbiased, repeated
@@ -74,8 +75,8 @@ def weight_errors(monkeypatch, anneals, device="cpu", backend="native"):
     """Z^q over the truth, less 1, from a search so short that the weights have real work to do."""
     plan = make_plan(12, 4, 2, 12)
     fields = vars(plan) | {"scoring": 48 if anneals else 8, "anneal": anneals}
-    monkeypatch.setattr(run, "make_plan", lambda *arguments: type(plan)(**fields))
-    monkeypatch.setattr(search, "UNIFORM_HANDICAP", -3)  # bounded weights, so a sound error bar
+    monkeypatch.setattr(method, "make_plan", lambda *arguments: type(plan)(**fields))
+    monkeypatch.setattr(fit, "PLAIN_HANDICAP", -3)  # bounded weights, so a sound error bar
     target = padded(small_network(examples=2), 12)
     found, exact = repeated(qn.ps_hmc, target, 4, device, 1000, backend=backend, batch_size=8000)
     return (4 * (found.log_value - exact)).expm1()
@@ -90,14 +91,14 @@ def test_the_weights_are_unbiased(monkeypatch, device, anneals):
 
 def test_chains_that_accept_every_move_are_biased(monkeypatch):
     monkeypatch.setattr(anneal, "metropolis_accepts", lambda _, change: change < math.inf)
-    monkeypatch.setattr(scoring, "to_step_size", lambda roughness: roughness.fill_(1.5))
+    monkeypatch.setattr(score, "to_step_size", lambda roughness: roughness.fill_(1.5))
     with pytest.raises(AssertionError):
         assert_unbiased(weight_errors(monkeypatch, anneals=True, backend="torch"))
 
 
 def test_draws_that_ignore_the_shares_are_biased(monkeypatch):
-    allot = scoring.Mixture.allot
-    monkeypatch.setattr(scoring.Mixture, "allot", lambda *arguments: 0 * allot(*arguments))
+    allot = fit.Mixture.allot
+    monkeypatch.setattr(fit.Mixture, "allot", lambda *arguments: 0 * allot(*arguments))
     with pytest.raises(AssertionError):
         assert_unbiased(weight_errors(monkeypatch, anneals=False))
 
@@ -205,7 +206,7 @@ def test_every_plan_leaves_passes_to_score_with():
             plan = make_plan(budget, q, rivals, size)
             fitting = plan.heats * plan.field * plan.heat_steps + plan.finalists * plan.final_steps
             fitting += plan.semifinalists * plan.semifinal_steps
-            assert 1 + scouts_for(budget) / 2 + fitting + plan.scoring == pytest.approx(budget)
+            assert 1 + pilot_draws(budget) / 2 + fitting + plan.scoring == pytest.approx(budget)
             assert plan.scoring >= 1
 
 
@@ -238,8 +239,8 @@ def test_draws_that_disagree_are_flagged():
 
 
 def test_a_value_below_that_of_a_smaller_q_is_flagged(monkeypatch):
-    target, pool = linear_modes(1), run.pool
-    monkeypatch.setattr(run, "pool", lambda values, q: pool(values - 50 * (q == 20), q))
+    target, pool = linear_modes(1), qnorm.jackknife
+    monkeypatch.setattr(qnorm, "jackknife", lambda values, q: pool(values - 50 * (q == 20), q))
     with pytest.warns(qn.QNormWarning, match="still rising"):
         found = qn.ps_hmc(target.model, target.x, target.y, [20, 10], eps=0.3)
     assert found.flags["rising"].tolist() == [[True] * 8, [False] * 8]

@@ -7,7 +7,7 @@ import torch
 
 import qnorm_cuda as qn
 from bench.exact import linear_modes, small_network
-from qnorm_cuda.estimators import published
+from qnorm_cuda.methods import paper
 
 from ..models import small_problem
 from .checks import assert_unbiased, repeated
@@ -52,9 +52,9 @@ def test_paper_converges_to_the_exact_value(device):
 
 
 def test_paper_with_a_wrong_schedule_does_not(monkeypatch):
-    follow_path = published.follow_path
+    start = paper.Ladder.__init__
     monkeypatch.setattr(
-        published, "follow_path", lambda t, c, q, m: follow_path(t, c, [0.8 * q[0]], m)
+        paper.Ladder, "__init__", lambda self, c, q, *rest: start(self, c, [0.8 * q[0]], *rest)
     )
     with pytest.raises(AssertionError):
         assert_unbiased(paper_errors("cpu"))

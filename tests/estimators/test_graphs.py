@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import qnorm_cuda as qn
-from qnorm_cuda.samplers import hmc
-from qnorm_cuda.target import graphs
-from qnorm_cuda.target.state import Fresh
+from qnorm_cuda.methods import chains
+from qnorm_cuda.model import graphs
+from qnorm_cuda.model.state import Fresh
 
 from ..emulator.graphs import EmulatedRecorder
 from ..models import Wrapped, quick, small_problem
@@ -74,7 +74,7 @@ def test_the_batches_of_one_call_share_a_graph(recorder):
 
 def test_a_step_that_counts_on_the_host_is_caught(recorder, monkeypatch):
     steps = iter(range(1, 10**6))
-    monkeypatch.setattr(hmc, "advance", lambda counter: counter[..., 2].fill_(next(steps)))
+    monkeypatch.setattr(chains, "advance", lambda counter: counter[..., 2].fill_(next(steps)))
     replayed = LONG_ENOUGH["paper"](*(problem := small_problem()), graphs=True)
     steps = iter(range(1, 10**6))
     assert not torch.equal(replayed.log_value, LONG_ENOUGH["paper"](*problem).log_value)
@@ -83,7 +83,7 @@ def test_a_step_that_counts_on_the_host_is_caught(recorder, monkeypatch):
 def test_a_step_that_allocates_is_caught(recorder, monkeypatch):
     monkeypatch.setattr(Fresh, "stand_in", lambda self: self)
     LONG_ENOUGH["pgd"](*small_problem(), graphs=True)
-    assert "qnorm_cuda.target.state" in recorder.tapes[0].allocations[0]
+    assert "qnorm_cuda.model.state" in recorder.tapes[0].allocations[0]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torchvision.transforms import functional
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.enumeration import log_z, loss_table
-from qnorm_cuda.samplers.patches import Patches
+from qnorm_cuda.methods.gradient_free.score import Patches
 
 from ..models import small_cnn, small_problem
 from .checks import assert_unbiased

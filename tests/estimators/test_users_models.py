@@ -299,3 +299,23 @@ assert not torch.cuda.is_initialized()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+class NormOfTokens(nn.BatchNorm2d):
+    """As in convolutional transformers, which go from images to tokens and back."""
+
+    def forward(self, features):
+        tokens = super().forward(features).flatten(2).transpose(1, 2)
+        tokens = nn.functional.layer_norm(tokens, tokens.shape[2:])
+        return tokens.transpose(1, 2).unflatten(2, features.shape[2:]).contiguous()
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d, nn.BatchNorm2d, NormOfTokens])
+def test_a_lone_example_gets_the_gradient_that_it_has_in_a_batch(norm, hidden):
+    layers = nn.Conv2d(3, 4, 3), norm(4), nn.Tanh(), nn.Conv2d(4, 4, 6), nn.Flatten()
+    model = nn.Sequential(*layers).eval().to(memory_format=torch.channels_last)
+    _, x, y = small_problem()
+    given = (lambda x: model(x)) if hidden else model
+    alone, together = (qn.pgd(given, x[:n], y[:n], steps=5, seed=0).value[0] for n in (1, 2))
+    torch.testing.assert_close(alone, together, rtol=1e-3, atol=0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qnorm_cuda.ops import OPERATORS
+from qnorm_cuda.ops import OPERATORS, native
 from qnorm_cuda.ops.box import pgd_step
 from qnorm_cuda.ops.selfcheck import copy_to, example_arguments
 
@@ -66,3 +66,21 @@ def test_every_operator_has_all_its_kernels():
     from tests.emulator.build import emulated_kernels
 
     assert {name.split(".")[1] for name in emulated_kernels()} == {*OPERATORS, "planted"}
+
+
+@every_operator
+def test_the_kernels_name_their_arguments_as_the_twin_does(operator):
+    names = operator.signature.names
+    native.check_arguments(operator.name, names)
+    with pytest.raises(native.KernelsUnavailable, match="but its twin takes"):
+        native.check_arguments(operator.name, [names[1], names[0], *names[2:]])
+
+
+def test_arguments_go_by_name_in_any_order():
+    in_order, by_name = (example_arguments(pgd_step, torch.float32) for _ in range(2))
+    named = dict(reversed(list(zip(pgd_step.signature.names, by_name, strict=True))))
+    pgd_step("native", *in_order)
+    pgd_step("native", **named)
+    assert torch.equal(named["position"], in_order[0])
+    with pytest.raises(TypeError, match=r"\['step', 'stride'\]"):
+        pgd_step("native", step=named.pop("stride"), **named)

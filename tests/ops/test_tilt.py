@@ -4,10 +4,10 @@ import pytest
 import torch
 from scipy import stats
 
+from qnorm_cuda.methods.adaptive.fit import Mixture
 from qnorm_cuda.ops.random import Streams
 from qnorm_cuda.ops.tilt import Tilt
 from qnorm_cuda.perturbations.box import Box
-from qnorm_cuda.samplers.mixture import Mixture
 
 SLOPES = [0, 1e-6, -0.01, 0.3, -4, 300]
 
@@ -15,7 +15,7 @@ SLOPES = [0, 1e-6, -0.01, 0.3, -4, 300]
 def one_tilt(runner, a):
     """On [-1, 1], so that a position is its own u."""
     edge = torch.ones_like(a)
-    box = Box(runner.backend, -edge, edge, edge[0], (-edge[0], edge[0]))
+    box = Box(runner.backend, -edge, edge)
     return Mixture(box, a[:, None].contiguous(), a.new_ones(len(a), 1).double())
 
 

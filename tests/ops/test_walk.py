@@ -9,7 +9,7 @@ from scipy import stats
 from qnorm_cuda.ops.random import Streams, advance
 from qnorm_cuda.ops.walk import fold, spatial_step, walk_step
 from qnorm_cuda.ops.warp import place
-from qnorm_cuda.perturbations.spatial import SpatialRegion
+from qnorm_cuda.perturbations.spatial import PUBLISHED_STEPS
 
 RANGES = torch.tensor([0.5, 0.9, 1.1, -10, 10], dtype=torch.float64)
 CHAINS, STEPS = 4000, 40
@@ -28,7 +28,7 @@ def test_at_temperature_zero_the_chain_keeps_the_prior(device):
     proposal, start = cube.clone(), cube.clone()
     images, zero = torch.rand(1, 1, 2, 2, device=device), torch.zeros(1, CHAINS, device=device)
     log_loss, accepted = zero[..., None].clone(), zero.long()
-    step_size = cube.new_tensor(SpatialRegion.published_steps).repeat(1, CHAINS, 1)
+    step_size = cube.new_tensor(PUBLISHED_STEPS).repeat(1, CHAINS, 1)
     counter = Streams(0, torch.arange(1, device=device)).take(CHAINS)
     warped = images.new_empty(1, CHAINS, 1, 2, 2)
     for _ in range(STEPS):

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import pad
 
-from qnorm_cuda.ops.random import Streams
+from qnorm_cuda.api import perturb
+from qnorm_cuda.model import graphs
 from qnorm_cuda.paper.recipes import RECIPES
-from qnorm_cuda.target import graphs
 from qnorm_cuda.workflows.ranks import Ranks
-from qnorm_cuda.workflows.training.data import Batches, flip_and_crop, load_splits
+from qnorm_cuda.workflows.training.data import FLIP_AND_CROP, Batches, load_splits
 from qnorm_cuda.workflows.training.schedules import learning_rate, q_at
 from qnorm_cuda.workflows.training.settings import Settings
 from qnorm_cuda.workflows.training.trainer import Trainer
@@ -153,7 +153,7 @@ def test_an_epoch_has_each_image_once_in_a_new_order(count, size, seed):
 def test_augmentation_gives_every_flip_and_crop_and_nothing_else():
     image = torch.rand(1, 1, 32, 32)
     crops = pad(image, (4,) * 4, "reflect").unfold(2, 32, 1).unfold(3, 32, 1).reshape(81, 32, 32)
-    found = flip_and_crop(image.repeat(2000, 1, 1, 1), Streams(0, torch.arange(2000)))
+    found = perturb(image.repeat(2000, 1, 1, 1), FLIP_AND_CROP, 0, torch.arange(2000))
     known = torch.cat([crops, crops.flip(2)])
     distance, nearest = torch.cdist(found[:, 0, 9].double(), known[:, 9].double()).min(1)
     torch.testing.assert_close(found[:, 0], known[nearest])

@@ -12,15 +12,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...estimators.arguments import Powers, read_graphs
-from ...estimators.path_sampling import HMC_METHOD, MH_METHOD
+from ...api import (
+    DEFAULT_EPS,
+    HMC_METHOD,
+    MH_METHOD,
+    BackendChoice,
+    Bounds,
+    OutputKind,
+    PerChannel,
+    Perturbation,
+    Powers,
+    Precision,
+    read_graphs,
+)
 from ...messages import UsageError, require_extra
-from ...ops.backend import BackendChoice
-from ...perturbations.bounds import Bounds, PerChannel
-from ...perturbations.box import DEFAULT_EPS
-from ...perturbations.cube import CubePerturbation
-from ...target.caller import Precision
-from ...target.outputs import OutputKind
 from ...zoo.class_names import read_class_file
 from ...zoo.data_names import NO_LABELS, PathLike, open_data
 from ...zoo.examples import printable
@@ -42,7 +47,7 @@ def evaluate(
     q: Powers = POWERS,
     *,
     eps: PerChannel | None = None,
-    perturbation: CubePerturbation | None = None,
+    perturbation: Perturbation | None = None,
     out: PathLike | None = None,
     limit: int | None = None,
     labels: PathLike | None = None,

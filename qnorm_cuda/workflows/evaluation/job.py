@@ -3,17 +3,14 @@
 import contextlib
 import math
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...estimators.driver import FLAG_WARNING
-from ...messages import QNormWarning, UsageError
-from ...target.backward import NO_GRADIENT
-from ...target.batching import Batching
+from ...api import NoGradient, usual_rows
+from ...messages import UsageError, collected_warnings, warn
 from ...zoo.class_names import Classes
 from ...zoo.examples import Label, checksum
 from ..journal import Row
@@ -55,13 +52,11 @@ class Job:
         self.sample_size, self.sample_right = len(labels), int((predicted == labels).sum())
 
         self._probe_label = labels[:1]
-        with warnings.catch_warnings(record=True) as caught, self._blaming([self._probe_index]):
-            warnings.simplefilter("always", QNormWarning)
-            warnings.filterwarnings("ignore", FLAG_WARNING, QNormWarning)
+        with collected_warnings() as notices, self._blaming([self._probe_index]):
             trial = protocol.rehearse(self.model, self._probe, self._probe_label, effort=1)
         self.backend, self._probe_loss = trial.backend, float(trial.clean_loss)
-        ours = (str(each.message) for each in caught if each.category is QNormWarning)
-        self.warnings = [*feed.examples.warnings, *dict.fromkeys(ours)]
+        self._notices = list(dict.fromkeys(each for each in notices if each.kind != "flags"))
+        self.warnings = [*feed.examples.warnings, *(notice.text for notice in self._notices)]
 
     def settings(self) -> dict[str, Any]:
         """What a resumed run must share. Paths may change, so contents stand for them."""
@@ -80,7 +75,7 @@ class Job:
         if row.get("index") != self._probe_index or "skipped" in row:
             return
         before, now = row["clean_loss"], self._probe_loss
-        is_random = any("is random" in message for message in self.warnings)
+        is_random = any(notice.kind == "random" for notice in self._notices)
         # Wide enough for the rounding of another device.
         if not (math.isclose(before, now, rel_tol=0.1) or math.isnan(before + now) or is_random):
             raise UsageError(
@@ -94,7 +89,7 @@ class Job:
         if self.device.type == "cpu":
             usual = min(16, CPU_BATCH_ELEMENTS // inputs)
         else:
-            usual = Batching(None, inputs, self.device).rows // 4
+            usual = usual_rows(inputs, self.device) // 4
         size = self.protocol.batch_size or max(1, usual)
         if self.feed.indices is not None:
             size = min(size, max(1, len(self.feed.indices) // ranks))
@@ -104,7 +99,8 @@ class Job:
         """A rough forecast, from timing a few passes."""
         x, y = (torch.cat([part] * batch_size) for part in (self._probe, self._probe_label))
         start = time.perf_counter()
-        passes = self.protocol.rehearse(self.model, x, y, effort=4).passes
+        with self._only_new_warnings():
+            passes = self.protocol.rehearse(self.model, x, y, effort=4).passes
         return (time.perf_counter() - start) / (passes * batch_size) * self.protocol.passes
 
     def work(self, indices: list[int], with_pictures: bool) -> list[Row]:
@@ -112,7 +108,7 @@ class Job:
         rows: list[Row] = [{"index": i, "skipped": cause} for i, cause in batch.skipped.items()]
         if batch.indices:
             x = torch.stack(batch.inputs).to(self.device)
-            with self._blaming(batch.indices):
+            with self._only_new_warnings(), self._blaming(batch.indices):
                 y, index = self._indices(batch.labels), torch.tensor(batch.indices, device="cpu")
                 columns, worst_input = self.protocol.measure(self.model, x, y, index)
             measured = to_rows(batch.indices, columns)
@@ -140,13 +136,21 @@ class Job:
         return torch.tensor(indices, device="cpu")
 
     @contextlib.contextmanager
+    def _only_new_warnings(self) -> Iterator[None]:
+        """Flags are counted in the results, and any other warning is given once."""
+        with collected_warnings() as notices:
+            yield
+        for notice in notices:
+            if notice.kind != "flags" and notice not in self._notices:
+                self._notices.append(notice)
+                warn(notice.text, notice.kind)
+
+    @contextlib.contextmanager
     def _blaming(self, indices: list[int]) -> Iterator[None]:
         """The estimators know only their own batch, so their errors do not say where they arose."""
         try:
             yield
-        except RuntimeError as error:
-            if str(error) != NO_GRADIENT:
-                raise
+        except NoGradient as error:
             raise UsageError(f"{error}, and nor does --spatial (perturbation=)") from error
         except ValueError as error:
             names = dict.fromkeys(self.feed.examples.name(i) for i in (indices[0], indices[-1]))

@@ -7,35 +7,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...estimators.adaptive import LEAST_BUDGET, Adaptive
-from ...estimators.arguments import Powers, as_tuple, read_q
-from ...estimators.attack import pgd
-from ...estimators.estimate import Estimate
-from ...estimators.monte_carlo import mc
-from ...estimators.path_sampling import ps_hmc, ps_mh
+from ...api import (
+    LEAST_BUDGET,
+    Adaptive,
+    BackendChoice,
+    Bounds,
+    Estimate,
+    Forward,
+    Graphs,
+    MonteCarlo,
+    OutputKind,
+    PerChannel,
+    Perturbation,
+    Pgd,
+    Powers,
+    Precision,
+    Transform,
+    check_shortcuts,
+    mc,
+    pgd,
+    predict,
+    ps_hmc,
+    ps_mh,
+    read_q,
+)
 from ...messages import UsageError, require_choice, require_whole
-from ...ops.backend import BackendChoice
-from ...perturbations.bounds import Bounds, PerChannel
-from ...perturbations.cube import CubePerturbation
-from ...perturbations.transform import Transform
-from ...target.batching import Batching
-from ...target.caller import Precision, check_bf16, check_shortcuts
-from ...target.graphs import Graphs
-from ...target.model import Model, ModelView
-from ...target.outputs import OutputKind, find_scores, to_logits
-from ...target.target import CLEAN_PASSES
 from ..sweep import Columns
 
 
 def finite_powers(q: Powers) -> tuple[float, ...]:
     """In rising order. The worst case is always measured, so inf adds nothing."""
     try:
-        powers = sorted(set(as_tuple(read_q(q))) - {math.inf})
+        given = read_q(q)
     except ValueError as error:
         raise UsageError(str(error)) from None
+    powers = set(given if isinstance(given, tuple) else [given]) - {math.inf}
     if not powers:
         raise UsageError("q must include a finite number; the worst case is measured in any case")
-    return tuple(powers)
+    return tuple(sorted(powers))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +53,7 @@ class Protocol:
 
     q: tuple[float, ...]
     eps: PerChannel | None
-    perturbation: CubePerturbation | None
+    perturbation: Perturbation | None
     budget: int
     draws: int
     steps: int
@@ -88,34 +97,27 @@ class Protocol:
     @property
     def passes(self) -> int:
         """The most that one example costs."""
-        scored = 0.5 if self.precision == "full" else 1
-        attack = CLEAN_PASSES + self.steps + scored if self.perturbation is None else self.budget
-        noise, answers = CLEAN_PASSES + self.draws / 2, 1  # at the clean and the worst input
-        return math.ceil(len(self.q) * self.budget + noise + attack + answers)
+        in_ball = self.perturbation is None
+        norms = Adaptive(self.budget).passes(len(self.q) + (not in_ball), in_ball)
+        attack = Pgd(self.steps).passes(1, True) + (self.precision != "full") / 2 if in_ball else 0
+        answers = 1  # at the clean and the worst input
+        return math.ceil(norms + attack + MonteCarlo(self.draws).passes(1, False) + answers)
 
-    def logits(self, model: Model, x: Tensor) -> Tensor:
-        view = ModelView(model, x)
+    def logits(self, model: Forward, x: Tensor) -> Tensor:
+        return predict(model, x, self.outputs, self.batch_size)
 
-        def call(part: slice) -> Tensor:
-            scores = find_scores(view(x[part].to(view.device)), len(x[part]))
-            return to_logits(scores, self.outputs).to("cpu", copy=True)
-
-        with view.sampling():
-            batching = Batching(self.batch_size, x[0].numel(), view.device)
-            return torch.cat(batching.map(call, len(x)))
-
-    def rehearse(self, model: Model, x: Tensor, y: Tensor, effort: int) -> Estimate:
+    def rehearse(self, model: Forward, x: Tensor, y: Tensor, effort: int) -> Estimate:
         """A short run of the same kind, to find faults and to time a pass."""
         options = self._options(None)
         options["compile"] = False  # these shapes would not come again
-        if self.eps is not None:
+        if self.perturbation is None:
+            assert self.eps is not None
             return pgd(model, x, y, eps=self.eps, steps=effort, precision=self.precision, **options)
-        if self.precision != "full":
-            check_bf16(ModelView(model, x))
-        return mc(model, x, y, 1, perturbation=self.perturbation, m=2 * effort, **options)
+        options |= {"method": Adaptive(LEAST_BUDGET), "precision": self.precision}
+        return ps_mh(model, x, y, 1, perturbation=self.perturbation, **options)
 
     def measure(
-        self, model: Model, x: Tensor, y: Tensor | None, index: Tensor
+        self, model: Forward, x: Tensor, y: Tensor | None, index: Tensor
     ) -> tuple[Columns, Tensor]:
         """Each example's results, and its worst input. With no y, the prediction is the label."""
         predicted = self.logits(model, x).argmax(1)

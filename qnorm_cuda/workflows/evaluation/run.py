@@ -3,15 +3,12 @@
 import functools
 import itertools
 import platform
-import re
 import sys
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 from ... import __version__
-from ...estimators.driver import FLAG_WARNING
-from ...messages import QNormWarning, UsageError, warn
+from ...messages import UsageError, warn
 from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
@@ -46,19 +43,16 @@ def run_job(
         ranks.on_first(lambda: job.require_same_answers(journal.rows()))
         _give(job.warnings + _early_warnings(job), ranks)
         batch_size = job.batch_size(ranks.size)
-        with warnings.catch_warnings():
-            for given in (FLAG_WARNING, *map(re.escape, job.warnings)):
-                warnings.filterwarnings("ignore", given, QNormWarning)
-            if progress and ranks.is_first:
-                print(_forecast(job, journal, batch_size, ranks), file=sys.stderr)
-            journal = sweep_indices(
-                functools.partial(job.work, with_pictures=keep),
-                job.feed.indices or itertools.count(),
-                journal.folder,
-                ranks,
-                batch_size=batch_size,
-                progress="evaluating" if progress else None,
-            )
+        if progress and ranks.is_first:
+            print(_forecast(job, journal, batch_size, ranks), file=sys.stderr)
+        journal = sweep_indices(
+            functools.partial(job.work, with_pictures=keep),
+            job.feed.indices or itertools.count(),
+            journal.folder,
+            ranks,
+            batch_size=batch_size,
+            progress="evaluating" if progress else None,
+        )
         evaluation = _conclude(job, journal, name, settings)
         if keep:
             ranks.on_first(lambda: _write_files(evaluation, job, journal, folder))

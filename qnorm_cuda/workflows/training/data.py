@@ -9,16 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...api import Spatial, perturb
 from ...messages import UsageError
-from ...ops.backend import choose_backend
-from ...ops.random import Streams, uniforms
-from ...ops.warp import spatial_warp
-from ...perturbations.spatial import Spatial
 from ...zoo.datasets import Images, load_dataset
 from ..ranks import Ranks
 from .settings import Settings
 
-FLIP_AND_CROP, PADDING = Spatial(rotation=0, scale=0), 4
+FLIP_AND_CROP = Spatial(rotation=0, scale=0, shift=4 / 32)
 ORDER, AUGMENTATION, ATTACK = range(3)  # what a seed is for
 
 
@@ -71,17 +68,10 @@ class Batches:
     def examples(self, step: int, index: Tensor) -> tuple[Tensor, Tensor]:
         x, y = self.images.take(index).examples()
         if self.settings.augment:
-            x = flip_and_crop(x, Streams(seed_for(self.settings, AUGMENTATION, step), index))
+            x = perturb(x, FLIP_AND_CROP, seed_for(self.settings, AUGMENTATION, step), index)
         return x, y
 
     def _shuffle(self, epoch: int) -> tuple[Tensor, ...]:
         generator = torch.Generator().manual_seed(seed_for(self.settings, ORDER, epoch))
         order = torch.randperm(len(self.images.labels), generator=generator, device="cpu")
         return order.to(self.images.labels.device).split(self.settings.batch_size)
-
-
-def flip_and_crop(x: Tensor, streams: Streams) -> Tensor:
-    cube, warped = uniforms(streams.take(1), 5, torch.float64), torch.empty_like(x)[:, None]
-    ranges, backend = cube.new_tensor(FLIP_AND_CROP.ranges), choose_backend("auto", x.device)
-    spatial_warp(backend, warped, x, cube.contiguous(), ranges, PADDING, PADDING)
-    return warped[:, 0]

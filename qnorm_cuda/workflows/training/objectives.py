@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ...estimators.adaptive import Adaptive
-from ...estimators.attack import pgd
-from ...estimators.draws import Method
-from ...estimators.loss import QNormLoss
-from ...estimators.monte_carlo import MonteCarlo
-from ...estimators.published import Paper
-from ...perturbations.spatial import Spatial
-from ...target.graphs import Graphs
-from ...target.model import ModelView
+from ...api import (
+    Adaptive,
+    Forward,
+    Graphs,
+    MonteCarlo,
+    Paper,
+    QNormLoss,
+    Spatial,
+    pgd,
+    without_collectives,
+)
 from .settings import Settings
 
 
@@ -28,7 +30,7 @@ class CleanLoss(nn.Module):
 class InOwnMode:
     """Hides a module from an estimator, which would put it in eval mode."""
 
-    network: nn.Module
+    network: Forward
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.network(inputs)
@@ -43,7 +45,7 @@ class ReleasedAttackLoss(nn.Module):
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
         attacked = pgd(
-            InOwnMode(ModelView(model, x).module),
+            InOwnMode(without_collectives(model)),
             x,
             y,
             eps=self.settings.eps,
@@ -78,7 +80,7 @@ def make_objective(
     )
 
 
-def method_of(settings: Settings) -> Method:
+def method_of(settings: Settings) -> Adaptive | MonteCarlo | Paper:
     if settings.objective == "mc":
         return MonteCarlo(settings.m)
     if settings.objective == "ps":

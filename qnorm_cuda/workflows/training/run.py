@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from ...api import is_out_of_memory
 from ...messages import UsageError
-from ...target.batching import is_out_of_memory
 from ...zoo.checkpoints import read_checkpoint, read_weights, weights_checksum
 from ..files import require_same, write_atomically
 from ..interrupts import Stopped, deferred_signals

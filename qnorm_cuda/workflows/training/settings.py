@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from types import UnionType
 from typing import Any, Literal
 
-from ...estimators.published import Paper
+from ...api import Paper
 from ...messages import UsageError, require_choice, require_positive, require_whole
 
 

@@ -1,0 +1,23 @@
+"""The public functions, and the few other names of the core that the layers above may use."""
+
+from ..methods.adaptive.method import LEAST_BUDGET, Adaptive
+from ..methods.monte_carlo import MonteCarlo
+from ..methods.paper import Paper
+from ..methods.pgd import Pgd
+from ..model.backward import NoGradient
+from ..model.batching import is_out_of_memory, usual_rows
+from ..model.graphs import Graphs
+from ..model.model import Forward, Precision, check_shortcuts, without_collectives
+from ..model.outputs import OutputKind
+from ..ops.backend import BackendChoice
+from ..perturbations.affine import affine_warp
+from ..perturbations.inputs import Bounds, PerChannel
+from ..perturbations.linf import DEFAULT_EPS
+from ..perturbations.region import Perturbation
+from ..perturbations.spatial import Spatial
+from ..perturbations.transform import Transform
+from .arguments import Options, Powers, read_graphs, read_q
+from .estimate import Estimate
+from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
+from .loss import QNormLoss
+from .session import perturb, predict

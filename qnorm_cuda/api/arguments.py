@@ -1,0 +1,152 @@
+"""The arguments that all estimators take, and their checks."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from ..messages import require_whole
+from ..model.graphs import Graphs
+from ..model.labels import first_true
+from ..model.model import Precision
+from ..model.outputs import OutputKind
+from ..model.task import LossFunction
+from ..ops.backend import BackendChoice
+from ..perturbations.inputs import PerChannel
+from ..perturbations.linf import DEFAULT_EPS, LinfBall
+from ..perturbations.region import Perturbation
+
+Powers = float | Sequence[float] | Tensor
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that every estimator takes. docs/reference.md describes them."""
+
+    loss: LossFunction | None
+    outputs: OutputKind
+    seed: int | None
+    index: Sequence[int] | Tensor | None
+    batch_size: int | None
+    progress: bool
+    backend: BackendChoice
+    graphs: bool | Graphs
+    compile: bool
+    precision: Precision
+
+
+DEFAULTS: Options = {
+    "loss": None,
+    "outputs": "logits",
+    "seed": None,
+    "index": None,
+    "batch_size": None,
+    "progress": False,
+    "backend": "auto",
+    "graphs": False,
+    "compile": False,
+    "precision": "full",
+}
+
+
+def read_options(estimator: str, given: Options) -> Options:
+    if unknown := sorted(given.keys() - DEFAULTS.keys()):
+        raise TypeError(
+            f"{estimator}() has no argument {unknown[0]!r}; beside its own it takes "
+            f"{', '.join(DEFAULTS)}"
+        )
+    return DEFAULTS | given
+
+
+def read_q(q: Powers) -> float | tuple[float, ...]:
+    try:
+        powers = torch.as_tensor(q, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"q must be a number or a sequence of numbers, got {q!r}") from None
+    if powers.dim() > 1 or not powers.numel() or not (powers > 0).all():
+        raise ValueError(f"q must be a positive number, or a sequence of them, got {q!r}")
+    return tuple(powers.tolist()) if powers.dim() else powers.item()
+
+
+def read_examples(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    x, y = _as_tensor("x", x), _as_tensor("y", y)
+    if not x.is_floating_point():
+        raise TypeError(f"x must be floating point, got {x.dtype}: for images use x.float() / 255")
+    if x.dim() < 2 or 0 in x.shape[1:]:
+        raise ValueError(f"x must be a batch of shape (B, ...), got {tuple(x.shape)}")
+    if y.dim() == 0 or len(y) != len(x):
+        raise ValueError(
+            f"x and y must have the same length, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
+        )
+    if (at := first_true(~x.isfinite())) is not None:
+        kind = "NaN" if x[at].isnan().any() else "inf"
+        raise ValueError(f"x[{at}] contains {kind}: repair the example or leave it out")
+    return x, y
+
+
+def read_perturbation(perturbation: object) -> Perturbation:
+    if not isinstance(perturbation, Perturbation):
+        raise TypeError(
+            "perturbation must be Spatial(...) or Transform(function, dimensions), got "
+            f"{perturbation!r}. For noise in an ℓ∞ ball, give eps= to ps_hmc or mc"
+        )
+    return perturbation
+
+
+def read_eps(eps: PerChannel | None, perturbation: object) -> PerChannel | None:
+    """The ball's radius, or None if there is a perturbation in its place."""
+    if perturbation is None:
+        return DEFAULT_EPS if eps is None else eps
+    if eps is not None:
+        raise ValueError(f"give eps or perturbation, not both: got {eps!r} and {perturbation!r}")
+    return None
+
+
+def ball_or(perturbation: object, eps: PerChannel | None) -> Perturbation:
+    """From what `read_eps` returned."""
+    return read_perturbation(perturbation) if eps is None else LinfBall(eps)
+
+
+def refuse_perturbation(name: str, options: Mapping[str, object]) -> None:
+    if "perturbation" in options:
+        raise TypeError(
+            f"{name} follows gradients in the ℓ∞ ball that eps= sets. For perturbation="
+            f"{options['perturbation']!r} use ps_mh, or mc"
+        )
+
+
+def read_graphs(graphs: bool | Graphs) -> Graphs | None:
+    """A caller that makes many calls on one model passes its own, so that they share graphs."""
+    if not isinstance(graphs, bool | Graphs):
+        raise TypeError(f"graphs must be True or False, got {graphs!r}")
+    return Graphs() if graphs is True else graphs or None
+
+
+def read_seed(seed: int | None) -> int:
+    """A signed 64-bit key. With no seed it comes from torch's generator."""
+    if seed is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    require_whole("seed", seed, -(2**63))
+    return (int(seed) + 2**63) % 2**64 - 2**63
+
+
+def read_index(index: Sequence[int] | Tensor | None, examples: int) -> Tensor:
+    if index is None:
+        return torch.arange(examples)
+    positions = _as_tensor("index", index)
+    if positions.shape != (examples,) or (examples and positions.is_floating_point()):
+        raise ValueError(
+            f"index must hold {examples} whole numbers, got {positions.dtype} of shape "
+            f"{tuple(positions.shape)}"
+        )
+    positions = positions.long()
+    if (at := first_true((positions < 0) | (positions >= 2**32))) is not None:
+        raise ValueError(f"index[{at}] must lie in 0 to 2**32 - 1, got {positions[at].item()}")
+    return positions
+
+
+def _as_tensor(name: str, value: object) -> Tensor:
+    try:
+        return (value if isinstance(value, Tensor) else torch.as_tensor(value)).detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None

@@ -1,0 +1,155 @@
+"""What every estimator does around its method: open each batch, run it, gather, and warn."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..messages import warn
+from ..methods.method import Method
+from ..model.model import Forward, check_shortcuts
+from ..model.problem import Problem
+from ..perturbations.region import Perturbation
+from ..questions.qnorm import q_norm
+from ..questions.question import Outcome, Question
+from .arguments import Options, read_examples, read_options
+from .estimate import Estimate
+from .session import Session
+
+NAN_ADVICE = "had a NaN loss somewhere; such inputs were given no weight"
+
+Named = dict[str, Tensor]
+
+
+class Request(NamedTuple):
+    """The three choices that make an estimate, and how the user stated them."""
+
+    estimator: str
+    perturbation: Perturbation
+    q: float | tuple[float, ...]
+    method: Method
+    settings: dict[str, Any]  # the estimator's own arguments, `bounds` among them
+    uses_gradient: bool = False
+
+    @property
+    def questions(self) -> list[Question]:
+        return [q_norm(q) for q in (self.q if isinstance(self.q, tuple) else [self.q])]
+
+
+class BatchResult(NamedTuple):
+    outcomes: list[Outcome]
+    losses: Named  # clean_loss, worst_loss and worst_input
+    worst_transform: Named
+    passes: float
+
+
+def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Options) -> Estimate:
+    (x, y), options = read_examples(x, y), read_options(request.estimator, given)
+    settings = request.settings | {
+        k: v for k, v in options.items() if k not in ("index", "progress")
+    }
+    method, questions, uses_gradient = request.method, request.questions, request.uses_gradient
+    method.check(uses_gradient)
+    check_shortcuts(options["compile"], options["precision"])
+    if options["precision"] != "full" and not method.searches:
+        warn("This method scores every pass, so precision= changes nothing: leave it out.")
+        options["precision"] = "full"
+    session = Session(model, x, y, request.perturbation, request.settings["bounds"], options)
+    settings |= {"graphs": bool(options["graphs"]), "seed": session.seed}
+
+    batches, total = [], method.passes(len(questions), uses_gradient) * len(x)
+    with session.model.sampling(), progress_bar(session, request, total, options["progress"]):
+        for attempt in session.model.batching.attempts(len(x)):
+            with attempt as examples:
+                problem = session.open(examples, uses_gradient)
+                batches.append(finish(problem, method.run(problem, questions)))
+        result = gather(request, batches or [no_examples(request, session)], session, settings)
+    warn_of_flags(result, {"nan": NAN_ADVICE} | method.advice())
+    return result
+
+
+def finish(problem: Problem, outcomes: list[Outcome]) -> BatchResult:
+    problem.task.check_losses()
+    worst = problem.worst.log_loss
+    for outcome in outcomes:
+        # An infinite loss anywhere makes every norm infinite, whichever draw met it.
+        outcome.log_value = outcome.log_value.to(worst).masked_fill(worst == math.inf, math.inf)
+        outcome.stderr = None if outcome.stderr is None else outcome.stderr.to(worst)
+        outcome.flags["nan"] = problem.worst.saw_nan
+    assert problem.clean
+    losses = {
+        "clean_loss": problem.clean.log_loss[:, 0].exp(),
+        "worst_loss": worst.exp(),
+        "worst_input": problem.worst.point.view(-1, *problem.input_shape),
+    }
+    return BatchResult(outcomes, losses, problem.worst_transform(), problem.meter.passes)
+
+
+def no_examples(request: Request, session: Session) -> BatchResult:
+    x = session.x.to(session.model.device, session.model.dtype)
+    none = x.new_empty(0)
+    outcome = Outcome(none, none if request.method.has_stderr else None, {"nan": none.bool()})
+    losses = {"clean_loss": none, "worst_loss": none, "worst_input": x}
+    return BatchResult([outcome] * len(request.questions), losses, {}, 0)
+
+
+def gather(
+    request: Request, batches: list[BatchResult], session: Session, settings: dict[str, Any]
+) -> Estimate:
+    def join(pick: Callable[[Outcome], Named]) -> Named:
+        """One part of every outcome: along the examples, and then along the questions."""
+        by_question = zip(*(batch.outcomes for batch in batches), strict=True)
+        joined = [concatenate(list(map(pick, each))) for each in by_question]
+        return stack(joined) if isinstance(request.q, tuple) else joined[0]
+
+    return Estimate(
+        estimator=request.estimator,
+        q=request.q,
+        **join(lambda outcome: {k: v for k, v in vars(outcome).items() if isinstance(v, Tensor)}),
+        flags=join(lambda outcome: outcome.flags),
+        diagnostics=join(lambda outcome: outcome.diagnostics),
+        **concatenate([batch.losses for batch in batches]),
+        worst_transform=concatenate([batch.worst_transform for batch in batches]),
+        passes=max(batch.passes for batch in batches),
+        backend=session.backend,
+        settings=settings,
+    )
+
+
+def concatenate(batches: list[Named]) -> Named:
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def stack(questions: list[Named]) -> Named:
+    """Along a new first dimension. A name that some question lacks is False or NaN there."""
+    known = {name: tensor for named in questions for name, tensor in named.items()}
+    blanks = {
+        n: torch.full_like(t, math.nan if t.is_floating_point() else 0) for n, t in known.items()
+    }
+    return {n: torch.stack([named.get(n, blanks[n]) for named in questions]) for n in known}
+
+
+def warn_of_flags(result: Estimate, advice: dict[str, str]) -> None:
+    sentences = []
+    for name, flag in result.flags.items():
+        if name in advice and (count := int(torch.atleast_2d(flag).any(0).sum())):
+            total = flag.shape[-1]
+            sentences.append(f"{count} of {total} examples {advice[name]} (flags[{name!r}]).")
+    if sentences:
+        warn(f"{result.estimator}: {' '.join(sentences)}", kind="flags")
+
+
+@contextlib.contextmanager
+def progress_bar(session: Session, request: Request, total: float, shown: bool) -> Iterator[None]:
+    if not shown:
+        yield
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(desc=request.estimator, total=total, unit=" passes", unit_scale=True) as bar:
+        session.report = bar.update
+        yield
+        bar.total = bar.n  # a budget is a limit, and may not all be spent

@@ -1,0 +1,153 @@
+"""The estimators. Each turns its arguments into a perturbation, questions and a method."""
+
+import math
+from typing import Literal, Unpack
+
+from torch import Tensor
+
+from ..messages import require_choice, require_whole
+from ..methods.adaptive.method import LEAST_BUDGET, Adaptive
+from ..methods.monte_carlo import MonteCarlo
+from ..methods.paper import Paper
+from ..methods.pgd import Pgd, ReleasedPgd
+from ..model.model import Forward
+from ..perturbations.inputs import Bounds, PerChannel
+from ..perturbations.linf import DEFAULT_EPS, LinfBall
+from ..perturbations.region import Perturbation
+from ..perturbations.spatial import Spatial
+from .arguments import (
+    Options,
+    Powers,
+    ball_or,
+    read_eps,
+    read_perturbation,
+    read_q,
+    refuse_perturbation,
+)
+from .driver import Request, estimate
+from .estimate import Estimate
+
+HMC_METHOD, MH_METHOD = Adaptive(budget=200), Adaptive(budget=1000)
+PAPER_TRANSFORM = Spatial()
+PGD_VARIANTS = {"projected": Pgd, "released": ReleasedPgd}
+
+
+def ps_hmc(
+    model: Forward,
+    x: Tensor,
+    y: Tensor,
+    q: Powers,
+    *,
+    eps: PerChannel = DEFAULT_EPS,
+    method: Adaptive | Paper = HMC_METHOD,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Z_q = E[loss^q]^(1/q) of each example, under uniform noise in an ℓ∞ ball cut to `bounds`.
+
+    The model runs in eval mode on its own device, and is left as it was found.
+
+    Args:
+        model: A module or function from a batch of inputs to logits.
+        x: Inputs, shape (B, ...), before any normalisation.
+        y: Class indices (B,), or class probabilities (B, C).
+        q: A positive number, inf for the worst case found, or a sequence of them.
+        eps: The ball's radius, or one for each channel.
+        method: `Adaptive(budget)`, or `Paper(...)` for the estimator as published.
+        bounds: The valid range of x, each side a number or one for each channel; or None.
+        loss: `(outputs, y) -> (B,)`, non-negative and not logged. Cross-entropy by default.
+        outputs: "probabilities" if the model ends in a softmax or sigmoid.
+        seed: Fixes the random numbers. With None, `torch.manual_seed` governs.
+        index: Each example's position in its data set, which keys its random numbers.
+        batch_size: The most inputs in one model call. It is halved if memory runs out.
+        progress: Whether to show a progress bar.
+        backend: "native" for the compiled kernels, "torch" for their twins, or "auto".
+        graphs: Whether to replay the sampler's steps, model included, as CUDA graphs.
+        compile: Whether to call the model through `torch.compile`.
+        precision: "bf16" runs the search under autocast. Scored passes stay at full precision.
+    """
+    refuse_perturbation("ps_hmc", options)
+    settings = {"eps": eps, "bounds": bounds, "method": method}
+    choices = LinfBall(eps), read_q(q), read_method(method)
+    return estimate(Request("ps_hmc", *choices, settings, uses_gradient=True), model, x, y, options)
+
+
+def ps_mh(
+    model: Forward,
+    x: Tensor,
+    y: Tensor,
+    q: Powers,
+    *,
+    perturbation: Perturbation = PAPER_TRANSFORM,
+    method: Adaptive | Paper = MH_METHOD,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Z_q of each example under transforms with a few parameters. The model needs no gradient.
+
+    `perturbation` is `Spatial(...)` or a `Transform`. The result's `worst_transform` gives the
+    parameters of the largest loss seen. Takes the other arguments that `ps_hmc` describes.
+    """
+    if "eps" in options:
+        raise TypeError("ps_mh takes perturbation=, not eps=. For the ℓ∞ ball use ps_hmc, or mc")
+    settings = {"perturbation": perturbation, "bounds": bounds, "method": method}
+    choices = read_perturbation(perturbation), read_q(q), read_method(method)
+    return estimate(Request("ps_mh", *choices, settings), model, x, y, options)
+
+
+def mc(
+    model: Forward,
+    x: Tensor,
+    y: Tensor,
+    q: Powers,
+    *,
+    eps: PerChannel | None = None,
+    perturbation: Perturbation | None = None,
+    m: int = 2000,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Z_q from `m` independent draws an example, which serve every q. It needs no gradient.
+
+    It is accurate at small q. At large q a few draws carry all the weight and it reads low: such
+    examples get the flag "few_draws". It draws from `perturbation`, as `ps_mh` does, or else
+    from the ℓ∞ ball (eps = 0.03 by default). Takes the arguments that `ps_hmc` describes.
+    """
+    eps = read_eps(eps, perturbation)
+    settings = {"eps": eps, "perturbation": perturbation, "bounds": bounds, "m": m}
+    choices = ball_or(perturbation, eps), read_q(q), MonteCarlo(m)
+    return estimate(Request("mc", *choices, settings), model, x, y, options)
+
+
+def pgd(
+    model: Forward,
+    x: Tensor,
+    y: Tensor,
+    *,
+    eps: PerChannel = DEFAULT_EPS,
+    steps: int = 100,
+    restarts: int = 1,
+    variant: Literal["projected", "released"] = "projected",
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """The largest loss at any iterate of projected sign ascent from random starts.
+
+    `robust_accuracy` is the share of examples that are classified right at x and at every iterate.
+    `variant="released"` is the weaker attack behind the paper's figures, for comparison with them
+    alone. Takes the arguments that `ps_hmc` describes.
+    """
+    refuse_perturbation("pgd", options)
+    require_choice("variant", variant, tuple(PGD_VARIANTS))
+    settings = {"eps": eps, "bounds": bounds, "steps": steps, "restarts": restarts}
+    choices = LinfBall(eps), math.inf, PGD_VARIANTS[variant](steps, restarts)
+    request = Request("pgd", *choices, settings | {"variant": variant}, uses_gradient=True)
+    return estimate(request, model, x, y, options)
+
+
+def read_method(method: object) -> Adaptive | Paper:
+    if not isinstance(method, Adaptive | Paper):
+        raise TypeError(f"method must be Adaptive(budget=...) or Paper(...), got {method!r}")
+    if isinstance(method, Adaptive):
+        require_whole("budget", method.budget, LEAST_BUDGET)
+    return method

@@ -1,0 +1,170 @@
+"""Z_q as a loss to train on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..messages import require_choice, warn
+from ..methods.adaptive.method import Adaptive
+from ..methods.method import Draws, TrainingMethod
+from ..methods.monte_carlo import MonteCarlo
+from ..model.model import Forward, Precision, check_shortcuts
+from ..model.outputs import OutputKind
+from ..model.task import LossFunction
+from ..model.training_pass import training_pass
+from ..ops.backend import BackendChoice
+from ..perturbations.inputs import Bounds, PerChannel
+from ..perturbations.region import Perturbation
+from ..questions.qnorm import q_norm
+from .arguments import Options, ball_or, read_eps, read_examples, read_graphs, read_q, read_seed
+from .session import Session
+
+STATE_VERSION = 1
+# Odd, and far apart in every bit, so that no two calls, ranks or nearby seeds share a key.
+CALL_STRIDE, RANK_STRIDE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
+NO_SAMPLING = (
+    "MonteCarlo's only pass is the training forward, so compile= and precision= change nothing: "
+    "compile the model itself, or use autocast."
+)
+
+
+class QNormLoss(nn.Module):
+    """A differentiable estimate of Z_q: `QNormLoss(q, eps=...)(model, x, y).backward()`.
+
+    It samples in eval mode, then scores the samples by one ordinary forward in the model's own
+    mode. The gradient reaches the weights with the samples held fixed.
+
+    Args:
+        q: A positive number, inf for adversarial training, or a function from the number of calls
+            so far to one of those. It may also be assigned between calls.
+        eps: The ℓ∞ ball's radius; 0.03 unless there is a `perturbation`.
+        perturbation: `Spatial(...)` or a `Transform`, in place of the ball.
+        method: `Adaptive(budget)`, `MonteCarlo(m)` or `Paper(m, L)`. The default is
+            `Adaptive(budget=10)` in the ball, and `MonteCarlo(m=10)` for a `perturbation`.
+        reduction: "mean", "sum", or "none" for each example's value.
+        batch_size: The most inputs in one model call. Past it, the training forward goes in
+            chunks that are recomputed during the backward, each with its own batch statistics.
+        seed: With None, it is drawn from torch's generator once, here.
+
+    `bounds`, `loss`, `outputs`, `backend`, `graphs`, `compile` and `precision` are as in `ps_hmc`.
+    The last three apply to the sampling, and not to the training forward.
+    """
+
+    def __init__(
+        self,
+        q: float | Callable[[int], float],
+        *,
+        eps: PerChannel | None = None,
+        perturbation: Perturbation | None = None,
+        method: TrainingMethod | None = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        bounds: Bounds = (0, 1),
+        loss: LossFunction | None = None,
+        outputs: OutputKind = "logits",
+        seed: int | None = None,
+        batch_size: int | None = None,
+        backend: BackendChoice = "auto",
+        graphs: bool = False,
+        compile: bool = False,
+        precision: Precision = "full",
+    ) -> None:
+        super().__init__()
+        require_choice("reduction", reduction, ("mean", "sum", "none"))
+        self.q, self._eps, self._perturbation = q, read_eps(eps, perturbation), perturbation
+        self._method = read_training_method(method, perturbation)
+        self._reduction, self._bounds, self._loss, self._outputs = reduction, bounds, loss, outputs
+        self._batch_size, self._backend, self._graphs = batch_size, backend, read_graphs(graphs)
+        check_shortcuts(compile, precision)
+        if not self._method.samples_with_model and (compile or precision != "full"):
+            warn(NO_SAMPLING)
+            compile, precision = False, "full"
+        self._compile, self._precision = compile, precision
+        self._seed, self._calls, self._probed = read_seed(seed), 0, False
+        self._current_q()
+
+    def forward(
+        self, model: Forward, x: Tensor, y: Tensor, *, index: Sequence[int] | Tensor | None = None
+    ) -> Tensor:
+        """`index` keys each example's random numbers, in place of its rank and row."""
+        if isinstance(model, Tensor):
+            raise TypeError("QNormLoss takes (model, x, y), not outputs: it runs the model itself")
+        # Compiled code is to call this, not trace it: the samplers run autograd and read values.
+        estimate = self._estimate
+        if torch.compiler.is_compiling():
+            estimate = torch.compiler.disable(estimate)
+        values = estimate(model, x, y, index)
+        if self._reduction == "none":
+            return values
+        return values.mean() if self._reduction == "mean" and len(values) else values.sum()
+
+    def _estimate(
+        self, model: Forward, x: Tensor, y: Tensor, index: Sequence[int] | Tensor | None
+    ) -> Tensor:
+        (x, y), question = read_examples(x, y), q_norm(self._current_q())
+        perturbation = ball_or(self._perturbation, self._eps)
+        session = Session(model, x, y, perturbation, self._bounds, self._options(index))
+        wrapped, batches = session.model, []
+        if not len(x):
+            return torch.zeros(0, dtype=wrapped.dtype, device=wrapped.device, requires_grad=True)
+        with wrapped.sampling():
+            for attempt in wrapped.batching.attempts(len(x)):
+                with attempt as examples:
+                    problem = session.open(examples, perturbation.has_gradient, not self._probed)
+                    with problem.searching():
+                        batches.append(self._method.training_draws(problem, question))
+            draws = Draws(*map(torch.cat, zip(*batches, strict=True)))
+        if not wrapped.is_rough:  # the probe may have ruled it out
+            self._precision = "full"
+        inputs = draws.inputs.unflatten(2, x.shape[1:])
+        log_loss = training_pass(wrapped, session.task, inputs, self._batch_size).to(inputs)
+        session.task.check_losses()
+        self._calls, self._probed = self._calls + 1, True
+        return self._method.training_value(session.backend, question, log_loss, draws.log_density)
+
+    def _options(self, index: Sequence[int] | Tensor | None) -> Options:
+        by_rank = index is None and dist.is_available() and dist.is_initialized()
+        rank = dist.get_rank() if by_rank else 0
+        return {
+            "loss": self._loss,
+            "outputs": self._outputs,
+            "seed": (self._seed + CALL_STRIDE * self._calls + RANK_STRIDE * rank) % 2**64,
+            "index": index,
+            "batch_size": self._batch_size,
+            "backend": self._backend,
+            "graphs": self._graphs or False,
+            "compile": self._compile,
+            "precision": self._precision,
+        }
+
+    def _current_q(self) -> float:
+        q = read_q(self.q(self._calls) if callable(self.q) else self.q)
+        if isinstance(q, tuple):
+            raise ValueError(f"QNormLoss takes one q, got {q}: add up a loss for each")
+        return q
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([STATE_VERSION, self._seed, self._calls], device="cpu")
+
+    def set_extra_state(self, state: Any) -> None:
+        version, *values = state.tolist()
+        if version > STATE_VERSION:
+            raise ValueError(f"this QNormLoss state has version {version}: upgrade qnorm_cuda")
+        self._seed, self._calls = values
+
+    def extra_repr(self) -> str:
+        space = f"eps={self._eps!r}" if self._eps is not None else repr(self._perturbation)
+        return f"q={self.q!r}, {space}, method={self._method!r}"
+
+
+def read_training_method(method: TrainingMethod | None, perturbation: object) -> TrainingMethod:
+    if method is None:
+        return Adaptive(budget=10) if perturbation is None else MonteCarlo()
+    if not isinstance(method, TrainingMethod):
+        raise TypeError(
+            f"method must be Adaptive(budget), MonteCarlo(m) or Paper(m, L), got {method!r}"
+        )
+    method.check(uses_gradient=perturbation is None)
+    return method

@@ -1,1 +1,0 @@
-"""The estimators of Z_q, and their result."""

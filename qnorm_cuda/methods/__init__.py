@@ -1,0 +1,1 @@
+"""How a question is answered. A method sees a `Problem`, and no particular perturbation."""

@@ -1,0 +1,325 @@
+"""The search: a tournament of tilts, since the loss has about one mode for each rival class."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, softplus
+
+from ...model.problem import Problem
+from ...model.rivals import Duels, rank_rivals
+from ...model.state import Scratch, Timeline
+from ...ops.box import lots
+from ...ops.qnorm import nan_to_lowest
+from ...ops.random import advance
+from ...ops.signature import tiles_of
+from ...ops.tiles import per_tile
+from ...perturbations.region import Region
+
+FEW_DIMENSIONS = 8  # up to here plain draws cover the region
+PLAIN_HANDICAP = 3  # in nats: where the plain draws did just as well as a tilt, they get 5%
+# A fit's rate is RATE / (RATE_DELAY + its steps so far). One that falls slowly keeps the tilt
+# restless enough to leave poor local peaks.
+RATE, RATE_DELAY = 10, 15
+TRAINING_AGE = 15  # on a robust network, a short fit gains from the gentler steps of an older one
+LINEAR_BELOW = -40  # here softplus(margin) is exp(margin), to the last bit
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Counts of candidates, and of the fitting steps that each gets in each round."""
+
+    heats: int
+    field: int
+    heat_steps: int
+    semifinalists: int
+    semifinal_steps: int
+    finalists: int
+    final_steps: int
+    scoring: float  # the passes that are left
+    anneal: bool
+
+
+class Candidates(NamedTuple):
+    """K tilts an example, each with a draw and the class that it aims at, or -1 for the loss."""
+
+    tilt: Tensor
+    position: Tensor
+    rival: Tensor
+
+    def joined(self, others: "Candidates") -> "Candidates":
+        return Candidates(*(torch.cat(pair, dim=1) for pair in zip(self, others, strict=True)))
+
+    def best(self, scores: Tensor, count: int) -> tuple["Candidates", Tensor]:
+        """The best first, and their scores. Ties, as on a flat loss, go to the earlier one."""
+        scores, order = scores.sort(dim=1, descending=True, stable=True)
+        chosen = order[:, :count]
+        tilt, position = (rows.take_along_dim(chosen[..., None], dim=1) for rows in self[:2])
+        return Candidates(tilt, position, self.rival.gather(1, chosen)), scores[:, :count]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The frozen proposal, and (B,) figures from the search in units of log Z_q."""
+
+    mixture: "Mixture"
+    level: Tensor  # the leading tilt's mean residual: what it accounts for alone
+    spread: Tensor  # that residual's standard deviation
+    rise: Tensor  # how much it gained late in the fit, beyond chance
+    runner_up: Tensor  # the forecast for the second best candidate
+    plain_log_loss: Tensor  # (B, K), of the pilot draws
+
+
+class Search:
+    """One batch's search. Each q reuses the pilot draws, and the first heat of the q before it.
+
+    Attributes:
+        aims: (B, R) classes to aim at, the most promising first, or -1 for the loss itself.
+        merit: (B, R, K) how good each pilot draw is as a start for each aim.
+        extent: How many aims and how many coordinates there are.
+    """
+
+    def __init__(self, problem: Problem, draws: int) -> None:
+        # The counters stand in for the draws, which can be made again.
+        self.problem, self.counter = problem, problem.streams.take(draws)
+        stacks = self.counter.split(problem.stacks(draws), 1)
+        found = [problem(problem.region.draw(stack.contiguous())) for stack in stacks]
+        self.log_loss = nan_to_lowest(torch.cat([each.log_loss for each in found], dim=1))
+        self.aims, self.merit = self.counter.new_full((len(problem), 1), -1), self.log_loss[:, None]
+        if problem.classes is not None and problem.task.width > 2:
+            logits = torch.cat([each.logits for each in found], dim=1)
+            rivals, margins = rank_rivals(logits, problem.classes)
+            keep = not problem.task.is_fused  # another loss may have modes of its own
+            self.aims = torch.cat([self.aims[:, :keep], rivals], dim=1)
+            self.merit = torch.cat([self.merit[:, :keep], margins], dim=1)
+        self.extent = self.aims.shape[1], problem.region.new_points(0).shape[2]
+        self._first_heat: Candidates | None = None
+
+    def run(self, q: float, plan: Plan) -> Findings:
+        if plan.heats:
+            field, scores = self._heats(q, plan)
+        else:
+            start = self.log_loss.argmax(1, keepdim=True)
+            field = self._starting_at(start, torch.full_like(start, -1), q)
+            scores = torch.zeros_like(field.rival, dtype=torch.float64)
+        if plan.semifinal_steps:
+            scores = self._race(field, q, plan.heat_steps, plan.semifinal_steps)
+        runner_up = pad(scores, (0, 1), value=-math.inf).topk(2).values[:, 1]
+        field, _ = field.best(scores, plan.finalists)
+
+        # The aim now changes to the loss itself, so the steps so far count for less.
+        age, steps = (plan.heat_steps + plan.semifinal_steps) * 2 // 3, plan.final_steps
+        fit = TiltFit(self.problem, field.tilt, field.position, q, age, steps, is_averaged=True)
+        self.problem.repeat(TiltFit.step, fit, steps)
+        settled = fit.residuals()[steps // 3 :]
+        levels = finite_mean(settled)
+        leader = settled.take_along_dim(levels.argmax(1)[None, :, None], 2)[..., 0]
+        (spread, rise), plain = spread_and_rise(leader), self.log_loss.double()
+        assert fit.average is not None
+        mixture = mix(self.problem.region, fit.average, q, levels, spread, plain)
+        return Findings(mixture, levels.amax(1), spread, rise, runner_up, plain)
+
+    def _heats(self, q: float, plan: Plan) -> tuple[Candidates, Tensor]:
+        field, steps = self._first_heat, (plan.heat_steps + 1) // 2
+        if field is None or field.rival.shape[1] != plan.field:
+            field = self._first_heat = self._entrants(0, plan.field, q)
+            steps = plan.heat_steps
+        field, scores = field.best(self._race(field, q, 0, steps), plan.semifinalists)
+        for heat in range(1, plan.heats):
+            fresh = self._entrants(heat * plan.field, plan.field, q)
+            scores = torch.cat([scores, self._race(fresh, q, 0, plan.heat_steps)], dim=1)
+            field, scores = field.joined(fresh).best(scores, plan.semifinalists)
+        return field, scores
+
+    def _race(self, field: Candidates, q: float, age: int, steps: int) -> Tensor:
+        """Fits the field in place, and scores it by the later forecasts."""
+        rivals = field.rival if self.aims.shape[1] > 1 else None
+        fit = TiltFit(self.problem, field.tilt, field.position, q, age, steps, rivals)
+        self.problem.repeat(TiltFit.step, fit, steps)
+        return finite_mean(fit.forecasts()[steps // 2 :])
+
+    def _entrants(self, first: int, count: int, q: float) -> Candidates:
+        """Each aim from its best draw; once the aims run out, each from its next best."""
+        _, aims, draws = self.merit.shape
+        numbers = torch.arange(first, first + count, device=self.merit.device)
+        ranking = self.merit[:, numbers % aims].argsort(dim=2, descending=True, stable=True)
+        start = ranking[:, numbers - first, numbers // aims % draws]
+        return self._starting_at(start, self.aims[:, numbers % aims], q)
+
+    def _starting_at(self, start: Tensor, rival: Tensor, q: float) -> Candidates:
+        region = self.problem.region
+        position = region.draw(self.counter.take_along_dim(start[..., None], dim=1))
+        # Lean towards the draw as far as its lead suggests: firmly in a few dimensions, and hardly
+        # at all in many. The best of n draws holds no more than about log n nats.
+        size, count = position.shape[-1], self.counter.shape[1]
+        lead = (self.log_loss.amax(1, keepdim=True) - self.log_loss).mean(1).nan_to_num(0)
+        lean = (3 * q * lead / size).clamp_max(math.sqrt(18 * math.log(count) / size))
+        return Candidates(lean[:, None, None] * region.direction_of(position), position, rival)
+
+
+def one_tilt(problem: Problem, q: float, steps: int) -> "Mixture":
+    """A search with no race, for the few passes that a training step has."""
+    start = problem.draw(1)
+    tilt = torch.zeros_like(start)
+    problem.repeat(TiltFit.step, TiltFit(problem, tilt, start, q, TRAINING_AGE, steps), steps)
+    return Mixture(problem.region, tilt, start.new_ones(len(start), 1, dtype=torch.float64))
+
+
+class FitState(NamedTuple):
+    """`tilt_update` says what each is. It also writes the five sums in `TiltFit.SUMS`."""
+
+    tilt: Tensor
+    position: Tensor
+    power: Tensor
+    rate: Tensor
+    counter: Tensor
+
+
+class TiltFit:
+    """Fits K tilts an example to loss^q in place, by stochastic natural-gradient steps.
+
+    A step costs K passes. It fits the loss itself, or for each row the loss against the class in
+    `rivals`. `age` is how many steps the tilts count as having had. `average` is the mean tilt over
+    the second half of the steps, which has less of their noise than the last tilt has.
+    """
+
+    SUMS = ("log_density", "step_squares", "tilt_squares", "gain", "divergence")
+    host_only = ("q", "rivals")
+
+    def __init__(
+        self,
+        problem: Problem,
+        tilt: Tensor,
+        position: Tensor,
+        q: float,
+        age: int,
+        steps: int,
+        rivals: Tensor | None = None,
+        is_averaged: bool = False,
+    ) -> None:
+        self.problem, self.q, self.rivals, rows = problem, q, rivals, tilt.shape[:2]
+        counter = problem.streams.take(rows[1])
+        self.state = FitState(tilt, position, tilt.new_full(rows, q), tilt.new_zeros(rows), counter)
+        self.sums = per_tile(tilt).expand(len(self.SUMS), -1, -1, -1).clone()
+        self.average = torch.zeros_like(tilt) if is_averaged else None
+        rates = [
+            (RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - steps // 2)) for k in range(steps)
+        ]
+        self._schedule, self._timeline = tilt.new_tensor(rates), Timeline(tilt.device)
+        self._log_losses = self._objectives = tilt.new_zeros(steps, *rows)
+        self._sums = self.sums.new_zeros(steps, len(self.SUMS), *rows)
+        self._scratch, self._duels = Scratch(), None
+        if rivals is not None and problem.classes is not None:
+            self._duels = Duels(problem.classes, rivals, problem.task.width)
+            self._objectives = self._log_losses.clone()
+
+    def step(self) -> None:
+        state, timeline, scratch = self.state, self._timeline, self._scratch
+        found = self.problem(state.position, scratch, gradient=True, duels=self._duels)
+        rate, weight = timeline.read(self._schedule, scratch("now", self._schedule[0]))
+        # A row whose loss is not finite learns nothing.
+        torch.mul(found.objective, 0, out=state.rate).add_(rate).nan_to_num_(0)
+        advance(state.counter)
+        sums = scratch.once("sums by name", lambda: dict(zip(self.SUMS, self.sums, strict=True)))
+        self.problem.region.tilt_update(**state._asdict(), **sums, gradient=found.gradient)
+        if self.average is not None:
+            self.average.lerp_(state.tilt, weight)
+        timeline.write(self._log_losses, found.log_loss)
+        if self._duels:
+            timeline.write(self._objectives, found.objective)
+        timeline.write(self._sums, torch.sum(self.sums, -1, out=scratch("sums", self._sums[0])))
+        timeline.tick()
+
+    def residuals(self) -> Tensor:
+        """(steps, B, K) log-loss - log-density / q at each draw. Its mean is below log Z_q."""
+        return nan_to_lowest(self._log_losses - self._sums[:, 0] / self.q)
+
+    def forecasts(self) -> Tensor:
+        """(steps, B, K) log Z_q from the tilt after each step, if the model were linear."""
+        *_, gain, divergence = (self._sums / self.q).unbind(1)
+        if self.rivals is None or self.problem.task.is_fused:
+            return extrapolate(self._objectives.double(), gain) - divergence
+        # The margin against a class says nothing sure about another kind of loss.
+        return extrapolate(self._log_losses.double(), gain * (self.rivals < 0)) - divergence
+
+
+def margin_of(log_loss: Tensor) -> tuple[Tensor, Tensor]:
+    """The margin whose softplus is this loss, and the log-loss's slope in it."""
+    loss = log_loss.exp().clamp_min(1e-20)
+    error_rate = -(-loss).expm1()
+    margin = torch.where(log_loss < LINEAR_BELOW, log_loss, loss + error_rate.log())
+    return margin, error_rate / loss
+
+
+def extrapolate(log_loss: Tensor, gain: Tensor) -> Tensor:
+    """The log-loss after a first-order gain, given that it is the margin that is nearly linear."""
+    margin, slope = margin_of(log_loss)
+    margin = margin + gain / slope
+    moved = torch.where(margin < LINEAR_BELOW, margin, softplus(margin).log())
+    return torch.where(log_loss == math.inf, log_loss, nan_to_lowest(moved))
+
+
+def spread_and_rise(trace: Tensor) -> tuple[Tensor, Tensor]:
+    """From (steps, B) residuals. Successive differences keep a trend from passing for noise."""
+    spread = (finite_mean(trace.diff(dim=0).square()) / 2).clamp_min(0).sqrt()
+    early, late = trace.tensor_split(2)
+    rise = (finite_mean(late) - finite_mean(early)).nan_to_num(0, 0, 0)
+    return spread, (rise - 2 * spread * math.sqrt(4 / len(trace))).clamp_min(0)
+
+
+def finite_mean(values: Tensor) -> Tensor:
+    """Over the first dimension; -inf where nothing is finite."""
+    return values.where(values.isfinite(), math.nan).nanmean(0).nan_to_num(-math.inf)
+
+
+def mix(
+    region: Region, tilts: Tensor, q: float, levels: Tensor, spread: Tensor, plain_log_loss: Tensor
+) -> "Mixture":
+    """Shares follow each tilt's part of Z_q^q, evened out as far as that is uncertain.
+
+    The base distribution joins as one more tilt, in case every fit went astray.
+    """
+    plain = (q * plain_log_loss).logsumexp(1, keepdim=True) - math.log(plain_log_loss.shape[1])
+    noise = q * spread[:, None]
+    fitted = q * levels + torch.minimum(noise**2 / 2, noise)
+    evidence = torch.cat([fitted, plain - PLAIN_HANDICAP], dim=1).clamp(-1e300, 1e300)
+    shares = (evidence / (noise / 2).clamp_min(1)).softmax(1)
+    if tilts.shape[-1] <= FEW_DIMENSIONS:
+        shares[:, -1] += 1
+    tilts = torch.cat([tilts, torch.zeros_like(tilts[:, :1])], dim=1)
+    return Mixture(region, tilts, shares / shares.sum(1, keepdim=True))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A frozen mixture of tilts: the proposal that the scored draws and chains start from."""
+
+    region: Region
+    tilts: Tensor  # (B, M, P)
+    shares: Tensor  # (B, M) float64, summing to 1
+
+    def allot(self, counter: Tensor, turn: Tensor, turns: int) -> Tensor:
+        """The components of some of `turns` draws, which together match the shares closely.
+
+        Turns that belong together share their counter: this is systematic sampling.
+        """
+        quantiles = (turn + lots(self.region.backend, counter)) / turns
+        return torch.searchsorted(self.shares.cumsum(1)[:, :-1].contiguous(), quantiles)
+
+    def draw(self, component: Tensor, counter: Tensor, point: Tensor, points: int) -> Tensor:
+        """Rows that share a counter are the points of one random lattice of `points`."""
+        position = self.region.new_points(component.shape[1])
+        lattice = {"counter": counter, "point": point, "points": points}
+        self.region.tilt_draw(position=position, tilts=self.tilts, component=component, **lattice)
+        return position
+
+    def log_density(self, position: Tensor, scratch: Scratch | None = None) -> Tensor:
+        """(B, K) float64, with respect to the base distribution."""
+        (examples, draws, size), shares, scratch = position.shape, self.shares, scratch or Scratch()
+        parts = scratch("density by tile", shares, (*shares.shape, draws, tiles_of(size)))
+        self.region.tilt_log_density(tilts=self.tilts, position=position, log_density=parts)
+        terms = torch.sum(parts, -1, out=scratch("density by tilt", parts[..., 0]))
+        terms += torch.log(shares, out=scratch("log shares", shares))[..., None]
+        return torch.logsumexp(terms, 1, out=scratch("density", shares, (examples, draws)))

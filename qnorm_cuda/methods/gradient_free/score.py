@@ -1,0 +1,130 @@
+"""From the search to unbiased estimates: fresh draws from patches around the highest points."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ...model.problem import Problem
+from ...ops.box import lots
+from ...ops.qnorm import nan_to_lowest, share_of_peak
+from ...questions.question import Outcome, Question
+from ..method import Draws
+from .search import ELITE, MOVES, Elite, FirstLook, climb, sobol_series
+
+GENTLE_Q = 5  # up to here a search costs more than it finds
+LEAST_FORWARDS = 64  # and so it does with fewer forwards than this
+STEEP_Q = 30  # past this, the climb gets the larger share of the forwards
+CLIMB_SHARE, STEEP_CLIMB_SHARE = 0.5, 0.7
+CHAINS, FEW_CHAINS, FORWARDS_FOR_CHAINS = 16, 4, 400
+FIRST_LOOK_SHARE = 0.3
+FIRST_LOOK_WEIGHT = 0.05  # fixed in advance, which keeps the sum of the two estimates unbiased
+LEAST_UNIFORM_SHARE = 0.1
+WATCHED = 8  # of the elite, for signs that they are still rising
+
+
+def answer(
+    problem: Problem, questions: Sequence[Question], forwards: int
+) -> Iterator[tuple[Outcome, Tensor]]:
+    """For questions in rising order: each outcome, and its headroom.
+
+    They all share the first look, and each starts its search from the elite of the one before.
+    """
+    powers = tuple(question.temperature for question in questions)
+    searched = [q > GENTLE_Q and forwards >= LEAST_FORWARDS for q in powers]
+    elite, share = Elite(problem), FIRST_LOOK_SHARE if all(searched) else 1
+    first = FirstLook(problem, powers, int(share * forwards), elite if any(searched) else None)
+    left = forwards - min(first.draws, int(FIRST_LOOK_SHARE * forwards))
+    chains = CHAINS if left >= FORWARDS_FOR_CHAINS else FEW_CHAINS
+    for question, q, is_searched in zip(questions, powers, searched, strict=True):
+        estimates, room = first.estimates(q), torch.zeros_like(problem.worst.log_loss)
+        if is_searched:
+            share = 1 if not question.is_mean else STEEP_CLIMB_SHARE if q > STEEP_Q else CLIMB_SHARE
+            rounds = int(share * left) // (chains * MOVES)
+            # For the worst case any pass may be the result, so none is only a search.
+            with problem.searching() if question.is_mean else contextlib.nullcontext():
+                halfway = climb(problem, elite, q, chains, rounds)
+            room = headroom(halfway, elite.log_loss, q)
+            if question.is_mean:
+                estimates = weigh(problem, question, first, elite, left - rounds * chains * MOVES)
+        yield question.pool(problem, estimates), room
+
+
+def headroom(halfway: Tensor, final: Tensor, q: float) -> Tensor:
+    """How far the best few points rose late in the search: while they do, peaks remain unfound.
+
+    Points well below the best count for less, and so do all of them at a mild q.
+    """
+    rise = (final - halfway) * (final - final[:, :1]).exp()
+    return rise[:, :WATCHED].nan_to_num(0, 0, 0).clamp_min(0).mean(1) * min(1, q / STEEP_Q)
+
+
+def weigh(
+    problem: Problem, question: Question, first: FirstLook, elite: Elite, forwards: int
+) -> Tensor:
+    """(B, replicates) estimates from the patches, blended with those of the first look."""
+    q, draws, scored = question.temperature, forwards // first.replicates, []
+    patches = around(elite, q, first.evenness(q).clamp_min(LEAST_UNIFORM_SHARE))
+    for series in sobol_series(problem, first.replicates, draws, 1 + elite.cube.shape[2]):
+        sums = question.sums(problem)
+        for cube in map(patches.draw, series):
+            sums.add(question.residual(problem(cube).log_loss, patches.log_density(cube)))
+        scored.append(sums.log_value)
+    plain = q * first.estimates(q) + math.log(FIRST_LOOK_WEIGHT)
+    return plain.logaddexp(q * torch.cat(scored, dim=1) + math.log1p(-FIRST_LOOK_WEIGHT)) / q
+
+
+def around(elite: Elite, q: float, uniform_share: Tensor) -> "Patches":
+    """Three patches on each of the elite, which narrow as q grows, and one over the whole cube."""
+    shrink = min(1, (10 / q) ** 0.3)
+    sizes = (0.1 * shrink**2, 0.2 * shrink, 0.35 * shrink**0.5)
+    half_widths = elite.cube.new_tensor([size for size in sizes for _ in range(ELITE)] + [1])
+    # Flatter than the target, since one of the elite may stand beside a higher point.
+    shares = (min(0.3 * q, 100) * elite.log_loss.double()).clamp(-1e300, 1e300).softmax(1)
+    shares = shares.repeat(1, len(sizes)) * (1 - uniform_share[:, None]) / len(sizes)
+    centres = torch.cat([elite.cube] * len(sizes) + [elite.cube[:, :1]], dim=1)
+    shares = torch.cat([shares, uniform_share[:, None]], dim=1)
+    return Patches(centres, half_widths[:, None], shares)
+
+
+class Patches:
+    """Boxes around (B, M, P) centres, cut to the cube, with (B, M) shares that sum to 1."""
+
+    def __init__(self, centres: Tensor, half_widths: Tensor, shares: Tensor) -> None:
+        self.lower = (centres - half_widths).clamp_min(0)
+        self.upper = (centres + half_widths).clamp_max(1)
+        self.log_heights = shares.log() - (self.upper - self.lower).log().sum(-1)
+        self.edges = shares.cumsum(1)[:, :-1].contiguous()
+
+    def draw(self, uniform: Tensor) -> Tensor:
+        """From (B, K, 1 + P) uniforms, of which the first picks the patch."""
+        patch = torch.searchsorted(self.edges, uniform[..., 0].contiguous())[..., None]
+        fractions = uniform[..., 1:]
+        lower, upper = (
+            side.gather(1, patch.expand_as(fractions)) for side in (self.lower, self.upper)
+        )
+        return torch.lerp(lower, upper, fractions)
+
+    def log_density(self, cube: Tensor) -> Tensor:
+        points = cube[:, :, None]
+        inside = ((points >= self.lower[:, None]) & (points <= self.upper[:, None])).all(-1)
+        return self.log_heights[:, None].where(inside, -torch.inf).logsumexp(-1)
+
+
+def pick_by_loss(problem: Problem, question: Question, forwards: int) -> Draws:
+    """For training: one of many plain draws, chosen in proportion to loss^q.
+
+    Its value and expected gradient are Monte Carlo's on them all, for one backward.
+    """
+    cube = problem.draw(forwards)
+    parts = cube.split(problem.stacks(forwards), dim=1)
+    found = [problem(part.contiguous()).log_loss for part in parts]
+    log_loss = nan_to_lowest(torch.cat(found, dim=1)).double()
+    weights = share_of_peak(log_loss, log_loss.amax(1, keepdim=True), question.temperature)
+    lot = lots(problem.backend, problem.streams.take(1)) * weights.sum(1, keepdim=True)
+    chosen = torch.searchsorted(weights.cumsum(1), lot)
+    inputs = problem.inputs_at(cube.take_along_dim(chosen[..., None], dim=1))
+    density = weights.gather(1, chosen) / weights.mean(1, keepdim=True)
+    return Draws(inputs, density.log().to(inputs))

@@ -1,0 +1,64 @@
+"""What a method must offer."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from ..model.problem import Problem
+from ..ops import Backend
+from ..ops.qnorm import log_qnorm
+from ..questions.question import Outcome, Question
+
+
+class Method(abc.ABC):
+    """A way to answer questions. Its fields are its settings, and it keeps no state."""
+
+    has_stderr: ClassVar[bool] = False
+    searches: ClassVar[bool] = True  # whether some of its passes only guide the rest
+
+    @abc.abstractmethod
+    def passes(self, questions: int, uses_gradient: bool) -> float:
+        """The most that so many questions cost an example, with the check of the model."""
+
+    @abc.abstractmethod
+    def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
+        """An outcome for each question, in their order."""
+
+    def check(self, uses_gradient: bool) -> None:  # noqa: B027 (most settings suit any problem)
+        """Raises if the settings make no sense for this kind of problem."""
+
+    def advice(self) -> dict[str, str]:
+        """For each flag that is worth a warning, the end of the sentence "2 of 8 examples ..."."""
+        return {}
+
+
+class Draws(NamedTuple):
+    """The inputs that a training step is taken on."""
+
+    inputs: Tensor  # (B, K, D)
+    log_density: Tensor  # (B, K): of whatever drew them, over the perturbation's own
+
+    @classmethod
+    def unweighted(cls, inputs: Tensor) -> "Draws":
+        return cls(inputs, inputs.new_zeros(inputs.shape[:2]))
+
+
+class TrainingMethod(Method):
+    """A method that `QNormLoss` can use too."""
+
+    samples_with_model: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def training_draws(self, problem: Problem, question: Question) -> Draws: ...
+
+    def training_value(
+        self, backend: Backend, question: Question, log_loss: Tensor, log_density: Tensor
+    ) -> Tensor:
+        """Each example's differentiable value, from the (B, K) log-losses of its draws."""
+        residual = question.residual(log_loss, log_density)
+        log_value = log_qnorm(backend, residual, [question.temperature])[:, 0]
+        # A NaN has already reached the weights' gradient, so it must not be hidden.
+        return log_value.exp().masked_fill(log_loss.isnan().any(1), math.nan)

@@ -1,0 +1,114 @@
+"""How many inputs the model sees at once."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..messages import require_whole, warn
+
+
+class Limits(NamedTuple):
+    """What a model call holds by default, on one kind of device."""
+
+    rows: int  # past this a model gains little
+    elements: int  # this keeps the activations of large images in bounds
+    fill: float  # the share of that to reach by stacking, however small the batch
+    calls: int  # a stack may span this many, so that the sampler's own work is shared among them
+
+
+# On a CPU larger calls are slower: their activations leave the cache, and fault in new pages.
+LIMITS = {"cpu": Limits(256, 1 << 17, 0.0, 4), "cuda": Limits(2048, 1 << 24, 0.5, 1)}
+# An example's draws are stacked this high, so that memory does not depend on how many there are.
+STACK = 8
+MOST_ELEMENTS = 1 << 22  # large inputs get a whole stack, if it is within this
+# Only torch's CUDA allocator has an error type for it. cuDNN drops each algorithm whose workspace
+# it cannot get, and then says that it has none.
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+    "unable to find an engine",
+    "Unable to find a valid cuDNN algorithm",
+)
+
+
+def limits_of(device: torch.device) -> Limits:
+    return LIMITS.get(device.type, LIMITS["cuda"])
+
+
+def usual_rows(input_size: int, device: torch.device) -> int:
+    """How many inputs a model call holds by default: a power of two, like most batch sizes."""
+    limits = limits_of(device)
+    fitting = max(1, limits.elements // input_size, min(STACK, MOST_ELEMENTS // input_size))
+    return min(limits.rows, 1 << (fitting.bit_length() - 1))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY)
+    )
+
+
+class Batching:
+    """A limit on the rows of a model call, halved whenever memory runs out."""
+
+    def __init__(self, batch_size: int | None, input_size: int, device: torch.device) -> None:
+        if batch_size is None:
+            limits = limits_of(device)
+            self.rows, self._stack = usual_rows(input_size, device), STACK
+            self._fill, self._calls = limits.fill, limits.calls
+        else:
+            require_whole("batch_size", batch_size, 1)
+            self.rows = self._stack = int(batch_size)
+            self._fill, self._calls = 0.0, 1
+        self._warned = False
+
+    def stacks(self, draws: int, examples: int, abreast: int = 1) -> Iterator[int]:
+        """Splits independent draws into groups that fill a model call, or a few of them.
+
+        Each example has `abreast` series of them, which go side by side.
+        """
+        while draws:
+            height = max(self._stack, int(self._fill * self.rows) // examples)
+            stack = max(1, min(draws, min(height, self._calls * self.rows // examples) // abreast))
+            yield stack
+            draws -= stack
+
+    def attempts(self, count: int) -> Iterator["Attempt"]:
+        """Consecutive slices of `count` rows: `for attempt in ...: with attempt as rows: ...`.
+
+        A slice whose block runs out of memory comes again, in halves.
+        """
+        start = 0
+        while start < count:
+            attempt = Attempt(slice(start, min(start + self.rows, count)))
+            yield attempt
+            if attempt.ran_out:
+                self._halve(attempt.rows.stop - start)
+            else:
+                start = attempt.rows.stop
+
+    def _halve(self, size: int) -> None:
+        self.rows = min(self.rows, (size + 1) // 2)
+        torch.cuda.empty_cache()  # cuBLAS and cuDNN allocate past torch's cache
+        if not self._warned:
+            advice = "going on in smaller batches (see batch_size=)"
+            warn(f"Out of memory at {size} inputs: {advice}.", kind="memory")
+        self._warned = True
+
+
+class Attempt:
+    """Swallows running out of memory, unless there is only one row."""
+
+    def __init__(self, rows: slice) -> None:
+        self.rows, self.ran_out = rows, False
+
+    def __enter__(self) -> slice:
+        return self.rows
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is not None and self.rows.stop - self.rows.start > 1:
+            self.ran_out = is_out_of_memory(error)
+        return self.ran_out

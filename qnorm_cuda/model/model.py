@@ -1,0 +1,192 @@
+"""The user's module or function: how to call it, and how to leave it as it was found."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map_only
+
+from ..messages import UsageError, require_choice, warn
+from .batching import Batching
+from .graphs import Graphs
+from .state import Shared
+
+Forward = Callable[..., Any]
+Precision = Literal["full", "bf16"]
+# As the user would call it; by any shortcut that keeps the result; or at a lower precision too.
+Route = Literal["plain", "exact", "rough"]
+
+# A model is compiled for each gradient mode, precision and kind of batch size. Past torch's
+# limit of 8, which models can share, it would run uncompiled.
+MOST_COMPILATIONS = 64
+
+
+class Model(Shared):
+    """A module or function, with the device, dtype and batches that its inputs need.
+
+    Attributes:
+        dtype: Of the samplers' own arithmetic, which is float32 or wider.
+        is_rough: Whether searches run in bfloat16.
+    """
+
+    def __init__(
+        self,
+        model: Forward,
+        x: Tensor,
+        batch_size: int | None = None,
+        graphs: Graphs | None = None,
+        compile: bool = False,
+        precision: Precision = "full",
+    ) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
+        check_shortcuts(compile, precision)
+        self.as_given, self.call = model, without_collectives(model)
+        owner = getattr(self.call, "__self__", self.call)
+        self.module = owner if isinstance(owner, nn.Module) else nn.Module()
+        state = dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
+        weight = next((tensor for tensor in state.values() if tensor.is_floating_point()), x)
+        self.device, self.input_dtype = weight.device, weight.dtype
+        self.dtype = torch.promote_types(weight.dtype, torch.float32)
+        # Autograd cannot save weights that were made under inference_mode.
+        frozen = {name: t for name, t in state.items() if not is_lazy(t) and t.is_inference()}
+        if frozen and self.call is owner:
+            with torch.inference_mode(False):
+                copies = {name: tensor.detach().clone() for name, tensor in frozen.items()}
+            self.call = functools.partial(torch.func.functional_call, self.module, copies)
+
+        self.batching = Batching(batch_size, math.prod(x.shape[1:]), self.device)
+        self.graphs, self.is_rough = graphs, precision == "bf16"
+        self._compiled = torch.compile(self.call) if compile else None
+        if self.is_rough:
+            self._check_bf16()
+
+    def __call__(self, inputs: Tensor, route: Route = "plain") -> Any:
+        """`inputs` are of `input_dtype`, and are a copy, since a model may write to them."""
+        call = self.call if route == "plain" or self._compiled is None else self._compiled
+        if route != "rough":
+            return call(inputs)
+        try:
+            with torch.autocast(self.device.type, torch.bfloat16):
+                outputs = call(inputs)
+        except Exception as error:
+            error.add_note("The model was running under autocast, for precision='bf16'.")
+            raise
+        # In bfloat16 a small loss would round to 0, with no gradient.
+        return tree_map_only(Tensor, _widened, outputs)
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Eval mode and a known autograd state. All that it changes is put back afterwards."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(eval_mode(self.module))
+            # Weights that autocast cached here would reach a later training step with no graph.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            if self._compiled:
+                stack.enter_context(compiling(self.module))
+            if self.graphs:
+                self.graphs.serve(self._identity(), self.device)
+            yield
+
+    def _identity(self) -> Hashable:
+        """It changes when a recording of a call would no longer be right."""
+        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
+        addresses = (None if is_lazy(t) else (t.data_ptr(), t.dtype) for t in tensors)
+        kind = self.device.type
+        autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+        return self.call, self._compiled is None, *autocast, *addresses
+
+    def _check_bf16(self) -> None:
+        if self.input_dtype != torch.float32:
+            raise UsageError(
+                f"precision='bf16' is for float32 models, and this one takes {self.input_dtype}: "
+                "leave it out"
+            )
+        if not has_native_bf16(self.device):
+            warn(
+                f"This {self.device.type} has no bfloat16 arithmetic, so precision='bf16' is "
+                "emulated, and far slower: leave it out."
+            )
+
+
+def distributed_wrapper(model: Forward) -> DistributedDataParallel | None:
+    """The model if it is a DDP wrapper, or the wrapper that it was compiled from."""
+    inner = getattr(model, "_orig_mod", model)
+    return inner if isinstance(inner, DistributedDataParallel) else None
+
+
+def without_collectives(model: Forward) -> Forward:
+    """The module inside any DDP wrapper, whose forward would wait for the other ranks."""
+    wrapper = distributed_wrapper(model)
+    return model if wrapper is None else wrapper.module
+
+
+def check_shortcuts(compile: bool, precision: Precision) -> None:
+    if not isinstance(compile, bool):
+        raise TypeError(f"compile must be True or False, got {compile!r}")
+    require_choice("precision", precision, ("full", "bf16"))
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+
+
+@contextlib.contextmanager
+def eval_mode(module: nn.Module) -> Iterator[None]:
+    """Each submodule gets its own mode back afterwards."""
+
+    def set_mode(training: bool) -> None:
+        with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
+            module.train(training)
+
+    # A frozen TorchScript module has no mode.
+    modes = {each: each.training for each in module.modules() if hasattr(each, "training")}
+    had_cudnn = torch.backends.cudnn.enabled
+    try:
+        if module in modes:
+            set_mode(False)
+        if any(isinstance(each, nn.RNNBase) for each in modes):
+            torch.backends.cudnn.enabled = False  # its RNNs have no backward in eval mode
+        yield
+    finally:
+        if torch.backends.cudnn.enabled != had_cudnn:
+            torch.backends.cudnn.enabled = had_cudnn
+        if module in modes:
+            set_mode(modes[module])
+        for each, training in modes.items():
+            each.training = training
+
+
+@contextlib.contextmanager
+def compiling(module: nn.Module) -> Iterator[None]:
+    """A compiled backward finds every gradient that it could, so the weights are frozen."""
+    from torch._dynamo import config, exc
+
+    trainable = [p for p in module.parameters() if p.requires_grad and not p.is_inference()]
+    try:
+        for weight in trainable:
+            weight.requires_grad = False
+        with config.patch(recompile_limit=max(config.recompile_limit, MOST_COMPILATIONS)):
+            yield
+    except exc.TorchDynamoException as error:
+        error.add_note("torch.compile failed on this model: leave out compile=True.")
+        raise
+    finally:
+        for weight in trainable:
+            weight.requires_grad = True
+
+
+def _widened(output: Tensor) -> Tensor:
+    return output.float() if output.dtype == torch.bfloat16 else output

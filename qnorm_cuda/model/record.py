@@ -1,0 +1,42 @@
+"""What is kept of the model's answers on a batch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..ops import Backend
+from ..ops.signature import tiles_of
+from ..ops.worst import SAW_NAN, SAW_ZERO, keep_worst
+
+
+class Worst:
+    """Each example's largest loss, the (B, D) point that gave it, and any unusable losses."""
+
+    def __init__(self, backend: Backend, start: Tensor) -> None:
+        self.backend, self.point = backend, start.clone()
+        self._log_loss = start.new_full((len(start), tiles_of(start.shape[1])), -math.inf)
+        self._faults = start.new_zeros(len(start), dtype=torch.int64)
+
+    def add(self, points: Tensor, log_loss: Tensor) -> None:
+        keep_worst(self.backend, points, log_loss, self.point, self._log_loss, self._faults)
+
+    @property
+    def log_loss(self) -> Tensor:
+        return self._log_loss[:, 0]
+
+    @property
+    def saw_nan(self) -> Tensor:
+        return self._faults & SAW_NAN > 0
+
+    @property
+    def saw_zero(self) -> Tensor:
+        return self._faults & SAW_ZERO > 0
+
+
+def share(count: Tensor, total: int) -> Tensor:
+    """count / total in float64, and exactly 1 where they are equal.
+
+    CUDA divides by a plain number as count * (1 / total), which can fall short of that.
+    """
+    return count / count.new_full((), total, dtype=torch.float64).expand_as(count)

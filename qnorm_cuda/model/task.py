@@ -1,0 +1,140 @@
+"""What the model is for: its labels, how its outputs are read, and the log of its loss."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..messages import require_choice, warn
+from ..ops import Backend
+from ..ops.cross_entropy import log_ce
+from .labels import read_labels, top_class
+from .outputs import (
+    OutputKind,
+    could_be_probabilities,
+    find_scores,
+    lie_in_unit_interval,
+    look_like_probabilities,
+    to_logits,
+)
+
+LossFunction = Callable[[Any, Tensor], Tensor]
+
+
+class Task(abc.ABC):
+    """Scores a model's outputs. It learns what they are from the first that `logits` is given.
+
+    Attributes:
+        y: The labels of all the call's examples.
+        classes: Each example's class, or None unless the model is a classifier.
+        width: How many classes it then has.
+        is_fused: Whether the loss is cross-entropy with one true class, which has a kernel.
+    """
+
+    host_only = ("y", "classes")  # a step has its own batch's
+
+    def __init__(self, y: Tensor, kind: OutputKind, backend: Backend) -> None:
+        require_choice("outputs", kind, ("logits", "probabilities"))
+        is_integer = not y.is_floating_point() and y.dtype != torch.bool
+        self.y = y.to(torch.int64 if is_integer else y.dtype, copy=True)
+        self.kind, self.backend = kind, backend
+        self.classes: Tensor | None = None
+        self.width, self.is_fused, self.is_inspected = 0, False, False
+        self.may_read_probabilities = kind == "probabilities"
+
+    def logits(self, outputs: Any, rows: int) -> Tensor | None:
+        """(rows, width), or None unless the model is a classifier."""
+        if not self.is_inspected:
+            with torch.no_grad():
+                self._inspect(outputs, rows)
+            self.is_inspected = True
+        return to_logits(find_scores(outputs, rows), self.kind) if self.width else None
+
+    @abc.abstractmethod
+    def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
+        """(rows,), and differentiable."""
+
+    @abc.abstractmethod
+    def _inspect(self, outputs: Any, rows: int) -> None:
+        """Checks every label against the model's outputs, before any real work is done."""
+
+    def check_losses(self) -> None:  # noqa: B027 (cross-entropy is always valid)
+        """Raises if a loss so far was invalid. It waits for the device, so no step calls it."""
+
+
+class CrossEntropy(Task):
+    """Classification, with a class index or a row of probabilities for each example."""
+
+    def _inspect(self, outputs: Any, rows: int) -> None:
+        scores = find_scores(outputs, rows)
+        if self.kind == "logits" and look_like_probabilities(scores):
+            warn(
+                "The model's outputs look like probabilities, but are read as logits. If it ends "
+                "in a softmax or sigmoid, pass outputs='probabilities' or remove that layer."
+            )
+        if self.kind == "probabilities" and not could_be_probabilities(scores):
+            raise ValueError(
+                f"outputs='probabilities', but the model returns values from {scores.min():.3g} "
+                f"to {scores.max():.3g} that are not probabilities: leave the option out for logits"
+            )
+        self.width = max(scores.shape[1], 2)
+        self.y = read_labels(self.y, self.width)
+        self.classes, self.is_fused = top_class(self.y), self.y.dim() == 1
+
+    def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
+        assert logits is not None
+        logits = logits.to(y.device)
+        if self.is_fused:
+            return log_ce(self.backend, logits, y)
+        # The predicted class's loss plus a sum of logit gaps: no term is negative or cancels.
+        top, predicted = logits.max(1, keepdim=True)
+        gaps = (y * (top - logits).masked_fill(y == 0, 0)).sum(1).to(logits.dtype)
+        own = log_ce(self.backend, logits, predicted[:, 0]) + y.sum(1).log().to(logits.dtype)
+        return own.logaddexp(safe_log(gaps))
+
+
+class OwnLoss(Task):
+    """The user's loss. The model still counts as a classifier if `y` holds its class indices."""
+
+    def __init__(self, loss: LossFunction, y: Tensor, kind: OutputKind, backend: Backend) -> None:
+        super().__init__(y, kind, backend)
+        if not callable(loss):
+            raise TypeError(f"loss must be a function (outputs, y) -> (B,), got {loss!r}")
+        self.function, self._least = loss, torch.zeros((), device=y.device)
+
+    def _inspect(self, outputs: Any, rows: int) -> None:
+        self.may_read_probabilities |= lie_in_unit_interval(outputs)
+        if not self.y.is_floating_point():
+            try:
+                width = max(find_scores(outputs, rows).shape[1], 2)
+                self.classes, self.width = top_class(read_labels(self.y, width)), width
+            except ValueError:
+                self.classes = None  # a user's loss need not be about classes
+
+    def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
+        loss, rows = self.function(outputs, y), len(y)
+        if not isinstance(loss, Tensor) or loss.numel() != rows or loss.dim() > 2:
+            got = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(
+                f"loss must return one value an example, shape ({rows},), got {got}; "
+                "with torch's losses use reduction='none'"
+            )
+        loss = loss.reshape(rows).to(torch.promote_types(loss.dtype, torch.float32))
+        self._least.clamp_max_(loss.detach().nan_to_num().min().to(self._least))
+        return safe_log(loss)
+
+    def check_losses(self) -> None:
+        if self._least < 0:
+            raise ValueError(
+                f"loss returned {self._least:.3g}, but it must be non-negative: pass the loss "
+                "itself, not its log or a signed margin"
+            )
+
+
+def safe_log(loss: Tensor) -> Tensor:
+    """-inf with a zero gradient where the loss is zero."""
+    zero = loss == 0
+    return loss.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)

@@ -1,1 +1,0 @@
-"""The model boundary: everything that users' models, labels and losses do is handled here."""

@@ -24,7 +24,7 @@ def fraction(text: str) -> float:
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
-    """For the commands that train on MNIST or CIFAR-10."""
+    """Adds the flags of the commands that train on MNIST or CIFAR-10."""
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run's folder")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the data; else it is downloaded")
     add_device_arguments(parser.add_argument)

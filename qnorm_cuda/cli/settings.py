@@ -12,7 +12,7 @@ from typing import Any
 from ..messages import UsageError
 from ..workflows.files import ENVELOPE
 from ..workflows.training.run import SOURCES
-from ..workflows.training.settings import KINDS, Settings
+from ..workflows.training.settings import TYPES, Settings
 from .common import fraction
 
 ALIASES = {"m": ["--samples"]}  # torchrun takes --m for the start of one of its own flags
@@ -27,7 +27,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...
     for each in fields(Settings):
         if each.name in leave_out:
             continue
-        kind = KINDS[each.name]
+        kind = TYPES[each.name]
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind.choices:
             how = {"choices": kind.choices}
@@ -42,12 +42,12 @@ def add_setting_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...
 
 
 def setting_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(arguments, f"set_{name}", None) for name in KINDS}
+    given = {name: getattr(arguments, f"set_{name}", None) for name in TYPES}
     return {name: value for name, value in given.items() if value is not None}
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A run's own settings.json is a config file too."""
+    """The settings in a TOML or JSON file, which may be a run's own settings.json."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         document = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
@@ -59,13 +59,13 @@ def read_config(path: Path) -> dict[str, Any]:
     for key, value in document.items():
         if (name := key.replace("-", "_")) in (*ENVELOPE, *SOURCES):
             continue
-        if name not in KINDS:
+        if name not in TYPES:
             hint = "".join(
-                f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, KINDS, 1)
+                f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, TYPES, 1)
             )
             raise UsageError(f"{path} has no setting {key!r} to set: --help lists them.{hint}")
         config[name] = value
-        if KINDS[name].type is float and isinstance(value, str):
+        if TYPES[name].type is float and isinstance(value, str):
             with contextlib.suppress(argparse.ArgumentTypeError):  # Settings names what is wrong
                 config[name] = fraction(value)
     return config

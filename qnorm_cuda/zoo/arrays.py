@@ -21,7 +21,7 @@ DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def read_labels(y: Any, count: int) -> list[Label]:
-    """From indices, names, or a row of probabilities each, whose top class counts."""
+    """`count` labels, from indices, names, or rows of probabilities whose top class counts."""
     if isinstance(y, Tensor):
         y = y.detach().cpu().double()
     labels = np.atleast_1d(np.asarray(y))
@@ -39,13 +39,15 @@ def read_labels(y: Any, count: int) -> list[Label]:
 
 
 class Arrays(Examples):
+    """The rows of an array of inputs, with their labels if `y` is not None."""
+
     def __init__(self, x: Any, y: Any, description: str) -> None:
         self.description, self.count, self._x = description, len(x), x
         self._labels = None if y is None else read_labels(y, len(x))
         self.labels = set(self._labels or ())
 
     def read(self, index: int) -> Example:
-        return Example(self._input(index), self._label(index))
+        return Example(self._input(index), None if self._labels is None else self._labels[index])
 
     def fingerprint(self, indices: Sequence[int]) -> str:
         return checksum(part for index in indices for part in self.read(index))
@@ -54,12 +56,9 @@ class Arrays(Examples):
         row = self._x[index]
         return row if isinstance(row, Tensor) else torch.from_numpy(np.array(row))
 
-    def _label(self, index: int) -> Label | None:
-        return None if self._labels is None else self._labels[index]
-
 
 class Npz(Arrays):
-    """Images may be (N, H, W), (N, H, W, C) or (N, C, H, W)."""
+    """The arrays of an .npz file. Its images may be (N, H, W), (N, H, W, C) or (N, C, H, W)."""
 
     def __init__(self, path: Path, split: str) -> None:
         try:
@@ -106,7 +105,7 @@ def _choose(path: Path, names: list[str], split: str) -> tuple[str, str | None]:
 
 
 class StoredRows:
-    """One array of an .npz file. `numpy.load` would read all of it to give a row."""
+    """One array of an .npz file, read a row at a time. `numpy.load` would read all of it."""
 
     def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
         self._file, self._source = archive.open(member), f"{member} in {archive.filename}"

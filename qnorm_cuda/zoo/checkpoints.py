@@ -23,7 +23,7 @@ NUMPY_FLOAT = [_scalar, (_scalar, "numpy.core.multiarray.scalar"), np.dtype, np.
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Never runs code from the file. A bare state dict is returned under "model"."""
+    """What a file holds, with its weights under "model". No code in the file is run."""
     try:
         with torch.serialization.safe_globals(NUMPY_FLOAT):
             stored = torch.load(path, map_location="cpu", weights_only=True)

@@ -14,10 +14,11 @@ from .label_table import read_text
 
 SYNSET = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
 NUMBER = re.compile(r"-?\d+(\.0*)?")  # a spreadsheet may write 3 as 3.0
+LEAST_AGREEING = 900  # names that make a list ImageNet's; lists differ in spelling
 
 
 def imagenet_classes(subset: str = "imagenet-1k") -> list[str]:
-    """Each like "n01440764 tench, Tinca tinca", which is also how ImageNet's own list has them."""
+    """ImageNet's class names in order, each like "n01440764 tench, Tinca tinca"."""
     require_extra("timm", "timm")
     from timm.data import ImageNetInfo
 
@@ -83,7 +84,7 @@ class Classes:
         return index
 
     def _follow(self, meanings: Sequence[str]) -> None:
-        """Without names on both sides that agree, the indices are taken as they are."""
+        """Matches a data set's indices by their names, if the model has them all."""
         if not self._names:
             self._names = list(meanings) if self.count == len(meanings) else []
         elif all(map(self._candidates, meanings)):
@@ -111,19 +112,19 @@ class Classes:
         )
 
     def _add_synsets(self) -> None:
-        """If the classes are ImageNet's thousand in their usual order, maybe after a background."""
+        """Gives the classes their synsets, if they are ImageNet's, maybe after a background."""
         if self.count not in (1000, 1001) or any(map(SYNSET.match, self._names)):
             return
         usual = ["background", *imagenet_classes()][-self.count :]
         if not self._names:
             self.notes.append("The model does not name its classes: they were taken as ImageNet's.")
         firsts = ([_key(_words(name)).split(",")[0] for name in ns] for ns in (usual, self._names))
-        if not self._names or sum(map(str.__eq__, *firsts)) > 900:  # lists differ in spelling
+        if not self._names or sum(map(str.__eq__, *firsts)) > LEAST_AGREEING:
             self._names = usual
 
     @functools.cached_property
     def _tables(self) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
-        """By synset, whole name or first synonym; and by the other synonyms."""
+        """The classes by synset, whole name or first synonym; and by their other synonyms."""
         main, other = defaultdict(set), defaultdict(set)
         for index, name in enumerate(self._names):
             first, *rest = map(_key, _words(name).split(","))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..messages import UsageError
+from ..messages import UsageError, require_extra
 from ..target.model import Model
 from .examples import Unreadable, checksum
 
@@ -17,40 +17,46 @@ if TYPE_CHECKING:
 
 MOST_UNSIZED = 1024**2  # a whole photo would exhaust the memory of most networks
 
-Preparation = Callable[["Tensor | Image"], Tensor]
-
 
 @dataclass(frozen=True)
 class Classifier:
-    """`network` takes the pixels that `prepare` makes, and does its own normalising."""
+    """A network that takes pixels and does its own normalising, with the way to make its inputs.
+
+    A picture goes through `transform`, or else is resized and cropped to `shape`. A tensor is
+    left alone if it has that shape or there is none, and otherwise counts as a picture.
+    """
 
     name: str
     network: Model
-    prepare: Preparation | None = None
+    transform: "Callable[[Image], Tensor] | None" = None
+    shape: tuple[int, ...] | None = None
     classes: Sequence[str] | None = None
 
     def to_input(self, image: Any) -> Tensor:
-        """From a PIL image, a tensor or an array. Raises `Unreadable`."""
+        """The network's input for a PIL image, a tensor or an array. Raises `Unreadable`."""
         if isinstance(image, np.ndarray):
             image = torch.as_tensor(image, device="cpu")
         if isinstance(image, Tensor):
             image = _to_floats(image.detach())
-            return image if self.prepare is None else self.prepare(image)
-        if not hasattr(image, "getbands"):
+            if self.shape in (None, image.shape):
+                return image
+        elif not hasattr(image, "getbands"):
             raise UsageError(f"an input must be a tensor or an image, got {type(image).__name__}")
-        from .preprocessing import to_pixels, to_rgb
+        require_extra("evaluate", "PIL")
+        from .preprocessing import as_picture, to_pixels
 
-        if self.prepare is not None:
-            return self.prepare(image)
-        if image.width * image.height > MOST_UNSIZED:
+        picture = as_picture(image, self.shape)
+        if self.transform is not None:
+            return self.transform(picture)
+        if self.shape is None and picture.width * picture.height > MOST_UNSIZED:
             raise UsageError(
                 f"an image is {image.width}×{image.height}, and {self.name} does not say what size "
                 "it takes: give one, as in --size 224"
             )
-        return to_pixels(to_rgb(image))
+        return to_pixels(picture, self.shape)
 
     def fingerprint(self) -> str:
-        """Of the weights. A plain function shows none."""
+        """A checksum of the network's weights. A plain function has none to sum."""
         owner = getattr(self.network, "__self__", self.network)
         state = owner.state_dict().values() if isinstance(owner, nn.Module) else ()
         return checksum(

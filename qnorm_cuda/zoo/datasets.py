@@ -4,7 +4,6 @@ import gzip
 import math
 import pickle
 import struct
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..messages import UsageError, require_choice, require_extra
+from .examples import checksum
 
 CLASSES = {
     "mnist": tuple("0123456789"),
@@ -35,6 +35,8 @@ PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 
 
 class Images(NamedTuple):
+    """Labelled images that are all held in memory."""
+
     pixels: Tensor  # (N, C, H, W) uint8
     labels: Tensor  # (N,) int64
 
@@ -45,23 +47,22 @@ class Images(NamedTuple):
         return Images(self.pixels.to(device), self.labels.to(device))
 
     def examples(self) -> tuple[Tensor, Tensor]:
-        """x in [0, 1], and y."""
+        """The images as floats in [0, 1], and their labels."""
         return self.pixels / 255, self.labels
 
     def fingerprint(self) -> str:
-        """Tells one copy of a data set from another, wherever each is kept."""
-        sums = (zlib.crc32(tensor.cpu().contiguous().numpy().data) for tensor in self)
-        return "{}-{:08x}{:08x}".format(len(self.labels), *sums)
+        """A checksum that tells one copy of a data set from another, wherever each is kept."""
+        return f"{len(self.labels)}-{checksum([self.pixels])}{checksum([self.labels])}"
 
 
 def is_original_test_set(name: str, images: Images) -> bool:
-    """Copies that were made from image files come in another order, and often recompressed."""
+    """Whether these are the makers' test images. Copies made from pictures have another order."""
     opening = FIRST_TEST_LABELS[name]
     return len(images.labels) == TEST_IMAGES and images.labels[: len(opening)].tolist() == opening
 
 
 def load_dataset(name: str, root: Path | None, train: bool) -> Images:
-    """From `root`, or with None from torch's cache, to which torchvision downloads it."""
+    """The training or test set in `root`. With None, torchvision downloads it to torch's cache."""
     require_choice("the data set", name, tuple(CLASSES))
     root = _download(name) if root is None else root
     for folder in _likely_folders(name, root):
@@ -84,7 +85,7 @@ def load_dataset(name: str, root: Path | None, train: bool) -> Images:
 
 
 def _likely_folders(name: str, root: Path) -> Iterator[Path]:
-    """The deepest first, since a folder named for the data set says more than `train/` does."""
+    """Where the files may lie. A subfolder named for the data set goes before its parent."""
     for subfolder in SUBFOLDERS[name]:
         if (root / subfolder).is_dir():
             yield from _likely_folders(name, root / subfolder)
@@ -131,7 +132,7 @@ def _read_idx(folder: Path, train: bool) -> tuple[np.ndarray, np.ndarray] | None
 
 
 class ArrayUnpickler(pickle.Unpickler):
-    """CIFAR's batches are pickles. This builds their arrays, and runs nothing else."""
+    """A reader of CIFAR's pickled batches that builds their arrays, and runs nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {
@@ -167,7 +168,7 @@ def _read_batches(folder: Path, train: bool) -> tuple[np.ndarray, np.ndarray] | 
 def _read_class_folders(
     name: str, folder: Path, train: bool
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """In a fixed shuffled order, so that any prefix mixes the classes."""
+    """The pictures in <split>/<class>/, in a fixed shuffle so that any prefix mixes the classes."""
     splits = ("train", "training") if train else ("test", "testing")
     found = (path for split in splits for path in folder.glob(f"{split}/[!.]*/[!.]*"))
     files = sorted(path for path in found if path.suffix.lower() in PICTURES)

@@ -31,7 +31,7 @@ class Unreadable(Exception):
 
 
 class Examples(abc.ABC):
-    """Data of any size.
+    """A source of examples, of any size, that are read by their index.
 
     Attributes:
         count: None for a stream, whose length shows only at its end.
@@ -52,11 +52,11 @@ class Examples(abc.ABC):
 
     @abc.abstractmethod
     def read(self, index: int) -> Example | None:
-        """None past the end of a stream. Raises `Unreadable`."""
+        """One example, or None past the end of a stream. Raises `Unreadable`."""
 
     @abc.abstractmethod
     def fingerprint(self, indices: Sequence[int]) -> str:
-        """Tells these examples from others, wherever they are kept."""
+        """A checksum that tells these examples from others, wherever they are kept."""
 
     def name(self, index: int) -> str:
         return str(index)

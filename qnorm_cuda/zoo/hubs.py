@@ -77,7 +77,7 @@ def from_hugging_face(name: str) -> Pretrained:
 
 
 def from_torchvision(name: str) -> Pretrained:
-    """`name` is like resnet50, for its default weights, or resnet50.IMAGENET1K_V1."""
+    """The model named like resnet50, with its default weights, or resnet50.IMAGENET1K_V1."""
     require_extra("torchvision", "torchvision")
     from torchvision import models
 

@@ -12,7 +12,7 @@ LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
 
 class ImageFolder(Examples):
-    """`path` may also be a single image. With `by_subfolder` off, only `table` gives labels."""
+    """The images in a folder, or one image. Labels come from `table`, or else `by_subfolder`."""
 
     def __init__(self, path: Path, table: Path | None, by_subfolder: bool) -> None:
         self.description = printable(str(path))
@@ -31,9 +31,9 @@ class ImageFolder(Examples):
             self._files = [name for name in self._files if name in self._labels]
         elif by_subfolder:
             self._labels, self.label_source = self._subfolders(), "its subfolders"
-        others = [
-            name for name in found if not is_image(name) and not _is(self._root / name, table)
-        ]
+        others = [name for name in found if not is_image(name)]
+        if table is not None:
+            others = [name for name in others if (self._root / name).resolve() != table.resolve()]
         if others:
             self.notes = [f"Files that are not images were ignored: {some(others)}."]
         self.count, self.labels = len(self._files), set(self._labels.values())
@@ -61,17 +61,16 @@ class ImageFolder(Examples):
         def parts() -> Iterator[object]:
             for index in indices:
                 yield index, self.name(index), self._labels.get(self._files[index])
-                yield from _blocks(self._root / self._files[index])
+                try:
+                    yield (self._root / self._files[index]).read_bytes()
+                except OSError:
+                    yield b"unreadable"  # it is listed as skipped when its turn comes
 
         return checksum(parts())
 
 
-def _is(path: Path, other: Path | None) -> bool:
-    return other is not None and path.resolve() == other.resolve()
-
-
 def _walk(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
-    """Follows links, except those that lead back up."""
+    """The paths of the files under a folder. Links are followed, unless they lead back up."""
     if (here := folder.resolve()) in above:
         return
     try:
@@ -85,12 +84,3 @@ def _walk(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
             yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {here})
         elif entry.is_file() or entry.is_symlink():
             yield prefix + entry.name
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                yield block
-    except OSError:
-        yield b"unreadable"  # it is listed as skipped when its turn comes

@@ -1,6 +1,5 @@
 """A CSV file of images and their labels, as spreadsheets and scripts write them."""
 
-import codecs
 import csv
 import io
 import posixpath
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..messages import UsageError
+from ..messages import UsageError, require_extra
 from .examples import is_image, some
 
 # In order of preference, without case, spaces or punctuation.
@@ -24,9 +23,10 @@ LABEL_HEADINGS = (
     *("classid", "classindex", "y"),
 )
 DELIMITERS = ",;\t|"
+LONGEST_TITLE = 50  # rows in which the headings are looked for
 
 
-class Entry(NamedTuple):
+class LabelledFile(NamedTuple):
     line: int
     file: str
     label: str
@@ -63,7 +63,7 @@ def _ends(path: str) -> Iterator[str]:
 def read_label_table(path: Path, files: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """The label of each file that has one, and warnings of what did not match."""
     finder = FileFinder(files)
-    matched: dict[str, Entry] = {}
+    matched: dict[str, LabelledFile] = {}
     absent = []
     for entry in _entries(path, finder):
         found = finder.find(entry.file)
@@ -91,21 +91,20 @@ def read_label_table(path: Path, files: Sequence[str]) -> tuple[dict[str, str], 
 
 
 def read_text(path: Path) -> str:
-    """In any of the encodings that spreadsheets save."""
+    """A file's text, in any of the encodings that spreadsheets save."""
+    require_extra("evaluate", "bs4")
+    from bs4 import UnicodeDammit
+
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UsageError(f"could not read {path}: {error.strerror}") from error
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{path} is a spreadsheet's own file, not text: save it as CSV")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
-def _entries(path: Path, finder: FileFinder) -> list[Entry]:
+def _entries(path: Path, finder: FileFinder) -> list[LabelledFile]:
     text = read_text(path)
     for find_columns in (_by_heading, _by_content):
         for delimiter in DELIMITERS:
@@ -113,7 +112,7 @@ def _entries(path: Path, finder: FileFinder) -> list[Entry]:
             if layout := find_columns([cells for _, cells in rows], finder):
                 start, file, label = layout
                 return [
-                    Entry(line, cells[file], cells[label])
+                    LabelledFile(line, cells[file], cells[label])
                     for line, cells in rows[start:]
                     if len(cells) > max(file, label) and cells[file] and cells[label]
                 ]
@@ -133,7 +132,7 @@ def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
 
 def _by_heading(rows: list[list[str]], finder: FileFinder) -> tuple[int, int, int] | None:
     """The first row of data, and the columns of the file and the label."""
-    for number, cells in enumerate(rows[:50]):
+    for number, cells in enumerate(rows[:LONGEST_TITLE]):
         headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
         files = [headings.index(name) for name in FILE_HEADINGS if name in headings]
         labels = [headings.index(name) for name in LABEL_HEADINGS if name in headings]

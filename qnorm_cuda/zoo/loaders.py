@@ -17,19 +17,19 @@ HEAD = 16  # the first examples, which stand for data that is too costly to read
 
 
 def open_loader(loader: Any) -> Examples:
-    """Goes to the data set behind a loader where it can, so that shuffling changes nothing."""
+    """A loader's examples, read from its data set where possible, so that shuffling is undone."""
     if isinstance(loader, data.DataLoader):
         if (positions := _positions(loader)) is not None:
-            return Indexed(loader.dataset, positions, loader.collate_fn)
+            return IndexedDataset(loader.dataset, positions, loader.collate_fn)
     elif isinstance(loader, data.IterableDataset):
-        return Stream(data.DataLoader(loader))
+        return BatchStream(data.DataLoader(loader))
     elif is_dataset(loader):
-        return Indexed(loader, range(len(loader)), None)
-    return Stream(loader)
+        return IndexedDataset(loader, range(len(loader)), None)
+    return BatchStream(loader)
 
 
 def is_dataset(value: object) -> bool:
-    """torch's, or one like it, such as Hugging Face's. A list holds batches instead."""
+    """Whether it gives examples by index, as torch's data sets do. A list holds batches instead."""
     is_indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     return is_indexed and not isinstance(value, Sequence | Mapping)
 
@@ -47,7 +47,9 @@ def _positions(loader: Any) -> Sequence[int] | None:
     return None
 
 
-class Indexed(Examples):
+class IndexedDataset(Examples):
+    """The examples at `positions` in a data set, each through a loader's `collate` if any."""
+
     def __init__(
         self, dataset: Any, positions: Sequence[int], collate: Callable[[list[Any]], Any] | None
     ) -> None:
@@ -80,8 +82,8 @@ class Indexed(Examples):
         return f"{self.count}-{checksum(_contents(self, spread))}"
 
 
-class Stream(Examples):
-    """Reads forwards only, once, but remembers its first examples."""
+class BatchStream(Examples):
+    """The examples of an iterable of batches. It is read once, and only its first are kept."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self.description = type(batches).__name__
@@ -101,7 +103,7 @@ class Stream(Examples):
 
 
 def _is_image_folder(dataset: object) -> bool:
-    """torchvision's, which is too slow to import just to ask."""
+    """Whether it is torchvision's ImageFolder, which is too slow to import just to ask."""
     return f"{type(dataset).__module__}.{type(dataset).__name__}" == IMAGE_FOLDER
 
 

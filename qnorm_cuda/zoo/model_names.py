@@ -22,11 +22,12 @@ from .hubs import HUBS
 from .networks import MnistCnn
 
 FACTORY = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its models
 FORMS = "timm:NAME, hf:NAME, torchvision:NAME, package.module:function, or a checkpoint file"
 
 
 def open_model(model: Any, size: int | Sequence[int] | None, device: torch.device) -> Classifier:
-    """A model that is given by name goes to `device`. One given as an object stays where it is."""
+    """The classifier for a name, which goes to `device`, or an object, which stays where it is."""
     if isinstance(model, str | os.PathLike):
         classifier = _load(os.fspath(model))
         if isinstance(classifier.network, nn.Module):
@@ -35,9 +36,9 @@ def open_model(model: Any, size: int | Sequence[int] | None, device: torch.devic
         classifier = _wrap(model, None)
     if size is None:
         return classifier
-    if classifier.prepare is not None:
+    if classifier.transform or classifier.shape:
         raise UsageError(f"{classifier.name} has its own preprocessing: leave --size out")
-    return _fitted(classifier, _read_size(size))
+    return replace(classifier, shape=_read_size(size))
 
 
 def _load(name: str) -> Classifier:
@@ -48,8 +49,7 @@ def _load(name: str) -> Classifier:
     if path.is_file():
         network = load_network(path)
         dataset = "mnist" if isinstance(network, MnistCnn) else "cifar10"
-        classifier = Classifier(printable(name), network, classes=CLASSES[dataset])
-        return _fitted(classifier, SHAPES[dataset])
+        return Classifier(printable(name), network, None, SHAPES[dataset], CLASSES[dataset])
     if path.is_dir():
         raise UsageError(
             f"{name} is a folder: name a checkpoint file in it, or use hf:{name} or timm:{name}"
@@ -69,7 +69,7 @@ def _from_hub(source: str, name: str) -> Classifier:
     except UsageError:
         raise
     except Exception as error:  # each library, and each of its downloaders, has its own errors
-        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        cause = " ".join(str(error).split())[:LONGEST_CAUSE].rstrip(".") or type(error).__name__
         raise UsageError(
             f"could not load {source}:{name}. Check the name and the connection. {cause}"
         ) from error
@@ -77,7 +77,7 @@ def _from_hub(source: str, name: str) -> Classifier:
 
 
 def _call_factory(module_name: str, function: str) -> Any:
-    """Errors in the user's own code keep their tracebacks."""
+    """What the user's function returns. Errors in their own code keep their tracebacks."""
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -110,18 +110,6 @@ def _wrap(model: Any, name: str | None) -> Classifier:
     from .preprocessing import split_transform
 
     return Classifier(name, *split_transform(network, transform))
-
-
-def _fitted(classifier: Classifier, shape: tuple[int, ...]) -> Classifier:
-    def prepare(image: Any) -> torch.Tensor:
-        if isinstance(image, torch.Tensor) and image.shape == shape:
-            return image  # without needing Pillow
-        require_extra("evaluate", "PIL")
-        from .preprocessing import fit_to
-
-        return fit_to(shape)(image)
-
-    return replace(classifier, prepare=prepare)
 
 
 def _read_size(size: int | Sequence[int]) -> tuple[int, ...]:

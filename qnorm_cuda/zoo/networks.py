@@ -10,7 +10,7 @@ CIFAR10_STD = (0.2471, 0.2435, 0.2616)
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:
-    """On the device, in the layout in which its convolutions are fastest."""
+    """Moves a network to the device, in the layout in which its convolutions are fastest."""
     return network.to(device).to(memory_format=torch.channels_last)
 
 

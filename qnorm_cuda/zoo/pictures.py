@@ -55,7 +55,7 @@ def to_rgb(picture: Image.Image) -> Image.Image:
 
 
 def _to_eight_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    """A 16-bit or float picture scaled to 8 bits. Pillow's own conversion would clip it."""
     values, white = np.asarray(picture, np.float32), 1 if picture.mode == "F" else 65535
     least, most = values.min(), values.max()
     if not 0 <= least <= most <= white or 0 < most <= white / 257:

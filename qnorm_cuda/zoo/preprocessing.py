@@ -4,8 +4,7 @@ Resizing and cropping come before the perturbation, and normalising after it. Li
 their normalising in many ways, so it is read off what the whole transform does to plain colours.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,15 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from ..messages import UsageError
-from .classifier import Preparation
 from .pictures import to_rgb
 
-PROBE = (320, 256)
-GREY = 77
+PROBE = (320, 256)  # the size of the plain pictures
+GREY, TOLERANCE = 77, 0.005  # a scale and shift keeps this grey in place, to within about 1/255
+REPEATS = 8  # a random flip passes for a fixed transform one time in 128
 
 
 class Normalised(nn.Module):
-    """A network that takes pixels in [0, 1]."""
+    """A network behind its own normalising, so that it takes pixels in [0, 1]."""
 
     black: Tensor
     span: Tensor
@@ -42,8 +41,8 @@ class Normalised(nn.Module):
 
 def split_transform(
     network: nn.Module, transform: Callable[[Image.Image], Tensor]
-) -> tuple[nn.Module, Preparation]:
-    """`transform` takes an RGB picture to the network's (C, H, W) input."""
+) -> tuple[nn.Module, Callable[[Image.Image], Tensor], tuple[int, ...] | None]:
+    """The network with its normalising, the rest of `transform`, and the input's shape if fixed."""
 
     def centre(colour: tuple[int, int, int]) -> Tensor:
         output = _checked(transform(Image.new("RGB", PROBE, colour)))
@@ -54,10 +53,10 @@ def split_transform(
     is_bgr = len(span) == 3 and int(((centre((255, 0, 0)) - black) / span).argmax()) == 2
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(200, 300, 3), dtype="u1"))
     with torch.random.fork_rng(devices=[]):
-        first, *others = (transform(noise) for _ in range(8))
+        first, *others = (transform(noise) for _ in range(REPEATS))
     if not all(torch.equal(first, other) for other in others):
         raise UsageError("the model's transform is random: give the one for evaluation")
-    if not (((centre((GREY,) * 3) - black) / span - GREY / 255).abs() < 0.005).all():
+    if not (((centre((GREY,) * 3) - black) / span - GREY / 255).abs() < TOLERANCE).all():
         raise UsageError(
             "the model's transform does more to colours than scale and shift each channel, so "
             "pixels cannot be perturbed before it: move that step into the model"
@@ -68,8 +67,8 @@ def split_transform(
         return pixels.flip(0) if is_bgr else pixels
 
     is_fixed = transform(Image.new("RGB", PROBE)).shape == first.shape
-    preparation = Prepare(prepare, tuple(first.shape) if is_fixed else None)
-    return Normalised(network, black, span, is_bgr), preparation
+    shape = tuple(first.shape) if is_fixed else None
+    return Normalised(network, black, span, is_bgr), prepare, shape
 
 
 def _checked(output: object) -> Tensor:
@@ -81,43 +80,29 @@ def _checked(output: object) -> Tensor:
     return output
 
 
-def fit_to(shape: Sequence[int]) -> Preparation:
-    """Resizes to cover (C, H, W), and crops the centre."""
-    channels, height, width = shape
-
-    def prepare(picture: Image.Image) -> Tensor:
+def to_pixels(picture: Image.Image, shape: tuple[int, ...] | None) -> Tensor:
+    """A picture's (C, H, W) values in [0, 1], resized to cover any `shape` and cropped to it."""
+    if shape is not None:
+        channels, height, width = shape
         picture = picture.convert("L" if channels == 1 else "RGB")
-        return to_pixels(ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC))
-
-    return Prepare(prepare, tuple(shape))
-
-
-def to_pixels(picture: Image.Image) -> Tensor:
+        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255
 
 
 def to_picture(pixels: Tensor) -> Image.Image:
-    """From (C, H, W) in [0, 1], with 1, 3 or 4 channels."""
+    """The picture of (C, H, W) values in [0, 1], with 1, 3 or 4 channels."""
     values = (pixels * 255).round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2)
     return Image.fromarray(values.cpu().numpy())
 
 
-@dataclass(frozen=True)
-class Prepare:
-    """Pixels that already have the model's `shape` are left alone. Others count as pictures."""
-
-    function: Callable[[Image.Image], Tensor]
-    shape: tuple[int, ...] | None
-
-    def __call__(self, image: Tensor | Image.Image) -> Tensor:
-        if not isinstance(image, Tensor):
-            return self.function(to_rgb(image))
-        if self.shape in (None, image.shape):
-            return image
-        if image.dim() != 3 or len(image) not in (1, 3, 4) or image.min() < 0 or image.max() > 1:
-            raise UsageError(
-                f"the model takes images of shape {self.shape}, or others with values in [0, 1] to "
-                f"resize, but an input has shape {tuple(image.shape)} and values from "
-                f"{image.min():.3g} to {image.max():.3g}: give plain pixels, as uint8 or in [0, 1]"
-            )
-        return self.function(to_rgb(to_picture(image)))
+def as_picture(image: Tensor | Image.Image, shape: tuple[int, ...] | None) -> Image.Image:
+    """An input as an RGB picture, which can be resized for a model that takes `shape`."""
+    if not isinstance(image, Tensor):
+        return to_rgb(image)
+    if image.dim() != 3 or len(image) not in (1, 3, 4) or image.min() < 0 or image.max() > 1:
+        raise UsageError(
+            f"the model takes images of shape {shape}, or others with values in [0, 1] to "
+            f"resize, but an input has shape {tuple(image.shape)} and values from "
+            f"{image.min():.3g} to {image.max():.3g}: give plain pixels, as uint8 or in [0, 1]"
+        )
+    return to_rgb(to_picture(image))

@@ -41,7 +41,7 @@ def load_splits(settings: Settings, root: Path | None, ranks: Ranks) -> Splits:
 
 
 def split(settings: Settings, train: Images, test: Images) -> Splits:
-    """The validation images are the training set's last."""
+    """A run's three sets of images. Those for validation are the training set's last."""
     if (kept := len(train.labels) - settings.validation) < 1:
         raise UsageError(
             f"validation={settings.validation} leaves none of the {len(train.labels)} training "
@@ -59,6 +59,8 @@ def seed_for(settings: Settings, purpose: int, number: int) -> int:
 
 
 class Batches:
+    """The examples of each training step, which depend only on the seed and the step."""
+
     def __init__(self, settings: Settings, images: Images) -> None:
         self.settings, self.images = settings, images
         self.per_epoch = math.ceil(len(images.labels) / settings.batch_size)

@@ -18,7 +18,7 @@ from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
 from .data import Splits
 from .settings import Settings
-from .trainer import Row, Trainer
+from .trainer import EpochMetrics, Trainer
 
 FORMAT, VERSION = "qnorm-cuda training run", 1
 CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
@@ -108,13 +108,13 @@ def save(trainer: Trainer, folder: Path) -> None:
 
 
 def write_tensors(path: Path, document: dict[str, Any]) -> None:
-    """Through memory, since torch reports a full disk as an obscure RuntimeError."""
+    """Saves a checkpoint by way of memory, since torch reports a full disk obscurely."""
     buffer = io.BytesIO()
     torch.save(document, buffer)
     write_atomically(path, buffer.getbuffer())
 
 
-def write_metrics(path: Path, rows: list[Row]) -> None:
+def write_metrics(path: Path, rows: list[EpochMetrics]) -> None:
     if rows:
         text = io.StringIO()
         writer = csv.DictWriter(text, rows[0])

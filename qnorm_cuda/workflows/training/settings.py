@@ -50,7 +50,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            object.__setattr__(self, each.name, KINDS[each.name].read(getattr(self, each.name)))
+            object.__setattr__(self, each.name, TYPES[each.name].read(getattr(self, each.name)))
         for name in ("blocks", "limit", "m", "L", "steps", "epochs", "batch_size", "chunk"):
             if (value := getattr(self, name)) is not None:
                 require_whole(name, value, 1)
@@ -99,13 +99,13 @@ class Settings:
         return {"standard": 1, "mc": self.m, "pgd": self.steps + 1}.get(self.objective, self.budget)
 
     def path_passes(self, samples: int, steps: int) -> float:
-        """Of the published path. Under transforms it takes no gradients."""
+        """The passes that the published path costs. Under transforms it takes no gradients."""
         return Paper(samples, steps).evaluations * (1 if self.perturbation == "linf" else 0.5)
 
 
 @dataclass(frozen=True)
-class Kind:
-    """What a field's annotation allows. No setting is negative."""
+class SettingType:
+    """The values that a setting's annotation allows. No setting is negative."""
 
     name: str
     type: type
@@ -114,7 +114,7 @@ class Kind:
     optional: bool = False
 
     @classmethod
-    def of(cls, name: str, annotation: Any) -> "Kind":
+    def of(cls, name: str, annotation: Any) -> "SettingType":
         origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
         if origin is Literal:
             return cls(name, str, choices=parts)
@@ -141,4 +141,4 @@ class Kind:
         return self.type(value)
 
 
-KINDS = {each.name: Kind.of(each.name, each.type) for each in fields(Settings)}
+TYPES = {each.name: SettingType.of(each.name, each.type) for each in fields(Settings)}

@@ -18,7 +18,7 @@ from .objectives import CleanLoss, make_objective
 from .schedules import learning_rate, q_at
 from .settings import Settings
 
-Row = dict[str, float]
+EpochMetrics = dict[str, float]
 
 
 class Diverged(UsageError):
@@ -34,7 +34,7 @@ class Progress:
     step: int = 0
     loss_sum: float = 0.0  # over this epoch's examples so far
     seconds: float = 0.0
-    metrics: list[Row] = field(default_factory=list)  # a row an epoch
+    metrics: list[EpochMetrics] = field(default_factory=list)  # a row an epoch
     best: dict[str, Any] | None = None  # the epoch, loss and model with the least validation loss
 
 
@@ -78,9 +78,9 @@ class Trainer:
         self.progress.loss_sum += loss_sum
         return loss_sum / len(batch)
 
-    def end_epoch(self) -> Row:
+    def end_epoch(self) -> EpochMetrics:
         progress, (train, validation, test) = self.progress, self.splits
-        row: Row = {
+        row: EpochMetrics = {
             "epoch": len(progress.metrics) + 1,
             "seconds": round(progress.seconds, 1),
             "lr": self.optimiser.param_groups[0]["lr"],

@@ -19,9 +19,10 @@ from .classifier import Classifier
 from .datasets import CLASSES, SHAPES
 from .examples import printable
 from .hubs import HUBS
-from .networks import MnistCnn
+from .networks import MnistCnn, place
 
 FACTORY = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+USUAL_SHAPE = (3, 224, 224)  # on which to try a network that takes any size
 LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its models
 FORMS = "timm:NAME, hf:NAME, torchvision:NAME, package.module:function, or a checkpoint file"
 
@@ -29,9 +30,7 @@ FORMS = "timm:NAME, hf:NAME, torchvision:NAME, package.module:function, or a che
 def open_model(model: Any, size: int | Sequence[int] | None, device: torch.device) -> Classifier:
     """The classifier for a name, which goes to `device`, or an object, which stays where it is."""
     if isinstance(model, str | os.PathLike):
-        classifier = _load(os.fspath(model))
-        if isinstance(classifier.network, nn.Module):
-            classifier.network.to(device)
+        classifier = _load(os.fspath(model), device)
     else:
         classifier = _wrap(model, None)
     if size is None:
@@ -41,13 +40,13 @@ def open_model(model: Any, size: int | Sequence[int] | None, device: torch.devic
     return replace(classifier, shape=_read_size(size))
 
 
-def _load(name: str) -> Classifier:
+def _load(name: str, device: torch.device) -> Classifier:
     source, colon, rest = name.partition(":")
     path = Path(name).expanduser()
     if colon and source in HUBS:
-        return _from_hub(source, rest)
+        return _from_hub(source, rest, device)
     if path.is_file():
-        network = load_network(path)
+        network = place(load_network(path), device)
         dataset = "mnist" if isinstance(network, MnistCnn) else "cifar10"
         return Classifier(printable(name), network, None, SHAPES[dataset], CLASSES[dataset])
     if path.is_dir():
@@ -58,11 +57,14 @@ def _load(name: str) -> Classifier:
         module = Path(source).stem
         raise UsageError(f"name a module, not its file: run in its folder, with {module}:{rest}")
     if FACTORY.fullmatch(name):
-        return _wrap(_call_factory(source, rest), name)
+        classifier = _wrap(_call_factory(source, rest), name)
+        if isinstance(classifier.network, nn.Module):
+            classifier.network.to(device)
+        return classifier
     raise UsageError(f"there is no file {name}, and a model must be {FORMS}")
 
 
-def _from_hub(source: str, name: str) -> Classifier:
+def _from_hub(source: str, name: str, device: torch.device) -> Classifier:
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             network, transform, classes = HUBS[source](name)
@@ -73,7 +75,20 @@ def _from_hub(source: str, name: str) -> Classifier:
         raise UsageError(
             f"could not load {source}:{name}. Check the name and the connection. {cause}"
         ) from error
-    return replace(_wrap((network.eval(), transform), f"{source}:{name}"), classes=classes)
+    classifier = _wrap((network.eval(), transform), f"{source}:{name}")
+    assert isinstance(classifier.network, nn.Module)
+    _place_if_it_runs(classifier.network.to(device), classifier.shape or USUAL_SHAPE, device)
+    return replace(classifier, classes=classes)
+
+
+def _place_if_it_runs(network: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
+    """Puts a network in channels_last, unless it takes views that only the usual layout allows."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            place(network, device)(torch.zeros(2, *shape, device=device))
+    except (RuntimeError, ValueError, AssertionError):  # any other fault shows at the first batch
+        for weight in (*network.parameters(), *network.buffers()):
+            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
 
 def _call_factory(module_name: str, function: str) -> Any:

@@ -10,7 +10,10 @@ import torch
 from PIL import Image
 
 from qnorm_cuda.messages import UsageError
+from qnorm_cuda.zoo.classifier import Classifier
+from qnorm_cuda.zoo.hubs import HUBS
 from qnorm_cuda.zoo.model_names import open_model
+from qnorm_cuda.zoo.networks import PreActResNet
 
 from .helpers import COLOURS, Colours, quick, save_images, tinted
 
@@ -105,6 +108,37 @@ def test_torchvision(shufflenet_file):
     torch.save(network.state_dict(), shufflenet_file)
     expected = models.ShuffleNet_V2_X0_5_Weights.DEFAULT.transforms()(PHOTO)
     assert check_against("torchvision:shufflenet_v2_x0_5", network, expected).classes[0] == "tench"
+
+
+def build():
+    return PreActResNet((2,), 1)
+
+
+def test_a_checkpoint_goes_to_channels_last_and_a_factory_does_not(tmp_path):
+    network = build()
+    torch.save(network.state_dict(), tmp_path / "a.pth")
+    loaded = open_model(tmp_path / "a.pth", None, CPU)
+    assert loaded.network.conv1.weight.is_contiguous(memory_format=torch.channels_last)
+    assert loaded.fingerprint() == Classifier("", network).fingerprint()
+    assert open_model(f"{__name__}:build", None, CPU).network.conv1.weight.is_contiguous()
+
+
+@pytest.mark.parametrize("flatten", ["reshape", "view"])
+def test_a_hubs_network_goes_to_channels_last_if_it_runs_there(monkeypatch, flatten):
+    from torchvision.transforms import Compose, Resize, ToTensor
+
+    class Network(torch.nn.Conv2d):
+        def forward(self, images):
+            return getattr(super().forward(images), flatten)(len(images), -1)
+
+    network, transform = Network(3, 4, 3), Compose([Resize((5, 5)), ToTensor()])
+    x = torch.rand(2, 3, 5, 5)
+    expected, checksum = network(x), open_model((network, transform), None, CPU).fingerprint()
+    monkeypatch.setitem(HUBS, "timm", lambda name: (network, transform, None))
+    loaded = open_model("timm:any", None, CPU)
+    assert network.weight.is_contiguous() == (flatten == "view")
+    assert loaded.fingerprint() == checksum
+    torch.testing.assert_close(loaded.network(x), expected)
 
 
 class Trap:

@@ -1,6 +1,8 @@
 """Examples that are rows of arrays: in memory, or streamed from an .npz file."""
 
 import math
+import numbers
+import reprlib
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -12,30 +14,63 @@ import torch
 from torch import Tensor
 
 from ..messages import UsageError
-from .examples import Example, Examples, Label, checksum, printable, some
+from .examples import OTHER_TASKS, Example, Examples, Label, LabelCell, checksum, printable, some
 
 INPUT_NAMES = ("x", "images", "image", "inputs", "data", "arr_0")
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
 CHANNELS = (1, 3, 4)
 DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+SUM_TOLERANCE = 0.02  # of a row of probabilities, which may be rounded to bfloat16
 
 
-def read_labels(y: Any, count: int) -> list[Label]:
-    """`count` labels, from indices, names, or rows of probabilities whose top class counts."""
+def read_labels(y: Any, count: int, first: int = 0) -> list[Label]:
+    """`count` labels, from indices, names, or rows of probabilities whose top class counts.
+
+    Messages number the rows from `first`.
+    """
     if isinstance(y, Tensor):
         y = y.detach().cpu().double()
-    labels = np.atleast_1d(np.asarray(y))
-    if len(labels) != count or labels.ndim > 2:
+    try:
+        labels = np.atleast_1d(np.asarray(y))
+    except ValueError:  # rows of unequal lengths, the longer of which are named below
+        labels = np.fromiter((row[0] if np.shape(row) == (1,) else row for row in y), object)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if len(labels) != count:
         raise UsageError(
-            f"{count} inputs need {count} class labels, but these have shape {labels.shape}"
+            f"{count} inputs need {count} class labels, but from row {first} these have shape "
+            f"{labels.shape}: {OTHER_TASKS}"
         )
-    if labels.ndim == 2:
-        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
-    if labels.dtype.kind in "SUO":
-        return labels.astype(str).tolist()
-    if len(odd := labels[~np.isfinite(labels) | (labels != np.floor(labels.astype(float)))]):
-        raise UsageError(f"the label {odd[0]} is not a class index: give whole numbers or names")
-    return labels.astype(np.int64).tolist()
+    if labels.dtype.kind not in "buif":
+        return [_read_text(label, row) for row, label in enumerate(labels.tolist(), first)]
+    if labels.ndim == 1:
+        is_whole = np.isfinite(labels) & (labels == np.floor(labels.astype(float)))
+        _require(is_whole, labels, first, "is not a class index")
+        return labels.astype(np.int64).tolist()
+    rows = labels.reshape(count, math.prod(labels.shape[1:]))
+    is_soft = (rows >= 0).all(1) & (abs(rows.sum(1, dtype=float) - 1) < SUM_TOLERANCE)
+    fault = "is not one class, nor a row of probabilities that sum to 1"
+    _require(is_soft & (labels.ndim == 2), labels, first, fault)
+    return rows.argmax(1).tolist()
+
+
+def _require(is_valid: np.ndarray, labels: np.ndarray, first: int, fault: str) -> None:
+    if not is_valid.all():
+        row = int(is_valid.argmin())
+        shown = np.array2string(np.asarray(labels[row]), threshold=10, precision=6)
+        raise UsageError(f"in row {first + row}, the label {shown} {fault}: {OTHER_TASKS}")
+
+
+def _read_text(label: object, row: int) -> LabelCell:
+    if not isinstance(label, str | bytes | numbers.Real):
+        shown = reprlib.repr(label)
+        raise UsageError(f"in row {row}, the label {shown} is not one class: {OTHER_TASKS}")
+    try:
+        return LabelCell(label.decode() if isinstance(label, bytes) else str(label), f"row {row}")
+    except UnicodeDecodeError:
+        raise UsageError(
+            f"in row {row}, the label {label!r} is not UTF-8 text: save the labels as strings"
+        ) from None
 
 
 class Arrays(Examples):
@@ -74,7 +109,10 @@ class Npz(Arrays):
                 f"{path} is damaged, or is not an .npz file ({error}): save it with "
                 "numpy.savez(path, x=images, y=labels)"
             ) from error
-        super().__init__(x, y, printable(str(path)))
+        try:
+            super().__init__(x, y, printable(str(path)))
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
         self._sums = [archive.getinfo(members[name]).CRC for name in (inputs, labels) if name]
 
     def fingerprint(self, indices: Sequence[int]) -> str:

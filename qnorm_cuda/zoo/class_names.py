@@ -9,11 +9,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..messages import UsageError, require_extra
-from .examples import Label, printable, some
+from .examples import NUMBER, OTHER_TASKS, Label, LabelCell, printable, quote, some
 from .label_table import read_text
 
 SYNSET = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
-NUMBER = re.compile(r"-?\d+(\.0*)?")  # a spreadsheet may write 3 as 3.0
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # 1.000 is 1 in English and 1000 in German
+MISSING = re.compile(r"#.*[!?]|#?n/a|<na>|nan|null|[-?]+", re.IGNORECASE)
 LEAST_AGREEING = 900  # names that make a list ImageNet's; lists differ in spelling
 
 
@@ -62,6 +63,7 @@ class Classes:
         `meanings` are the names behind a data set's indices, whose order need not be the model's.
         """
         texts = sorted(label for label in labels if isinstance(label, str))
+        _check_thousands([text for text in texts if text not in self._names])
         if any(SYNSET.match(text) for text in (*texts, *meanings)):
             self._add_synsets()
         if meanings:
@@ -77,9 +79,10 @@ class Classes:
             self._found[label] = self._match(label) if isinstance(label, str) else label
         index = self._found[label]
         if not 0 <= index < self.count:
+            hint = ", so the labels look off by one, as if counted from 1" * (index == self.count)
             raise UsageError(
-                f"a label is {label!r}, but the model's classes are 0 to {self.count - 1}: "
-                "count from 0, or name the classes in order with --classes"
+                f"a label is {quote(label)}, but the model's classes are 0 to {self.count - 1}"
+                f"{hint}: count from 0, or name the classes in order with --classes"
             )
         return index
 
@@ -98,12 +101,19 @@ class Classes:
             )
 
     def _name_after(self, texts: list[str]) -> None:
+        """Names the classes after the labels, in sorted order."""
         names = list({_key(text): text for text in texts}.values())
-        if len(names) != self.count:
+        words = [name for name in names if not NUMBER.fullmatch(name)]
+        fits, has_indices = len(names) == self.count, len(words) < len(names)
+        # Counted as a class, a stray cell would renumber the others.
+        for word in (word for word in words if isinstance(word, LabelCell)):
+            if MISSING.fullmatch(word) or (has_indices and (len(words) == 1 or not fits)):
+                raise self._no_class(word)
+        if not fits:
             raise UsageError(
-                f"the data has {len(names)} labels ({some(names)}), and the model has "
-                f"{self.count} classes without names. Name them in order with --classes, label by "
-                "index, or give --labels none"
+                f"the data has {len(names)} labels ({some(names)}), such as {quote(words[0])}, and "
+                f"the model has {self.count} classes without names. Name them in order with "
+                f"--classes, label by index, or give --labels none. Note that {OTHER_TASKS}"
             )
         self._names = names
         self.notes.append(
@@ -150,15 +160,32 @@ class Classes:
             return found[0]
         if found:
             choices = " or ".join(f"{index} ({printable(self._names[index])})" for index in found)
-            raise UsageError(f"the label {label!r} could be class {choices}: label it by index")
-        if NUMBER.fullmatch(label):
+            raise UsageError(
+                f"the label {quote(label)} could be class {choices}: label it by index"
+            )
+        if NUMBER.fullmatch(label) and float(label).is_integer():
             return int(float(label))
+        raise self._no_class(label)
+
+    def _no_class(self, label: str) -> UsageError:
         key, keys = _key(label), [key for table in self._tables for key in table]
         near = [name for name in keys if key in name.split()] or difflib.get_close_matches(
             key, keys
         )
-        raise UsageError(
-            f"the label {label!r} is not one of the model's {self.count} classes"
+        return UsageError(
+            f"the label {quote(label)} is not one of the model's {self.count} classes"
             f"{f' (it has {some(near)})' if near else ''}. Use a class's name or index, name the "
-            "classes with --classes, or give --labels none to use the model's own predictions"
+            "classes with --classes, or give --labels none to use the model's own predictions. "
+            f"Note that {OTHER_TASKS}"
+        )
+
+
+def _check_thousands(texts: list[str]) -> None:
+    """Refuses a label like 1.000, unless the other numbers show that the point is a decimal one."""
+    numbers = list(filter(NUMBER.fullmatch, texts))
+    unclear = next(filter(THOUSANDS.fullmatch, numbers), None)
+    if unclear and not all("." in number for number in numbers):
+        whole = unclear.partition(".")[0]
+        raise UsageError(
+            f"the label {quote(unclear)} could be {whole} or {whole}000: write it with no point"
         )

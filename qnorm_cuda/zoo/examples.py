@@ -1,6 +1,7 @@
 """What every kind of data offers: examples that are read one at a time."""
 
 import abc
+import re
 import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Sequence
@@ -19,6 +20,27 @@ SUFFIXES = (
 )
 
 Label = int | str  # an index, or text that is still to be matched with the model's classes
+NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|\d(\.\d*)?[eE]\+\d\d")  # 3 may be saved as 3.0 or 3E+00
+OTHER_TASKS = (
+    "evaluate takes one class label for each example. For several tags or real-valued targets, "
+    "call the estimators, such as ps_hmc, with loss="
+)
+
+
+class LabelCell(str):
+    """A label's text that also knows its `place`, such as "line 3 of val.txt", for messages."""
+
+    place: str
+
+    def __new__(cls, text: str, place: str = "") -> "LabelCell":
+        cell = super().__new__(cls, text)
+        cell.place = place
+        return cell
+
+
+def quote(label: Label) -> str:
+    """A label as a message gives it, with its place if that is known."""
+    return f"{label!r} ({label.place})" if isinstance(label, LabelCell) else repr(label)
 
 
 class Example(NamedTuple):

@@ -1,7 +1,8 @@
-"""A CSV file of images and their labels, as spreadsheets and scripts write them."""
+"""A table of images and their labels, as spreadsheets, scripts and data sets write them."""
 
 import csv
 import io
+import itertools
 import posixpath
 import re
 import unicodedata
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..messages import UsageError, require_extra
-from .examples import is_image, some
+from .examples import NUMBER, OTHER_TASKS, LabelCell, is_image, some
 
 # In order of preference, without case, spaces or punctuation.
 FILE_HEADINGS = (
@@ -22,14 +23,35 @@ LABEL_HEADINGS = (
     *("label", "labels", "class", "classname", "category", "synset", "wnid", "target"),
     *("classid", "classindex", "y"),
 )
-DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t| "
+FIGURE = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)  # any number, such as a box's edge
 LONGEST_TITLE = 50  # rows in which the headings are looked for
+LAST_FILE_COLUMN = 16  # columns in which the files are looked for, where there are no headings
+MOST_WORDS = 32  # in the name of a file, where spaces also separate the columns
+ADD_HEADINGS = "head them `file` and `label`, on a first line that has a heading for each column"
+
+
+class TableRow(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+class TableLayout(NamedTuple):
+    """A table's rows of data, its columns of files and labels, and any doubts about those."""
+
+    rows: list[TableRow]
+    file: int
+    label: int
+    faults: list[str]
 
 
 class LabelledFile(NamedTuple):
     line: int
     file: str
-    label: str
+    label: LabelCell
 
 
 class FileFinder:
@@ -65,7 +87,8 @@ def read_label_table(path: Path, files: Sequence[str]) -> tuple[dict[str, str], 
     finder = FileFinder(files)
     matched: dict[str, LabelledFile] = {}
     absent = []
-    for entry in _entries(path, finder):
+    entries, faults = _entries(path, finder)
+    for entry in entries:
         found = finder.find(entry.file)
         if len(found) > 1:
             raise UsageError(
@@ -77,14 +100,15 @@ def read_label_table(path: Path, files: Sequence[str]) -> tuple[dict[str, str], 
         elif (first := matched.setdefault(found[0], entry)).label != entry.label:
             raise UsageError(
                 f"{path} labels {found[0]!r} as {first.label!r} on line {first.line} and as "
-                f"{entry.label!r} on line {entry.line}: remove one"
+                f"{entry.label!r} on line {entry.line}: remove one. Note that {OTHER_TASKS}"
             )
     if not matched:
         raise UsageError(
             f"{path} labels none of the images. It has labels for {some(absent) or 'nothing'}, "
             f"and the folder holds {some(files)}: correct the names or the folder"
         )
-    faults = [f"{path.name} names files that are not there: {some(absent)}."] if absent else []
+    if absent:
+        faults.append(f"{path.name} names files that are not there: {some(absent)}.")
     if unlabelled := [file for file in files if file not in matched]:
         faults.append(f"Images with no label in {path.name} were left out: {some(unlabelled)}.")
     return {file: entry.label for file, entry in matched.items()}, faults
@@ -104,51 +128,176 @@ def read_text(path: Path) -> str:
     return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
-def _entries(path: Path, finder: FileFinder) -> list[LabelledFile]:
-    text = read_text(path)
-    for find_columns in (_by_heading, _by_content):
-        for delimiter in DELIMITERS:
-            rows = _rows(path, text, delimiter)
-            if layout := find_columns([cells for _, cells in rows], finder):
-                start, file, label = layout
-                return [
-                    LabelledFile(line, cells[file], cells[label])
-                    for line, cells in rows[start:]
-                    if len(cells) > max(file, label) and cells[file] and cells[label]
-                ]
-    raise UsageError(
-        f"found no column of image files with a column of labels in {path}: "
-        "head them `file` and `label`"
-    )
+def _entries(path: Path, finder: FileFinder) -> tuple[list[LabelledFile], list[str]]:
+    """The rows that have a file and a label, and warnings about how they were read."""
+    text, tables = read_text(path), {}
+    for delimiter in DELIMITERS:
+        tables[delimiter] = rows = _rows(path, text, delimiter, finder)
+        if delimiter != " " and (layout := _by_heading(path, rows)):
+            break
+    else:
+        spaced, tables[" "] = tables[" "], [_join_words(row) for row in tables[" "]]
+        rows, file = _find_files(path, list(tables.values()), finder)
+        # Split at spaces, a title or a heading of several words could pass for the headings.
+        layout = _by_heading(path, spaced) if rows is tables[" "] else None
+        if layout is None or not _fits_headings(layout, spaced):
+            layout = _by_content(path, rows, file, finder)
+    rows, file, label, faults = layout
+    return [
+        LabelledFile(
+            row.line, row.cell(file), LabelCell(row.cell(label), f"line {row.line} of {path}")
+        )
+        for row in rows
+        if row.cell(file) and row.cell(label)
+    ], faults
 
 
-def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+def _rows(path: Path, text: str, delimiter: str, finder: FileFinder) -> list[TableRow]:
+    text = re.sub(r"[\t\xa0]", " ", text) if delimiter == " " else text
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
-        return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        rows = [TableRow(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV at line {reader.line_num}: {error}") from error
+    return [_join_name(row, finder) for row in rows] if delimiter == " " else rows
 
 
-def _by_heading(rows: list[list[str]], finder: FileFinder) -> tuple[int, int, int] | None:
-    """The first row of data, and the columns of the file and the label."""
-    for number, cells in enumerate(rows[:LONGEST_TITLE]):
+def _join_name(row: TableRow, finder: FileFinder) -> TableRow:
+    """A row that was split at spaces, with the name of its file in one cell again."""
+    cells = [cell for cell in row.cells if cell]
+    end = next((number for number, cell in enumerate(cells, 1) if is_image(cell)), 0)
+    starts = (
+        start for start in range(end)[-MOST_WORDS:] if finder.find(" ".join(cells[start:end]))
+    )
+    if end > 1 and (start := next(starts, 0 if end < len(cells) else None)) is not None:
+        cells[start:end] = [" ".join(cells[start:end])]
+    return TableRow(row.line, cells)
+
+
+def _join_words(row: TableRow) -> TableRow:
+    """A row that was split at spaces, with a label such as "golden retriever" in one cell again."""
+    if not any(map(is_image, row.cells)):
+        return row
+    cells: list[str] = []
+    for apart, run in itertools.groupby(
+        row.cells, lambda c: is_image(c) or bool(FIGURE.fullmatch(c))
+    ):
+        words = list(run)
+        cells += words if apart else [" ".join(words)]
+    return TableRow(row.line, cells)
+
+
+def _fits_headings(layout: TableLayout, table: list[TableRow]) -> bool:
+    """Whether the longest row of data has just one cell for each heading."""
+    headings = table[-len(layout.rows) - 1].cells
+    return max((len(row.cells) for row in layout.rows), default=0) == len(headings)
+
+
+def _by_heading(path: Path, rows: list[TableRow]) -> TableLayout | None:
+    """The layout of a table that has one of the known headings for each of the two columns."""
+    for number, (line, cells) in enumerate(rows[:LONGEST_TITLE]):
         headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
         files = [headings.index(name) for name in FILE_HEADINGS if name in headings]
         labels = [headings.index(name) for name in LABEL_HEADINGS if name in headings]
-        if files and labels:
-            return number + 1, files[0], labels[0]
-    return None
-
-
-def _by_content(rows: list[list[str]], finder: FileFinder) -> tuple[int, int, int] | None:
-    """With just two columns, the headings may be anything, or absent."""
-    for number, cells in enumerate(rows):
-        filled = [column for column, cell in enumerate(cells) if cell]
-        if len(filled) != 2:
+        if not (files and labels):
             continue
-        # A cell with a suffix goes first, since a label may equal the stem of a file's name.
-        file, label = sorted(filled, key=lambda column: "." not in cells[column])
-        if finder.find(cells[file]) or is_image(cells[file]):
-            return number, file, label
+        rows_below, label = rows[number + 1 :], labels[0]
+        longer = [row for row in rows_below if any(row.cells[len(cells) :])]
+        if headings.count(headings[label]) > 1:
+            raise UsageError(
+                f"line {line} of {path} heads several columns {cells[label]!r}: keep one. Note "
+                f"that {OTHER_TASKS}"
+            )
+        _refuse_tags(path, rows_below, label, len(cells))
+        faults = [
+            f"Line {row.line} of {path.name} has more cells than there are headings. Its label "
+            f"was taken to be {row.cell(label)!r}: put quotes round a cell that holds a separator."
+            for row in longer[:1]
+        ]
+        return TableLayout(rows_below, files[0], label, faults)
     return None
+
+
+def _find_files(
+    path: Path, tables: list[list[TableRow]], finder: FileFinder
+) -> tuple[list[TableRow], int]:
+    """Of the ways to split a table, the one with the best column of files, and that column."""
+
+    def evidence(rows: list[TableRow], column: int) -> tuple[int, int, int]:
+        cells = {row.cell(column) for row in rows if sum(map(bool, row.cells)) > 1} - {""}
+        found = list(filter(finder.find, cells))
+        # A suffix counts first, since a label may equal the stem of a file's name.
+        return sum(map(is_image, found)), len(found), sum(map(is_image, cells))
+
+    widths = [max((len(row.cells) for row in rows), default=1) for rows in tables]
+    choices = [
+        (t, c)
+        for t, n in zip(tables, widths, strict=True)
+        for c in range(n or 1)[:LAST_FILE_COLUMN]
+    ]
+    table, file = max(choices, key=lambda choice: evidence(*choice))
+    if not any(evidence(table, file)):
+        raise _no_columns(path)
+    return table, file
+
+
+def _by_content(path: Path, table: list[TableRow], file: int, finder: FileFinder) -> TableLayout:
+    """The layout of a table with no known headings. Its labels are in the column by the files."""
+    # A word in a title may equal the stem of a file that a later row names in full.
+    named = {f for row in table if is_image(row.cell(file)) for f in finder.find(row.cell(file))}
+    rows = [r for r in table if is_image(r.cell(file)) or set(finder.find(r.cell(file))) - named]
+    width = max(len(row.cells) for row in rows)
+    columns = {c: [row.cell(c) for row in rows if row.cell(c)] for c in range(width) if c != file}
+    columns = {c: cells for c, cells in columns.items() if cells}
+    if len(columns) > 1 and file and _is_counter(columns.get(0, [])):
+        del columns[0]
+    label = next((column for column in columns if column > file), max(columns))
+    # A column with gaps is a remark or a further tag, and no rival to the label's.
+    rivals = [c for c in columns if c != label and len(columns[c]) >= len(columns[label])]
+    is_numeric = {c: all(map(FIGURE.fullmatch, cells)) for c, cells in columns.items()}
+    faults = []
+    if rivals and (is_numeric[label] or not all(is_numeric[c] for c in rivals)):
+        if any(all(map(row.cell, (file, label, *rivals))) for row in table[: table.index(rows[0])]):
+            raise _no_columns(path)  # it has headings, and they say that none is the label
+        if {cell for c in (label, *rivals) for cell in columns[c]} <= {"-1", "0", "1"}:
+            raise _several_tags(path, rows[0])
+        faults.append(
+            f"{path.name} has several columns that could be the labels, and column {label + 1} "
+            f"was taken ({some(columns[label])}). To choose, {ADD_HEADINGS}."
+        )
+    elif not named and 1 < len(rows) <= sum(bool(finder.find(c)) for c in set(columns[label])):
+        faults.append(
+            f"Both columns of {path.name} could name the files, and column {file + 1} was taken. "
+            f"To choose, {ADD_HEADINGS}."
+        )
+    _refuse_tags(path, rows, label, max([file, label, *rivals]) + 1)
+    return TableLayout(table[table.index(rows[0]) :], file, label, faults)
+
+
+def _is_counter(cells: list[str]) -> bool:
+    """Whether a column only numbers the rows, as pandas' index does."""
+    return any(cells == [str(start + n) for n in range(len(cells))] for start in (0, 1))
+
+
+def _refuse_tags(path: Path, rows: list[TableRow], label: int, width: int) -> None:
+    """Refuses a row that has a second label beyond the table's `width` columns."""
+    known = {row.cell(label) for row in rows} - {""}
+    for row in rows:
+        is_index = NUMBER.fullmatch(row.cell(label))
+        if any(
+            cell in known or (is_index and NUMBER.fullmatch(cell)) for cell in row.cells[width:]
+        ):
+            raise _several_tags(path, row)
+
+
+def _no_columns(path: Path) -> UsageError:
+    return UsageError(
+        f"found no column of image files with a column of labels in {path}: {ADD_HEADINGS}"
+    )
+
+
+def _several_tags(path: Path, row: TableRow) -> UsageError:
+    return UsageError(
+        f"line {row.line} of {path} seems to have several labels ({some(row.cells, 6)}), but "
+        f"{OTHER_TASKS}. If just one column has labels, and another the files, {ADD_HEADINGS}"
+    )

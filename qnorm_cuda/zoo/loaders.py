@@ -62,15 +62,16 @@ class IndexedDataset(Examples):
             self.classes = dataset.classes
 
     def read(self, index: int) -> Example:
+        position = self._positions[index]
         try:
-            item = self._dataset[self._positions[index]]
+            item = self._dataset[position]
         except OSError as error:
             raise Unreadable(str(error)) from error
         if self._collate is not None:
-            return next(_examples_of(self._collate([item])))
+            return next(_examples_of(self._collate([item]), position))
         x, y = _split(item)
         labels = y[None] if isinstance(y, Tensor) else [y]
-        return Example(x, None if y is None else read_labels(labels, 1)[0])
+        return Example(x, None if y is None else read_labels(labels, 1, position)[0])
 
     def name(self, index: int) -> str:
         position = self._positions[index]
@@ -87,7 +88,7 @@ class BatchStream(Examples):
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self.description = type(batches).__name__
-        self._rest = itertools.chain.from_iterable(map(_examples_of, batches))
+        self._rest = _all_examples(batches)
         self._head = list(itertools.islice(self._rest, HEAD))
         self._next = len(self._head)
         self.count = self._next if self._next < HEAD else None
@@ -117,7 +118,21 @@ def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:
         yield y
 
 
-def _examples_of(batch: Any) -> Iterator[Example]:
+def _all_examples(batches: Iterable[Any]) -> Iterator[Example]:
+    """The examples in all the batches, none of which is held while the next is fetched."""
+    count = 0
+
+    def unpack(batch: Any) -> list[Example]:
+        nonlocal count
+        examples = list(_examples_of(batch, count))
+        count += len(examples)
+        return examples
+
+    return itertools.chain.from_iterable(map(unpack, batches))
+
+
+def _examples_of(batch: Any, first: int) -> Iterator[Example]:
+    """The examples in a batch whose first is row `first` of the data."""
     x, y = _split(batch)
     try:
         x = x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
@@ -126,7 +141,7 @@ def _examples_of(batch: Any) -> Iterator[Example]:
         raise UsageError(
             f"each batch must be (x, y), x alone or a dict of them, but x is a {type(x).__name__}"
         ) from None
-    labels = [None] * count if y is None else read_labels(y, count)
+    labels = [None] * count if y is None else read_labels(y, count, first)
     return map(Example, x.clone(), labels)  # a loader may refill its buffer
 
 

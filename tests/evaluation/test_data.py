@@ -67,6 +67,7 @@ ARCHIVES = {
     "by column": {"arr_0": np.asfortranarray(BYTES), "arr_1": Y},
     "splits": {"x_train": BYTES[:2], "y_train": Y[:2], "x_test": BYTES, "y_test": Y},
     "names": {"x": BYTES, "y": np.array(COLOURS)[Y]},
+    "byte strings": {"x": BYTES, "y": np.array(COLOURS, "S")[Y]},
 }
 
 
@@ -95,6 +96,40 @@ def test_a_bad_npz_names_its_fault(tmp_path, arrays, cause):
     with pytest.raises(UsageError, match=cause):
         quick(Colours(), tmp_path / "a.npz", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_byte_strings_are_read_as_utf_8():
+    names = ["écarlate", "vert", "bleu"]
+    y = np.array([name.encode() for name in names])[Y]
+    assert quick(Colours(), (X, y), classes=names).examples["label"].tolist() == Y.tolist()
+    y[4] = names[0].encode("cp1252")
+    with pytest.raises(UsageError, match=r"row 4, the label .* is not UTF-8"):
+        quick(Colours(), (X, y), classes=names)
+
+
+SOURCES = {
+    "arrays": lambda y: (X, y),
+    "data set": lambda y: data.TensorDataset(X, y),
+    "loader": lambda y: data.DataLoader(data.TensorDataset(X, y), batch_size=3),
+    "generator": lambda y: zip(X.split(3), y.split(3), strict=True),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    "row", [[1, 1, 0], [0, 0, 0], [torch.nan, 0, 1], [2, -1, 0], [3.2, 0.1, 7], 0.5, torch.nan]
+)
+def test_a_label_that_is_no_one_class_is_named_with_its_row(source, row):
+    y = torch.eye(3)[Y] if isinstance(row, list) else Y.float()
+    y[7] = torch.tensor(row)
+    with pytest.raises(UsageError, match=r"in row 7, the label .*loss="):
+        quick(Colours(), SOURCES[source](y))
+
+
+@pytest.mark.parametrize("y", [[[0], [1, 2]], [0, None], [["a", "b"]] * 2])
+def test_lists_of_tags_are_refused(y):
+    with pytest.raises(UsageError, match=r"in row \d, the label .* is not one class.*loss="):
+        quick(Colours(), (X[:2], y))
 
 
 def test_a_file_that_is_not_an_npz(tmp_path):

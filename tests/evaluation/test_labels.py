@@ -34,6 +34,16 @@ TABLES = {
     "no suffixes": "image_id,label\na,cat\ncafé au lait,dog\n".encode(),
     "other roots": "path,label\n./a.png,cat\nC:\\all\\sub\\café au lait.JPG,dog\n".encode(),
     "a repeated row": f"{PLAIN}a.png,cat\n".encode(),
+    "spaces": PLAIN.replace(",", " ").encode(),
+    "spaces and no header": PLAIN.partition("\n")[2].replace(",", "  ").encode(),
+    "spaces, label first": "cat a.png\ndog sub/café au lait.JPG\n".encode(),
+    "spaces and more headings": "id file label\n7 a.png cat\n9 café au lait.JPG dog\n".encode(),
+    "spaces and long headings": "File name Label\na.png cat\ncafé au lait.JPG dog\n".encode(),
+    "boxes": "a.png\tcat\t0\t32\t44\t62\ncafé au lait.JPG\tdog\t5\t5\t7\t9\n".encode(),
+    "boxes and spaces": "a.png cat 0 0.5\ncafé au lait.JPG dog 5 1e-2\n".encode(),
+    "numbered rows": "0,a.png,cat\n1,café au lait.JPG,dog\n".encode(),
+    "a title like headings": "Image label\na.png,cat\ncafé au lait.JPG,dog\n".encode(),
+    "a remark": "a.png,cat,blurred\ncafé au lait.JPG,dog\n".encode(),
     "everything": (
         "Photos, labelled;;\r\n;;\r\nFile;LABEL;\r\nA.png;cat;x, y\r\n\r\ncafé au lait.jpg;dog;\r\n"
     ).encode("utf-8-sig"),
@@ -80,11 +90,66 @@ def test_rows_without_files_and_files_without_rows_are_reported(tmp_path):
         (b"file,label\n1/a.png,cat\n1/a.png,dog\n", "'cat' on line 2 and as 'dog' on line 3"),
         (b"file,label\na.png,cat\n", "line 2 .* could be any of '1/a.png', '2/a.png'"),
         (b"PK\x03\x04", "save it as CSV"),
+        (b"1/a.png 3\n2/a.png 4 7\n", "line 2 .* several labels .*loss="),
+        (b"1/a.png,0,1,1\n2/a.png,1,0,0\n", "line 1 .* several labels .*loss="),
+        (b"file,label\n1/a.png,cat\n2/a.png,dog,cat\n", "line 3 .* several labels .*loss="),
+        (b"file,label,label\n1/a.png,cat,dog\n", "line 1 .* several columns 'label'"),
     ],
 )
 def test_a_bad_table_names_its_fault(tmp_path, content, cause):
     with pytest.raises(UsageError, match=cause):
         read(tmp_path, content, ["1/a.png", "2/a.png"])
+
+
+def test_a_label_of_several_words_survives_spaces(tmp_path):
+    content = b"file label\na.png golden retriever\nb.png cat\n"
+    expected = {"a.png": "golden retriever", "b.png": "cat"}
+    assert read(tmp_path, content, list(expected)) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (b"a 3 1 9\nb 4 2 9\n", "column 2 was taken ('3', '4')"),
+        (b"a.png,3,train\nb.png,4,test\n", "column 2 was taken ('3', '4')"),
+        (b"file,label\na.png,3\nb.png,4,or so\n", "Line 3 of labels.csv has more cells"),
+    ],
+)
+def test_a_doubtful_column_of_labels_brings_a_warning(tmp_path, content, warning):
+    labels, (fault,) = read(tmp_path, content, ["a.png", "b.png"])
+    assert labels == {"a.png": "3", "b.png": "4"}
+    assert warning in fault
+
+
+def test_labels_and_titles_may_equal_the_stems_of_files(tmp_path):
+    expected = {"0.png": "1", "1.png": "0"}
+    assert read(tmp_path, b"Photos, 1\n1,0.png\n0,1.png\n", list(expected)) == (expected, [])
+    labels, (fault,) = read(tmp_path, b"0 1\n1 0\n", list(expected))
+    assert labels == expected
+    assert "Both columns" in fault
+
+
+def table_indices(folder, cells, count, names=None):
+    files = [f"{number}.png" for number in range(len(cells))]
+    rows = "".join(f"{file};{cell}\n" for file, cell in zip(files, cells, strict=True))
+    return indices(count, names, list(read(folder, rows.encode(), files)[0].values()))
+
+
+@pytest.mark.parametrize("names", [None, ["red", "green", "blue"]])
+@pytest.mark.parametrize("cell", ["N/A", "#VALUE!", "tbd", "1.000", "1,000", "0.5", "0 1", "3"])
+def test_a_stray_cell_among_indices_is_named_with_its_line(tmp_path, cell, names):
+    with pytest.raises(UsageError, match=rf"'{cell}' \(line 2 of .*labels.csv\)"):
+        table_indices(tmp_path, ["0", cell, "2"], 3, names)
+
+
+def test_a_missing_value_is_not_made_a_class(tmp_path):
+    with pytest.raises(UsageError, match=r"'NaN' \(line 3"):
+        table_indices(tmp_path, ["cat", "dog", "NaN"], 3)
+
+
+@pytest.mark.parametrize("form", ["{:.3f}", "{:.18e}", "{:.0E}", "{:03}"])
+def test_indices_that_are_all_in_one_form_are_read(tmp_path, form):
+    assert table_indices(tmp_path, [form.format(index) for index in (2, 0, 1)], 3) == [2, 0, 1]
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +178,7 @@ def test_imagenet_labels_get_their_true_indices(imagenet):
         ("crane", "could be class 134 .* or 517"),
         ("cat", "not one of the model's 1000 classes .*'tiger cat'"),
         ("n99999999", "not one of the model's"),
-        ("1000", "classes are 0 to 999"),
+        ("1000", "classes are 0 to 999, so the labels look off by one"),
         (-100, "classes are 0 to 999"),
     ],
 )

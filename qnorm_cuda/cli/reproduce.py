@@ -11,6 +11,8 @@ from ..workflows.ranks import join_ranks
 from .common import add_job_arguments, count, fraction
 from .settings import add_setting_flags, setting_flags
 
+MOST = {"seeds": 1000, "effort": 1000}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group(required=True)
@@ -43,6 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
     name = f"table {arguments.table}" if arguments.table else f"figure {arguments.figure}"
     if arguments.effort == 0:
         raise UsageError("--effort must be above 0: 1 is the paper's, and 0.1 about a tenth of it")
+    for flag, most in MOST.items():
+        if (value := getattr(arguments, flag) or 0) > most:
+            raise UsageError(f"--{flag} is {value:,}, but the limit is {most:,}: lower it")
     sizes = (arguments.seeds, arguments.test_limit, arguments.ps_limit, arguments.effort)
     scale = Scale(setting_flags(arguments), *sizes)
     only_merges = arguments.merge and not arguments.rows

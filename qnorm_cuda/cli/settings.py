@@ -3,14 +3,14 @@
 import argparse
 import contextlib
 import difflib
-import json
+import re
 import tomllib
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ..messages import UsageError
-from ..workflows.files import ENVELOPE
+from ..workflows.files import DEEPEST, ENVELOPE, TOO_DEEP, parse
 from ..workflows.training.run import SOURCES
 from ..workflows.training.settings import TYPES, Settings
 from .common import fraction
@@ -46,11 +46,18 @@ def setting_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def _read_toml(text: str) -> dict[str, Any]:
+    # tomllib's time and memory grow as the square of a dotted key's length.
+    if any(key.count(".") > DEEPEST for key in re.findall(r"[^=,#\n]+|#.*", text) if key[0] != "#"):
+        raise ValueError(TOO_DEEP)
+    return tomllib.loads(text)
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """The settings in a TOML or JSON file, which may be a run's own settings.json."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        document = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+        document = parse(text) if path.suffix.lower() == ".json" else parse(text, _read_toml)
     except (OSError, ValueError) as error:
         raise UsageError(f"could not read the config file {path}: {error}") from error
     if not isinstance(document, dict):

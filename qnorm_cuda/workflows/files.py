@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +14,8 @@ from ..zoo.formats import check_format
 
 SETTINGS = "settings.json"
 ENVELOPE = ("format", "version")
+DEEPEST = 64  # lists and tables within each other; the files that we write have under 10
+TOO_DEEP = f"it is nested more than {DEEPEST} levels deep, which is the limit"
 
 
 @contextlib.contextmanager
@@ -52,9 +54,22 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
     write_atomically(path, (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode())
 
 
+def parse(content: str | bytes, loads: Callable[[Any], Any] = json.loads) -> Any:
+    """The document in JSON or other text. Raises ValueError if it is invalid or nested too deep."""
+    try:
+        level = [document := loads(content)]
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    for _ in range(DEEPEST + 1):
+        if not (nested := [each for each in level if isinstance(each, dict | list)]):
+            return document
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(TOO_DEEP)
+
+
 def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
+        document = parse(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UsageError(f"could not read {path}: {error}") from error
     check_format(document, kind, version, path)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..messages import warn
 from ..zoo.formats import check_format
-from .files import write_atomically, writing
+from .files import parse, write_atomically, writing
 
 FORMAT, VERSION = "qnorm-cuda journal", 1
 
@@ -62,7 +62,7 @@ def _line(document: object) -> bytes:
 def _read(path: Path) -> Iterator[Row]:
     for number, line in enumerate(_whole_lines(path), start=1):
         try:
-            document = json.loads(line)
+            document = parse(line)
         except ValueError:
             warn(f"Line {number} of {path} is damaged, so its examples count as not yet done.")
             continue

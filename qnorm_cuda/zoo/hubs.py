@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..messages import UsageError, require_extra
+from .checkpoints import require_intact
 from .class_names import SYNSET, imagenet_classes
 from .examples import some
 
@@ -21,11 +22,19 @@ class Pretrained(NamedTuple):
     classes: Sequence[str] | None
 
 
+def _check_weights(folder: Path) -> None:
+    """Refuses damaged weights in a model's folder, where their format can tell."""
+    if not any(folder.glob("*.safetensors")):  # which the libraries would prefer
+        for path in (*folder.glob("pytorch_model*.bin"), *folder.glob("*model.pth")):
+            require_intact(path)
+
+
 def from_timm(name: str) -> Pretrained:
     require_extra("timm", "timm")
     import timm
 
     if Path(name).is_dir():
+        _check_weights(Path(name))
         name = f"local-dir:{name}"
     elif "/" in name and ":" not in name:
         name = f"hf-hub:{name}"
@@ -54,6 +63,7 @@ def from_hugging_face(name: str) -> Pretrained:
     require_extra("hf", "transformers", "torchvision")
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
+    _check_weights(Path(name))
     network, loading = AutoModelForImageClassification.from_pretrained(
         name,
         dtype=torch.float32,

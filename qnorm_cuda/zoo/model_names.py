@@ -23,6 +23,7 @@ from .networks import MnistCnn, place
 
 FACTORY = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 USUAL_SHAPE = (3, 224, 224)  # on which to try a network that takes any size
+LONGEST_SIDE = 16_384
 LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its models
 FORMS = "timm:NAME, hf:NAME, torchvision:NAME, package.module:function, or a checkpoint file"
 
@@ -131,6 +132,8 @@ def _read_size(size: int | Sequence[int]) -> tuple[int, ...]:
     sides = tuple(size) if isinstance(size, Sequence) else (size,)
     for side in sides:
         require_whole("size", side, 1)
+        if side > LONGEST_SIDE:
+            raise UsageError(f"size is {side:,}, but the limit is {LONGEST_SIDE:,}: lower it")
     shape = {1: (3, *sides, *sides), 2: (3, *sides)}.get(len(sides), sides)
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise UsageError(f"size must be like 224, 96x128 or 1x28x28 (1 or 3 channels), got {size}")

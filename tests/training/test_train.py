@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import pad
 
+from qnorm_cuda.messages import UsageError
 from qnorm_cuda.ops.random import Streams
 from qnorm_cuda.paper.recipes import RECIPES
 from qnorm_cuda.target import graphs
@@ -122,6 +123,13 @@ def test_flags_beat_the_config_file_which_beats_the_recipe(data, tmp_path, name,
         ("eps = 8", "Did you mean 8/255"),
         ("validation = 40", "leaves none of the 40"),
         ("lr = ", "could not read the config file"),
+        (f"m = {10**12}", "m is 1,000,000,000,000, but the limit is 1,000,000"),
+        (f"limit = {10**30}", "but the limit is"),
+        pytest.param(f"lr = {10**400}", "lr must be a finite number", id="a huge float"),
+        ('objective = "ps"\nm = 100000\nL = 100000', "the limit is 10,000,000"),
+        pytest.param(f"drops = {'[' * 70}{']' * 70}", "more than 64 levels", id="deep"),
+        pytest.param(f"drops = {'[' * 9999}{']' * 9999}", "more than 64 levels", id="deeper"),
+        pytest.param(f"{'a.' * 99999}a = 1", "more than 64 levels", id="a long dotted key"),
     ],
 )
 def test_a_bad_setting_is_named_before_anything_is_written(data, tmp_path, config, message, capsys):
@@ -129,6 +137,19 @@ def test_a_bad_setting_is_named_before_anything_is_written(data, tmp_path, confi
     assert train(data, tmp_path / "run", "--config", tmp_path / "c.toml") == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["epochs", "budget", "m", "L", "steps", "widths", "blocks"])
+def test_an_absurd_count_is_refused_at_once(data, tmp_path, name, capsys):
+    assert train(data, tmp_path / "run", f"--{name}", 10**12) == 2
+    assert f"{name} is 1,000,000,000,000, but the limit is" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_network_may_be_large_but_not_absurd():
+    assert Settings(dataset="cifar10", widths=(256, 512, 1024), blocks=11).blocks == 11
+    with pytest.raises(UsageError, match="the limits are 64 and 2,000,000,000"):
+        Settings(dataset="cifar10", widths=(4096,), blocks=1000)
 
 
 def test_schedules():

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ...messages import UsageError
+from ...messages import UsageError, warn
 from ...target.batching import is_out_of_memory
-from ...zoo.checkpoints import read_checkpoint, read_weights, weights_checksum
+from ...zoo.checkpoints import DamagedCheckpoint, read_checkpoint, read_weights, weights_checksum
 from ..files import require_same, write_atomically
 from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
@@ -24,6 +24,7 @@ FORMAT, VERSION = "qnorm-cuda training run", 1
 CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
 SOURCES = ("training_images", "initial_weights")  # checksums, stored beside the settings
 SAVE_EVERY = 60.0  # seconds
+START_AGAIN = "remove it to train from the start"
 
 
 def train(
@@ -40,13 +41,11 @@ def train(
     sources = (splits.train.fingerprint(), init and weights_checksum(init))
     identity = asdict(settings) | dict(zip(SOURCES, sources, strict=True))
     with ranks.claim(folder, FORMAT, VERSION, identity):
-        if any(ranks.gather((folder / MODEL).exists())):
+        if any(ranks.gather(is_finished(folder, ranks))):
             return folder / MODEL
         trainer = Trainer(settings, splits, ranks, graphs)
         if any(ranks.gather((folder / CHECKPOINT).exists())):
-            checkpoint = read_checkpoint(folder / CHECKPOINT)
-            require_same(checkpoint.get("settings", {}), asdict(settings), folder / CHECKPOINT)
-            trainer.resume(checkpoint)
+            resume_from(folder / CHECKPOINT, trainer)
         elif init:
             start_from(init, trainer)
         try:
@@ -61,6 +60,32 @@ def train(
         ranks.on_first(lambda: write_metrics(folder / METRICS, trainer.progress.metrics))
         ranks.on_first(lambda: write_tensors(folder / MODEL, trainer.result()))
     return folder / MODEL
+
+
+def is_finished(folder: Path, ranks: Ranks) -> bool:
+    """Whether the folder holds a sound model. A damaged one is rebuilt if there is a checkpoint."""
+    if not (folder / MODEL).exists():
+        return False
+    try:
+        read_checkpoint(folder / MODEL)
+    except DamagedCheckpoint as damage:
+        if not (folder / CHECKPOINT).exists():
+            raise DamagedCheckpoint(folder / MODEL, damage.cause, START_AGAIN) from damage
+        if ranks.is_first:
+            warn(f"{folder / MODEL} is damaged ({damage.cause}): rebuilding it from {CHECKPOINT}.")
+        return False
+    return True
+
+
+def resume_from(path: Path, trainer: Trainer) -> None:
+    try:
+        checkpoint = read_checkpoint(path)
+    except DamagedCheckpoint as damage:
+        raise DamagedCheckpoint(path, damage.cause, START_AGAIN) from damage
+    if "progress" not in checkpoint:
+        raise DamagedCheckpoint(path, "it holds only weights", START_AGAIN)
+    require_same(checkpoint.get("settings", {}), asdict(trainer.settings), path)
+    trainer.resume(checkpoint)
 
 
 def start_from(path: Path, trainer: Trainer) -> None:

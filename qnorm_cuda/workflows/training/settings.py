@@ -1,6 +1,6 @@
 """Everything that decides a run's weights. Each field is also a flag and a key of config files."""
 
-import math
+import sys
 import typing
 from dataclasses import dataclass, field, fields
 from types import UnionType
@@ -8,6 +8,13 @@ from typing import Any, Literal
 
 from ...estimators.published import Paper
 from ...messages import UsageError, require_choice, require_positive, require_whole
+
+# Each limit is far above any published recipe, and refuses at once what would never finish.
+MOST = dict.fromkeys(("epochs", "budget", "m", "L", "steps"), 10**6)
+MOST |= {"widths": 16_384, "blocks": 1000, "seed": 2**64 - 1}
+MOST_OF_OTHERS = 2**63 - 1  # a limit or a batch size past the data's size costs nothing
+MOST_PASSES, MOST_STAGES, MOST_WEIGHTS = 10**7, 64, 2 * 10**9
+LARGEST_FLOAT = sys.float_info.max
 
 
 def setting(default: object, meaning: str) -> Any:
@@ -60,6 +67,7 @@ class Settings:
         for name in ("q", "lr", "rho"):
             if (value := getattr(self, name)) is not None:
                 require_positive(name, value)
+        self._check_size()
         if self.eps > 1:
             raise UsageError(
                 f"eps={self.eps:g}, but pixels lie in [0, 1]. Did you mean {self.eps:g}/255?"
@@ -73,6 +81,18 @@ class Settings:
             raise UsageError("rho belongs to the ℓ∞ ball: leave it out for spatial transforms")
         if self.perturbation == "spatial" and self.objective == "pgd" and self.attack == "released":
             raise UsageError("the released attack is for the ℓ∞ ball: use attack 'projected'")
+
+    def _check_size(self) -> None:
+        weights = sum(2 * 3 * 3 * width**2 * self.blocks for width in self.widths)
+        if self.uses("widths") and (len(self.widths) > MOST_STAGES or weights > MOST_WEIGHTS):
+            raise UsageError(
+                f"widths and blocks give {len(self.widths):,} stages and about {weights:,} "
+                f"weights, but the limits are {MOST_STAGES} and {MOST_WEIGHTS:,}: lower them"
+            )
+        if self.objective == "ps" and self.m * self.L > MOST_PASSES:
+            raise UsageError(
+                f"m × L is {self.m * self.L:,}, but the limit is {MOST_PASSES:,}: lower one"
+            )
 
     def uses(self, name: str) -> bool:
         """Whether a setting is part of this kind of run."""
@@ -134,9 +154,13 @@ class SettingType:
             require_choice(self.name, value, self.choices)
         elif self.type is int:
             require_whole(self.name, value, 0)
+            if value > (most := MOST.get(self.name, MOST_OF_OTHERS)):
+                raise UsageError(f"{self.name} is {value:,}, but the limit is {most:,}: lower it")
         elif self.type is bool and not isinstance(value, bool):
             raise UsageError(f"{self.name} must be true or false, got {value!r}")
-        elif self.type is float and not (type(value) in (int, float) and 0 <= value < math.inf):
+        elif self.type is float and not (
+            type(value) in (int, float) and 0 <= value <= LARGEST_FLOAT
+        ):
             raise UsageError(f"{self.name} must be a finite number of at least 0, got {value!r}")
         return self.type(value)
 

@@ -1,5 +1,6 @@
 """A model, with what it takes to feed it images and to read its answers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_UNSIZED = 1024**2  # a whole photo would exhaust the memory of most networks
+WHITE_OF_BYTES = 127  # a bound this high is meant for bytes, centred or not
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,27 @@ class Classifier:
             if isinstance(value, Tensor)
             and value.layout == torch.strided
             and not value.is_quantized
+        )
+
+
+def is_rescaled(image: Any) -> bool:
+    """Whether `to_input` brings its values to [0, 1], as it does a picture's or an integer's."""
+    if isinstance(image, np.ndarray):
+        return image.dtype.kind != "f"
+    return not (isinstance(image, Tensor) and image.is_floating_point())
+
+
+def require_unit_scale(eps: Any, bounds: Any) -> None:
+    """Refuses an `eps` or `bounds` in units of 0 to 255, for pixels that `to_input` rescaled."""
+    highest = torch.as_tensor(math.inf if bounds is None else bounds[1]).flatten().tolist()
+    radius = 0 if eps is None else float(torch.as_tensor(eps).max())
+    # Within bounds of 0 to 1, the estimators themselves warn of a radius above 1.
+    if any(radius > 1 if side == math.inf else side >= WHITE_OF_BYTES for side in highest):
+        raise UsageError(
+            "image files and uint8 data are divided by 255 (uint16 by 65535), so eps and bounds "
+            f"are in pixels of 0 to 1, but eps is {radius:g} and bounds are {bounds!r}. Divide "
+            "those too, as in eps=8/255 with bounds=(0, 1), and let a model that takes 0 to 255 "
+            "multiply its input by 255. Or give the data as floats, which are never rescaled"
         )
 
 

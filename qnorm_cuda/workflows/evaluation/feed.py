@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...messages import UsageError, require_whole
-from ...zoo.classifier import Classifier
+from ...zoo.classifier import Classifier, is_rescaled
 from ...zoo.examples import Examples, Label, Unreadable, printable
 from ...zoo.loaders import HEAD
 
@@ -30,6 +30,7 @@ class Feed:
     ) -> None:
         self.classifier, self.examples = classifier, examples
         self.indices = _choose(examples.count, limit, seed)
+        self.is_rescaled = False  # whether any input so far was brought to [0, 1]
         self._first: tuple[str, torch.Size] | None = None
 
     def read(self, indices: Iterable[int]) -> Batch:
@@ -43,6 +44,7 @@ class Feed:
                 batch.skipped[index] = printable(str(fault))
                 continue
             self._check_shape(self.examples.name(index), x.shape)
+            self.is_rescaled |= is_rescaled(example.image)
             batch.indices.append(index)
             batch.inputs.append(x)
             batch.labels.append(example.label)

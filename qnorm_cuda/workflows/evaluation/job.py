@@ -15,6 +15,7 @@ from ...messages import QNormWarning, UsageError
 from ...target.backward import NO_GRADIENT
 from ...target.batching import Batching
 from ...zoo.class_names import Classes
+from ...zoo.classifier import require_unit_scale
 from ...zoo.examples import Label, checksum
 from ..journal import Row
 from ..sweep import to_rows
@@ -52,13 +53,15 @@ class Job:
             self.classes.learn(feed.examples.labels, feed.examples.classes)
         predicted, labels = logits.argmax(1), self._indices(sample.labels)
         labels = predicted if labels is None else labels
-        self.sample_size, self.sample_right = len(labels), int((predicted == labels).sum())
+        self.sample_offsets = labels - predicted
 
         self._probe_label = labels[:1]
         with warnings.catch_warnings(record=True) as caught, self._blaming([self._probe_index]):
             warnings.simplefilter("always", QNormWarning)
             warnings.filterwarnings("ignore", FLAG_WARNING, QNormWarning)
             trial = protocol.rehearse(self.model, self._probe, self._probe_label, effort=1)
+        if feed.is_rescaled:
+            require_unit_scale(protocol.eps, protocol.bounds)
         self.backend, self._probe_loss = trial.backend, float(trial.clean_loss)
         ours = (str(each.message) for each in caught if each.category is QNormWarning)
         self.warnings = [*feed.examples.warnings, *dict.fromkeys(ours)]

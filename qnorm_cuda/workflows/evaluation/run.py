@@ -74,9 +74,9 @@ def _give(messages: Iterable[str], ranks: Ranks) -> None:
 def _early_warnings(job: Job) -> list[str]:
     """So that a long run with wrong labels can be stopped. A short one warns at its end."""
     indices = job.feed.indices
-    if indices is not None and len(indices) <= 2 * job.sample_size:
+    if indices is not None and len(indices) <= 2 * len(job.sample_offsets):
         return []
-    found = near_chance(job.sample_right, job.sample_size, job.classes.count)
+    found = near_chance(job.sample_offsets, job.classes.count)
     return [f"In a first sample: {message}" for message in found]
 
 
@@ -103,7 +103,8 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
     notes = [*([] if job.is_labelled else [UNLABELLED]), *job.classes.notes, *examples.notes]
     if examples.count is not None and count + skipped < examples.count:
         notes.append(f"This is a random sample of the {counted(examples.count)}.")
-    late = near_chance(round(found["clean_accuracy"].value * count), count, job.classes.count)
+    offsets = found["examples"]["label"] - found["examples"]["predicted"]
+    late = near_chance(offsets, job.classes.count)
     if not job.is_labelled:
         found["clean_accuracy"] = Mean(1.0, None, None)
     if skipped:

@@ -23,6 +23,7 @@ COLUMNS = {
 }
 BY_Q = {"log_value": torch.float64, "stderr": torch.float64, "flagged": torch.bool}
 NEAR_CHANCE = 0.15  # of the way from chance to a perfect score
+BACKGROUND = "add 1 to each, since the model's first class may be a background"
 
 
 class Mean(NamedTuple):
@@ -100,14 +101,23 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
     }
 
 
-def near_chance(right: int, count: int, classes: int) -> list[str]:
-    """A warning, if so few right answers suggest that the model was fed or read wrongly."""
-    chance = 1 / classes
-    if right / count > chance + NEAR_CHANCE * (1 - chance):
+def near_chance(offsets: Tensor, classes: int) -> list[str]:
+    """A warning, if so few right answers suggest that the model was fed or read wrongly.
+
+    `offsets` are the labels less the predictions.
+    """
+    count, chance = len(offsets), 1 / classes
+    right, above, below = (int((offsets == offset).sum()) for offset in (0, 1, -1))
+    if right / count > (usual := chance + NEAR_CHANCE * (1 - chance)):
         return []
+    shift = ""
+    if (shifted := max(above, below)) / count > usual:
+        side, fix = ("above", "count from 0, not 1") if above > below else ("below", BACKGROUND)
+        shift = f"The labels look off by one, as {shifted} are one {side} the prediction: {fix}. "
     return [
         f"Clean accuracy is {right} of {count}, near chance ({100 * chance:.3g}%), so the figures "
-        "may say little. Likely causes: the labels are numbered in another order than the model's "
-        "classes (see --classes); the model expects normalised inputs, and does not normalise them "
-        "itself; it was trained on other images, or at another size; or its weights are not loaded."
+        f"may say little. {shift}{'Other' if shift else 'Likely'} causes: the labels are numbered "
+        "in another order than the model's classes (see --classes); the model expects normalised "
+        "inputs, and does not normalise them itself; it was trained on other images, or at another "
+        "size; or its weights are not loaded."
     ]

@@ -1,6 +1,7 @@
 """What every kind of data offers: examples that are read one at a time."""
 
 import abc
+import re
 import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Sequence
@@ -19,6 +20,27 @@ SUFFIXES = (
 )
 
 Label = int | str  # an index, or text that is still to be matched with the model's classes
+NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|\d(\.\d*)?[eE]\+\d\d")  # 3 may be saved as 3.0 or 3E+00
+OTHER_TASKS = (
+    "evaluate takes one class label for each example. For several tags or real-valued targets, "
+    "call the estimators, such as ps_hmc, with loss="
+)
+
+
+class LabelCell(str):
+    """A label's text that also knows its `place`, such as "line 3 of val.txt", for messages."""
+
+    place: str
+
+    def __new__(cls, text: str, place: str = "") -> "LabelCell":
+        cell = super().__new__(cls, text)
+        cell.place = place
+        return cell
+
+
+def quote(label: Label) -> str:
+    """A label as a message gives it, with its place if that is known."""
+    return f"{label!r} ({label.place})" if isinstance(label, LabelCell) else repr(label)
 
 
 class Example(NamedTuple):
@@ -31,7 +53,7 @@ class Unreadable(Exception):
 
 
 class Examples(abc.ABC):
-    """Data of any size.
+    """A source of examples, of any size, that are read by their index.
 
     Attributes:
         count: None for a stream, whose length shows only at its end.
@@ -52,11 +74,11 @@ class Examples(abc.ABC):
 
     @abc.abstractmethod
     def read(self, index: int) -> Example | None:
-        """None past the end of a stream. Raises `Unreadable`."""
+        """One example, or None past the end of a stream. Raises `Unreadable`."""
 
     @abc.abstractmethod
     def fingerprint(self, indices: Sequence[int]) -> str:
-        """Tells these examples from others, wherever they are kept."""
+        """A checksum that tells these examples from others, wherever they are kept."""
 
     def name(self, index: int) -> str:
         return str(index)

@@ -17,19 +17,19 @@ HEAD = 16  # the first examples, which stand for data that is too costly to read
 
 
 def open_loader(loader: Any) -> Examples:
-    """Goes to the data set behind a loader where it can, so that shuffling changes nothing."""
+    """A loader's examples, read from its data set where possible, so that shuffling is undone."""
     if isinstance(loader, data.DataLoader):
         if (positions := _positions(loader)) is not None:
-            return Indexed(loader.dataset, positions, loader.collate_fn)
+            return IndexedDataset(loader.dataset, positions, loader.collate_fn)
     elif isinstance(loader, data.IterableDataset):
-        return Stream(data.DataLoader(loader))
+        return BatchStream(data.DataLoader(loader))
     elif is_dataset(loader):
-        return Indexed(loader, range(len(loader)), None)
-    return Stream(loader)
+        return IndexedDataset(loader, range(len(loader)), None)
+    return BatchStream(loader)
 
 
 def is_dataset(value: object) -> bool:
-    """torch's, or one like it, such as Hugging Face's. A list holds batches instead."""
+    """Whether it gives examples by index, as torch's data sets do. A list holds batches instead."""
     is_indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     return is_indexed and not isinstance(value, Sequence | Mapping)
 
@@ -47,7 +47,9 @@ def _positions(loader: Any) -> Sequence[int] | None:
     return None
 
 
-class Indexed(Examples):
+class IndexedDataset(Examples):
+    """The examples at `positions` in a data set, each through a loader's `collate` if any."""
+
     def __init__(
         self, dataset: Any, positions: Sequence[int], collate: Callable[[list[Any]], Any] | None
     ) -> None:
@@ -60,15 +62,16 @@ class Indexed(Examples):
             self.classes = dataset.classes
 
     def read(self, index: int) -> Example:
+        position = self._positions[index]
         try:
-            item = self._dataset[self._positions[index]]
+            item = self._dataset[position]
         except OSError as error:
             raise Unreadable(str(error)) from error
         if self._collate is not None:
-            return next(_examples_of(self._collate([item])))
+            return next(_examples_of(self._collate([item]), position))
         x, y = _split(item)
         labels = y[None] if isinstance(y, Tensor) else [y]
-        return Example(x, None if y is None else read_labels(labels, 1)[0])
+        return Example(x, None if y is None else read_labels(labels, 1, position)[0])
 
     def name(self, index: int) -> str:
         position = self._positions[index]
@@ -80,12 +83,12 @@ class Indexed(Examples):
         return f"{self.count}-{checksum(_contents(self, spread))}"
 
 
-class Stream(Examples):
-    """Reads forwards only, once, but remembers its first examples."""
+class BatchStream(Examples):
+    """The examples of an iterable of batches. It is read once, and only its first are kept."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self.description = type(batches).__name__
-        self._rest = itertools.chain.from_iterable(map(_examples_of, batches))
+        self._rest = _all_examples(batches)
         self._head = list(itertools.islice(self._rest, HEAD))
         self._next = len(self._head)
         self.count = self._next if self._next < HEAD else None
@@ -101,7 +104,7 @@ class Stream(Examples):
 
 
 def _is_image_folder(dataset: object) -> bool:
-    """torchvision's, which is too slow to import just to ask."""
+    """Whether it is torchvision's ImageFolder, which is too slow to import just to ask."""
     return f"{type(dataset).__module__}.{type(dataset).__name__}" == IMAGE_FOLDER
 
 
@@ -115,7 +118,21 @@ def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:
         yield y
 
 
-def _examples_of(batch: Any) -> Iterator[Example]:
+def _all_examples(batches: Iterable[Any]) -> Iterator[Example]:
+    """The examples in all the batches, none of which is held while the next is fetched."""
+    count = 0
+
+    def unpack(batch: Any) -> list[Example]:
+        nonlocal count
+        examples = list(_examples_of(batch, count))
+        count += len(examples)
+        return examples
+
+    return itertools.chain.from_iterable(map(unpack, batches))
+
+
+def _examples_of(batch: Any, first: int) -> Iterator[Example]:
+    """The examples in a batch whose first is row `first` of the data."""
     x, y = _split(batch)
     try:
         x = x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
@@ -124,7 +141,7 @@ def _examples_of(batch: Any) -> Iterator[Example]:
         raise UsageError(
             f"each batch must be (x, y), x alone or a dict of them, but x is a {type(x).__name__}"
         ) from None
-    labels = [None] * count if y is None else read_labels(y, count)
+    labels = [None] * count if y is None else read_labels(y, count, first)
     return map(Example, x.clone(), labels)  # a loader may refill its buffer
 
 

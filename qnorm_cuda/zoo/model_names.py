@@ -19,37 +19,37 @@ from .classifier import Classifier
 from .datasets import CLASSES, SHAPES
 from .examples import printable
 from .hubs import HUBS
-from .networks import MnistCnn
+from .networks import MnistCnn, place
 
 FACTORY = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+USUAL_SHAPE = (3, 224, 224)  # on which to try a network that takes any size
+LONGEST_SIDE = 16_384
+LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its models
 FORMS = "timm:NAME, hf:NAME, torchvision:NAME, package.module:function, or a checkpoint file"
 
 
 def open_model(model: Any, size: int | Sequence[int] | None, device: torch.device) -> Classifier:
-    """A model that is given by name goes to `device`. One given as an object stays where it is."""
+    """The classifier for a name, which goes to `device`, or an object, which stays where it is."""
     if isinstance(model, str | os.PathLike):
-        classifier = _load(os.fspath(model))
-        if isinstance(classifier.network, nn.Module):
-            classifier.network.to(device)
+        classifier = _load(os.fspath(model), device)
     else:
         classifier = _wrap(model, None)
     if size is None:
         return classifier
-    if classifier.prepare is not None:
+    if classifier.transform or classifier.shape:
         raise UsageError(f"{classifier.name} has its own preprocessing: leave --size out")
-    return _fitted(classifier, _read_size(size))
+    return replace(classifier, shape=_read_size(size))
 
 
-def _load(name: str) -> Classifier:
+def _load(name: str, device: torch.device) -> Classifier:
     source, colon, rest = name.partition(":")
     path = Path(name).expanduser()
     if colon and source in HUBS:
-        return _from_hub(source, rest)
+        return _from_hub(source, rest, device)
     if path.is_file():
-        network = load_network(path)
+        network = place(load_network(path), device)
         dataset = "mnist" if isinstance(network, MnistCnn) else "cifar10"
-        classifier = Classifier(printable(name), network, classes=CLASSES[dataset])
-        return _fitted(classifier, SHAPES[dataset])
+        return Classifier(printable(name), network, None, SHAPES[dataset], CLASSES[dataset])
     if path.is_dir():
         raise UsageError(
             f"{name} is a folder: name a checkpoint file in it, or use hf:{name} or timm:{name}"
@@ -58,26 +58,42 @@ def _load(name: str) -> Classifier:
         module = Path(source).stem
         raise UsageError(f"name a module, not its file: run in its folder, with {module}:{rest}")
     if FACTORY.fullmatch(name):
-        return _wrap(_call_factory(source, rest), name)
+        classifier = _wrap(_call_factory(source, rest), name)
+        if isinstance(classifier.network, nn.Module):
+            classifier.network.to(device)
+        return classifier
     raise UsageError(f"there is no file {name}, and a model must be {FORMS}")
 
 
-def _from_hub(source: str, name: str) -> Classifier:
+def _from_hub(source: str, name: str, device: torch.device) -> Classifier:
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             network, transform, classes = HUBS[source](name)
     except UsageError:
         raise
     except Exception as error:  # each library, and each of its downloaders, has its own errors
-        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        cause = " ".join(str(error).split())[:LONGEST_CAUSE].rstrip(".") or type(error).__name__
         raise UsageError(
             f"could not load {source}:{name}. Check the name and the connection. {cause}"
         ) from error
-    return replace(_wrap((network.eval(), transform), f"{source}:{name}"), classes=classes)
+    classifier = _wrap((network.eval(), transform), f"{source}:{name}")
+    assert isinstance(classifier.network, nn.Module)
+    _place_if_it_runs(classifier.network.to(device), classifier.shape or USUAL_SHAPE, device)
+    return replace(classifier, classes=classes)
+
+
+def _place_if_it_runs(network: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
+    """Puts a network in channels_last, unless it takes views that only the usual layout allows."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            place(network, device)(torch.zeros(2, *shape, device=device))
+    except (RuntimeError, ValueError, AssertionError):  # any other fault shows at the first batch
+        for weight in (*network.parameters(), *network.buffers()):
+            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
 
 def _call_factory(module_name: str, function: str) -> Any:
-    """Errors in the user's own code keep their tracebacks."""
+    """What the user's function returns. Errors in their own code keep their tracebacks."""
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -111,22 +127,12 @@ def _wrap(model: Any, name: str | None) -> Classifier:
     return Classifier(name, *split_transform(network, transform))
 
 
-def _fitted(classifier: Classifier, shape: tuple[int, ...]) -> Classifier:
-    def prepare(image: Any) -> torch.Tensor:
-        if isinstance(image, torch.Tensor) and image.shape == shape:
-            return image  # without needing Pillow
-        require_extra("evaluate", "PIL")
-        from .preprocessing import fit_to
-
-        return fit_to(shape)(image)
-
-    return replace(classifier, prepare=prepare)
-
-
 def _read_size(size: int | Sequence[int]) -> tuple[int, ...]:
     sides = tuple(size) if isinstance(size, Sequence) else (size,)
     for side in sides:
         require_whole("size", side, 1)
+        if side > LONGEST_SIDE:
+            raise UsageError(f"size is {side:,}, but the limit is {LONGEST_SIDE:,}: lower it")
     shape = {1: (3, *sides, *sides), 2: (3, *sides)}.get(len(sides), sides)
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise UsageError(f"size must be like 224, 96x128 or 1x28x28 (1 or 3 channels), got {size}")

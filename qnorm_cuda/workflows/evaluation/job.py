@@ -12,6 +12,7 @@ from torch import Tensor
 from ...api import NoGradient, usual_rows
 from ...messages import UsageError, collected_warnings, warn
 from ...zoo.class_names import Classes
+from ...zoo.classifier import require_unit_scale
 from ...zoo.examples import Label, checksum
 from ..journal import Row
 from ..sweep import to_rows
@@ -49,11 +50,13 @@ class Job:
             self.classes.learn(feed.examples.labels, feed.examples.classes)
         predicted, labels = logits.argmax(1), self._indices(sample.labels)
         labels = predicted if labels is None else labels
-        self.sample_size, self.sample_right = len(labels), int((predicted == labels).sum())
+        self.sample_offsets = labels - predicted
 
         self._probe_label = labels[:1]
         with collected_warnings() as notices, self._blaming([self._probe_index]):
             trial = protocol.rehearse(self.model, self._probe, self._probe_label, effort=1)
+        if feed.is_rescaled:
+            require_unit_scale(protocol.eps, protocol.bounds)
         self.backend, self._probe_loss = trial.backend, float(trial.clean_loss)
         self._notices = list(dict.fromkeys(each for each in notices if each.kind != "flags"))
         self.warnings = [*feed.examples.warnings, *(notice.text for notice in self._notices)]

@@ -23,7 +23,7 @@ from .api import (
 )
 from .messages import QNormWarning
 from .workflows.evaluation.evaluate import evaluate
-from .workflows.evaluation.results import Evaluation
+from .workflows.evaluation.evaluation import Evaluation
 from .workflows.evaluation.summary import Mean
 
 __all__ = [

@@ -78,7 +78,7 @@ def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        packages = [{"PIL": "pillow", "bs4": "beautifulsoup4"}.get(name, name) for name in missing]
+        packages = [{"PIL": "pillow"}.get(name, name) for name in missing]
         raise UsageError(
             f"this needs {' and '.join(packages)}: run `pip install {' '.join(packages)}`, "
             f'or `pip install ".[{extra}]"` in the checkout'

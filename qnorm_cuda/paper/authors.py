@@ -3,11 +3,11 @@
 That is <run>/checkpoints/checkpoint_<epoch>.pth, at any depth, where the run's name gives its row.
 """
 
-import json
 import re
 from pathlib import Path
 
 from ..messages import UsageError
+from ..workflows.files import parse
 from ..workflows.training.settings import Settings
 from ..zoo.checkpoints import is_for_mnist, read_weights
 
@@ -55,7 +55,7 @@ def fits(checkpoint: Path, settings: Settings) -> bool:
     if is_for_mnist(read_weights(checkpoint)) != (settings.dataset == "mnist"):
         return False
     try:
-        config = json.loads((checkpoint.parents[1] / "config.json").read_bytes())
+        config = parse((checkpoint.parents[1] / "config.json").read_bytes())
         augmented = config["data"]["training"]["flip_crop"]
     except (OSError, ValueError, KeyError, TypeError):
         return True  # the table names the file that it used

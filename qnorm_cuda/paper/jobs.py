@@ -29,7 +29,7 @@ BATCH_SIZE = 128
 
 
 @dataclass(frozen=True)
-class Job:
+class RowJob:
     run: Path
     recipe: str
     settings: Settings
@@ -116,7 +116,7 @@ class Job:
                 )
 
 
-def seconds_per_pass(job: Job, device: torch.device) -> float:
+def seconds_per_pass(job: RowJob, device: torch.device) -> float:
     """A rough figure, from the last of a few passes."""
     model = load_network(job.checkpoint) if job.checkpoint else make_network(job.settings)
     place(model, device).eval()

@@ -11,7 +11,7 @@ from ..workflows.wording import counted, duration
 from .authors import find_checkpoints, run_name
 from .cells import RUN
 from .experiments import Experiment
-from .jobs import Job, seconds_per_pass
+from .jobs import RowJob, seconds_per_pass
 from .merging import merge
 from .outputs import write_outputs
 from .results import gather
@@ -25,7 +25,7 @@ def plan(
     run: Path,
     checkpoints: Path | None,
     ranks: Ranks,
-) -> list[Job]:
+) -> list[RowJob]:
     """The jobs that have cells left to measure."""
     jobs, small = [], scale.shrink(experiment)
     for row in rows:
@@ -36,7 +36,7 @@ def plan(
             if not (sources := [*find_checkpoints(checkpoints, settings)[: small.seeds]]):
                 ranks.say(f"Not found: {row}, a {settings.dataset} run named {run_name(settings)}")
         jobs += [
-            Job(run, recipe, scale.settings(recipe, seed), source, small.measures)
+            RowJob(run, recipe, scale.settings(recipe, seed), source, small.measures)
             for seed, source in enumerate(sources)
         ]
     if rows and not jobs:
@@ -85,7 +85,7 @@ def reproduce(
 
 
 def work(
-    jobs: list[Job], data: Path | None, ranks: Ranks, dry_run: bool = False, graphs: bool = False
+    jobs: list[RowJob], data: Path | None, ranks: Ranks, dry_run: bool = False, graphs: bool = False
 ) -> None:
     if not jobs:
         ranks.say("Nothing is left to compute.")

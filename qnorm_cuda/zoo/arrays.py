@@ -24,7 +24,7 @@ SUM_TOLERANCE = 0.02  # of a row of probabilities, which may be rounded to bfloa
 
 
 def read_labels(y: Any, count: int, first: int = 0) -> list[Label]:
-    """`count` labels, from indices, names, or rows of probabilities whose top class counts.
+    """`count` labels, from indices, names, or rows of probabilities or votes, whose top class counts.
 
     Messages number the rows from `first`.
     """
@@ -48,9 +48,10 @@ def read_labels(y: Any, count: int, first: int = 0) -> list[Label]:
         _require(is_whole, labels, first, "is not a class index")
         return labels.astype(np.int64).tolist()
     rows = labels.reshape(count, math.prod(labels.shape[1:]))
-    is_soft = (rows >= 0).all(1) & (abs(rows.sum(1, dtype=float) - 1) < SUM_TOLERANCE)
-    fault = "is not one class, nor a row of probabilities that sum to 1"
-    _require(is_soft & (labels.ndim == 2), labels, first, fault)
+    is_soft = abs(rows.sum(1, dtype=float) - 1) < SUM_TOLERANCE
+    is_votes = (rows.astype(float) % 1 == 0).all(1) & (rows.max(1, initial=0) > 1)
+    fault = "is not one class, nor a row of votes or of probabilities that sum to 1"
+    _require((is_soft | is_votes) & (rows >= 0).all(1) & (labels.ndim == 2), labels, first, fault)
     return rows.argmax(1).tolist()
 
 

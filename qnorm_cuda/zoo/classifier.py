@@ -79,7 +79,9 @@ def is_rescaled(image: Any) -> bool:
 
 def require_unit_scale(eps: Any, bounds: Any) -> None:
     """Refuses an `eps` or `bounds` in units of 0 to 255, for pixels that `to_input` rescaled."""
-    highest = torch.as_tensor(math.inf if bounds is None else bounds[1]).flatten().tolist()
+    highest = (
+        torch.as_tensor(math.inf if bounds is None else bounds[1], device="cpu").flatten().tolist()
+    )
     radius = 0 if eps is None else float(torch.as_tensor(eps).max())
     # Within bounds of 0 to 1, the estimators themselves warn of a radius above 1.
     if any(radius > 1 if side == math.inf else side >= WHITE_OF_BYTES for side in highest):

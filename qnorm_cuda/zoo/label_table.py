@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..messages import UsageError, require_extra
+from ..messages import UsageError
 from .examples import NUMBER, OTHER_TASKS, LabelCell, is_image, some
 
 # In order of preference, without case, spaces or punctuation.
@@ -116,7 +116,6 @@ def read_label_table(path: Path, files: Sequence[str]) -> tuple[dict[str, str], 
 
 def read_text(path: Path) -> str:
     """A file's text, in any of the encodings that spreadsheets save."""
-    require_extra("evaluate", "bs4")
     from bs4 import UnicodeDammit
 
     try:

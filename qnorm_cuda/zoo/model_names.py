@@ -124,6 +124,7 @@ def _wrap(model: Any, name: str | None) -> Classifier:
     require_extra("evaluate", "PIL")
     from .preprocessing import split_transform
 
+    assert isinstance(network, nn.Module)
     return Classifier(name, *split_transform(network, transform))
 
 

@@ -24,7 +24,7 @@ def our_modules(content):
     return {text for text in texts if text.startswith("qnorm_cuda")}
 
 
-@every_sample
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
 def test_a_released_pickle_prints_as_it_did_and_is_saved_again_by_public_names(path):
     assert "qnorm_cuda" not in our_modules(path.read_bytes())
     found = pickle.loads(path.read_bytes())

@@ -31,10 +31,10 @@ from ...zoo.data_names import NO_LABELS, PathLike, open_data
 from ...zoo.examples import printable
 from ...zoo.model_names import open_model
 from ..ranks import choose_device, join_ranks
+from .evaluation import Evaluation
 from .feed import Feed
 from .job import Job
 from .protocol import Protocol, finite_powers
-from .results import Evaluation
 from .run import run_job
 
 POWERS = (1, 10, 100, 1000)

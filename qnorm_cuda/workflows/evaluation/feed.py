@@ -15,7 +15,7 @@ from ...zoo.loaders import HEAD
 SAMPLE = 64
 
 
-class Batch(NamedTuple):
+class Readings(NamedTuple):
     indices: list[int]
     inputs: list[Tensor]
     labels: list[Label | None]
@@ -33,8 +33,8 @@ class Feed:
         self.is_rescaled = False  # whether any input so far was brought to [0, 1]
         self._first: tuple[str, torch.Size] | None = None
 
-    def read(self, indices: Iterable[int]) -> Batch:
-        batch = Batch([], [], [], {})
+    def read(self, indices: Iterable[int]) -> Readings:
+        batch = Readings([], [], [], {})
         for index in indices:
             try:
                 if (example := self.examples.read(index)) is None:
@@ -50,7 +50,7 @@ class Feed:
             batch.labels.append(example.label)
         return batch
 
-    def sample(self) -> Batch:
+    def sample(self) -> Readings:
         """A few readable examples from all over the data, or from the start of a stream."""
         pool = range(HEAD) if self.indices is None else self.indices
         pool = pool[:HEAD] if self.examples.count is None else pool

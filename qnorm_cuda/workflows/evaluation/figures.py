@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .results import Evaluation
+from .evaluation import Evaluation
 
 MARKERS = "osD^vPX"
 MOST_DOTS = 200

@@ -13,8 +13,9 @@ from ...zoo.class_names import Classes
 from ...zoo.examples import printable
 from ..files import write_atomically
 from ..journal import Row
-from . import figures, table
-from .results import Evaluation
+from . import evaluation as table
+from . import figures
+from .evaluation import Evaluation
 
 FILE = "report.html"
 # Runs that differ in these do not measure the same thing.

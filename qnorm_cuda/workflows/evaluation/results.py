@@ -1,16 +1,13 @@
-"""What an evaluation returns, and results.json, which stores it."""
+"""results.json, which stores an evaluation."""
 
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from ...messages import UsageError
 from ..files import read_json, write_json
+from .evaluation import Evaluation
 from .summary import Mean
-from .table import as_text
 
 FORMAT, VERSION, RESULTS = "qnorm-cuda results", 1, "results.json"
 MEANS = ("clean_loss", "clean_accuracy", "random_accuracy", "adversarial_loss", "robust_accuracy")
@@ -18,45 +15,6 @@ PLAIN = (
     *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
     *("settings", "versions"),
 )
-
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Evaluation:
-    """A model's robustness on a data set. It prints as a table.
-
-    Each figure has a `value`, which is a mean over the examples, a `sampling_error` and a
-    `dataset_error`.
-
-    Attributes:
-        labels: Where the labels came from, or None if the clean predictions stood in for them.
-        count: The examples that were measured, which leaves out those in `skipped`.
-        z: Z_q for each q.
-        flagged: How many examples have any flag. `flags` counts each kind at each q.
-        examples: Tensors of shape (count,), or (len(z), count) for "log_value", "stderr" and
-            "flagged".
-    """
-
-    name: str
-    data: str
-    labels: str | None
-    count: int
-    clean_loss: Mean
-    clean_accuracy: Mean
-    random_accuracy: Mean
-    z: dict[float, Mean]
-    adversarial_loss: Mean
-    robust_accuracy: Mean
-    flagged: int
-    flags: dict[float, dict[str, int]]
-    skipped: list[dict[str, str]]
-    notes: list[str]
-    warnings: list[str]
-    settings: dict[str, Any]
-    versions: dict[str, str]
-    examples: dict[str, Tensor] = field(default_factory=dict)
-
-    def __repr__(self) -> str:
-        return as_text(self)
 
 
 def write_results(evaluation: Evaluation, folder: Path) -> None:

@@ -13,10 +13,11 @@ from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
 from ..wording import counted, duration
+from .evaluation import Evaluation
 from .examples_csv import write_examples
 from .gallery import most_fragile
 from .job import Job
-from .results import Evaluation, write_results
+from .results import write_results
 from .summary import Mean, near_chance, summarise
 
 FORMAT, VERSION = "qnorm-cuda evaluation", 1

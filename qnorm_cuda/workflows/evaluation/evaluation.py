@@ -1,17 +1,56 @@
-"""An evaluation's table and sentences, which the terminal and the report share."""
+"""What `evaluate` returns, with the table and sentences that the terminal and the report share."""
 
 import math
 import textwrap
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ..wording import counted
 from .summary import Mean
 
-if TYPE_CHECKING:
-    from .results import Evaluation
-
 HEADINGS = ("", "mean", "sampling error", "data-set error", "flags")
 MOST_LISTED = 10
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Evaluation:
+    """A model's robustness on a data set. It prints as a table.
+
+    Each figure has a `value`, which is a mean over the examples, a `sampling_error` and a
+    `dataset_error`.
+
+    Attributes:
+        labels: Where the labels came from, or None if the clean predictions stood in for them.
+        count: The examples that were measured, which leaves out those in `skipped`.
+        z: Z_q for each q.
+        flagged: How many examples have any flag. `flags` counts each kind at each q.
+        examples: Tensors of shape (count,), or (len(z), count) for "log_value", "stderr" and
+            "flagged".
+    """
+
+    name: str
+    data: str
+    labels: str | None
+    count: int
+    clean_loss: Mean
+    clean_accuracy: Mean
+    random_accuracy: Mean
+    z: dict[float, Mean]
+    adversarial_loss: Mean
+    robust_accuracy: Mean
+    flagged: int
+    flags: dict[float, dict[str, int]]
+    skipped: list[dict[str, str]]
+    notes: list[str]
+    warnings: list[str]
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    examples: dict[str, Tensor] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return as_text(self)
 
 
 class Line(NamedTuple):
@@ -22,7 +61,7 @@ class Line(NamedTuple):
     flags: str
 
 
-def lines_of(evaluation: "Evaluation") -> list[Line]:
+def lines_of(evaluation: Evaluation) -> list[Line]:
     def line(title: str, mean: Mean, flags: dict[str, int] | None = None) -> Line:
         value, error = ("{:.1%}", "± {:.1%}") if "accuracy" in title else ("{:.4g}", "± {:.2g}")
         errors = ("" if e is None else error.format(e) for e in mean[1:])
@@ -48,12 +87,12 @@ def perturbation_of(settings: dict[str, Any]) -> str:
     return f"ℓ∞ noise, ε = {f'{eps * 255:.0f}/255' if is_levels else f'{eps:g}'}"
 
 
-def scope_of(evaluation: "Evaluation") -> str:
+def scope_of(evaluation: Evaluation) -> str:
     labels = evaluation.labels or "the model's own predictions"
     return f"{counted(evaluation.count)} from {evaluation.data}, with labels from {labels}"
 
 
-def flags_of(evaluation: "Evaluation") -> str:
+def flags_of(evaluation: Evaluation) -> str:
     kinds = {name for counts in evaluation.flags.values() for name in counts}
     sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged."
     if kinds - {"nan"}:
@@ -64,7 +103,7 @@ def flags_of(evaluation: "Evaluation") -> str:
     return sentence
 
 
-def as_text(evaluation: "Evaluation") -> str:
+def as_text(evaluation: Evaluation) -> str:
     rows = [HEADINGS, *lines_of(evaluation)]
     table = [f"{a:<17}{b:>10}{c:>16}{d:>16}   {e}".rstrip() for a, b, c, d, e in rows]
     sentences = [textwrap.fill(text, 100) for text in (flags_of(evaluation), *evaluation.notes)]

@@ -24,9 +24,9 @@ SUM_TOLERANCE = 0.02  # of a row of probabilities, which may be rounded to bfloa
 
 
 def read_labels(y: Any, count: int, first: int = 0) -> list[Label]:
-    """`count` labels, from indices, names, or rows of probabilities or votes, whose top class counts.
+    """`count` labels, from indices, names, or rows of probabilities or votes.
 
-    Messages number the rows from `first`.
+    Of a row, the top class counts. Messages number the rows from `first`.
     """
     if isinstance(y, Tensor):
         y = y.detach().cpu().double()

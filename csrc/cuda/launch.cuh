@@ -25,8 +25,9 @@ void launch(void (*kernel)(Op), int64_t blocks, Op op, const Context& context) {
   // This module has a CUDA runtime of its own, beside torch's.
   check(cudaSetDevice(context.device));
   void* arguments[] = {&op};
-  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(kThreads), arguments, 0,
-                         static_cast<cudaStream_t>(context.stream)));
+  // CUDA 12.0 takes a `const T*`, from which a function's type cannot be deduced.
+  check(cudaLaunchKernel<void(Op)>(kernel, dim3(unsigned(blocks)), dim3(kThreads), arguments, 0,
+                                   static_cast<cudaStream_t>(context.stream)));
 }
 
 // The four coordinates of a tile that this thread owns. They move 16 bytes at a time, or one by one

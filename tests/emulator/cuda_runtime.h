@@ -53,7 +53,13 @@ inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 
 template <class Op>
-cudaError_t cudaLaunchKernel(void (*kernel)(Op), dim3 grid, dim3 block, void** arguments, size_t,
+void call_kernel(void (*kernel)(Op), void** arguments) {
+  kernel(*static_cast<Op*>(arguments[0]));
+}
+
+// As the oldest supported CUDA declares it.
+template <class T>
+cudaError_t cudaLaunchKernel(const T* kernel, dim3 grid, dim3 block, void** arguments, size_t,
                              cudaStream_t) {
-  return emulator::run_grid(grid.x, block.x, [&] { kernel(*static_cast<Op*>(arguments[0])); });
+  return emulator::run_grid(grid.x, block.x, [&] { call_kernel(kernel, arguments); });
 }

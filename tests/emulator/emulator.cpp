@@ -18,8 +18,10 @@ constexpr unsigned kWarp = 32;
 
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
+using Place = void* [5];  // where __builtin_setjmp left off
+
 struct Fiber {
-  ucontext_t context;
+  Place place;
   State state;
   uint64_t offered, received;
   int lane_mask;
@@ -27,21 +29,43 @@ struct Fiber {
 };
 
 std::vector<Fiber> fibers;
-ucontext_t scheduler;
+Place scheduler;
 const std::function<void()>* body;
 bool reversed;
 
 unsigned in_order(unsigned i, unsigned count) { return reversed ? count - 1 - i : i; }
 
+[[gnu::noinline]] void jump_to(Place place) { __builtin_longjmp(place, 1); }
+
+// Not swapcontext, which makes a system call each time.
+[[gnu::noinline]] void switch_to(Place next, Place own) {
+  if (!__builtin_setjmp(own)) jump_to(next);
+}
+
 void wait_at(State state) {
   Fiber& self = fibers[threadIdx.x];
   self.state = state;
-  swapcontext(&self.context, &scheduler);
+  switch_to(scheduler, self.place);
 }
 
+// A fiber serves one block after another.
 void thread_main() {
-  (*body)();
-  fibers[threadIdx.x].state = State::kDone;
+  while (true) {
+    wait_at(State::kDone);
+    (*body)();
+  }
+}
+
+void add_fiber() {
+  threadIdx.x = fibers.size();
+  Fiber& fiber = fibers.emplace_back();
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack.ss_sp = fiber.stack.data();
+  start.uc_stack.ss_size = fiber.stack.size();
+  start.uc_link = nullptr;
+  makecontext(&start, thread_main, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&start);
 }
 
 unsigned count_in(State state, unsigned first, unsigned count) {
@@ -54,7 +78,7 @@ cudaError_t run_warp(unsigned first) {
     for (unsigned lane = 0; lane < kWarp; ++lane) {
       threadIdx.x = first + in_order(lane, kWarp);
       Fiber& fiber = fibers[threadIdx.x];
-      if (fiber.state == State::kReady) swapcontext(&scheduler, &fiber.context);
+      if (fiber.state == State::kReady) switch_to(fiber.place, scheduler);
     }
     const unsigned shuffling = count_in(State::kAtShuffle, first, kWarp);
     if (shuffling == 0) return cudaSuccess;
@@ -68,13 +92,6 @@ cudaError_t run_warp(unsigned first) {
 }
 
 cudaError_t run_block(unsigned threads) {
-  for (Fiber& fiber : fibers) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack.ss_sp = fiber.stack.data();
-    fiber.context.uc_stack.ss_size = fiber.stack.size();
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, thread_main, 0);
-  }
   do {
     for (Fiber& fiber : fibers) fiber.state = State::kReady;
     for (unsigned warp = 0; warp < threads / kWarp; ++warp) {
@@ -103,10 +120,14 @@ cudaError_t emulator::run_grid(unsigned blocks, unsigned threads,
   const char* order = std::getenv("QNORM_EMULATOR_ORDER");
   reversed = order && std::string(order) == "reverse";
   body = &kernel;
-  fibers.resize(threads);
+  if (fibers.size() != threads) fibers.clear();
+  while (fibers.size() < threads) add_fiber();
   for (unsigned block = 0; block < blocks; ++block) {
     blockIdx.x = in_order(block, blocks);
-    if (cudaError_t error = run_block(threads)) return error;
+    if (cudaError_t error = run_block(threads)) {
+      fibers.clear();  // some are stuck inside the kernel
+      return error;
+    }
   }
   return cudaSuccess;
 }

@@ -16,6 +16,9 @@ from filelock import FileLock
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+# As nvcc does for a GPU. module.cpp gets these too: it includes math/scalar.h, whose templates must
+# not have two definitions in one module.
+AS_DEVICE_CODE = ["-D__CUDACC__", "-D__CUDA_ARCH__=900", "-include", "cuda_runtime.h"]
 
 
 def build(sanitized):
@@ -24,9 +27,9 @@ def build(sanitized):
     includes = [HERE, ROOT / "csrc", pybind11.get_include(), sysconfig.get_path("include")]
     flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
     flags += ['-DQNORM_CPU_BUILD="none"', '-DQNORM_CUDA_BUILD="emulated"']
-    flags += [f"-I{path}" for path in includes]
+    flags += [*AS_DEVICE_CODE, *(f"-I{path}" for path in includes)]
     checks = shlex.join(SANITIZERS if sanitized else [])
-    sources = [ROOT / "csrc/module.cpp", HERE / "emulator.cpp", HERE / "planted.cu"]
+    sources = [ROOT / "csrc/module.cpp", HERE / "emulator.cpp", *sorted(HERE.glob("*.cu"))]
     sources += sorted(ROOT.glob("csrc/cuda/*.cu"))
     lines = [
         "rule compile",

@@ -2,12 +2,15 @@
 // Blocks run one at a time, and each CUDA thread is a fiber: see emulator.cpp.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
 
 #define __global__
+#define __host__
 #define __device__
+#define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(threads)
 #define __shared__ static
 
@@ -25,6 +28,18 @@ inline void __stwb(float4* address, float4 value) { *address = value; }
 struct alignas(16) double2 {
   double x, y;
 };
+
+// As in CUDA, these are exact at multiples of a half.
+template <class T>
+T sinpi(T x) {
+  const double whole = std::round(x);
+  return T(std::sin(M_PI * (x - whole)) * (std::fmod(whole, 2) ? -1 : 1));
+}
+
+template <class T>
+T cospi(T x) {
+  return T(sinpi(0.5 - x));
+}
 
 using cudaStream_t = void*;
 using cudaError_t = const char*;

@@ -1,5 +1,6 @@
 """The emulator must catch planted faults, and find none in the real kernels."""
 
+import math
 import subprocess
 import sys
 
@@ -18,10 +19,31 @@ def reverses(fault):
     return torch.equal(values, expected)
 
 
+def exp_cos_sin(x, dtype):
+    values = torch.tensor([x, 0, 0, 0], dtype=getattr(torch, dtype))
+    emulated_kernels()[f"cuda.elementary.{dtype}"]([cell.data_ptr() for cell in values], 0, 0, 0)
+    return values[1:].tolist()
+
+
 def run_sanitized(*arguments):
     command = [sys.executable, *arguments]
     return subprocess.run(
         command, env=sanitized_environment(), cwd=ROOT, capture_output=True, text=True
+    )
+
+
+def test_the_kernels_get_the_gpus_exp_and_not_the_hosts_series():
+    exp, _, _ = exp_cos_sin(88.5, "float32")  # the series is infinite from 88
+    assert exp == pytest.approx(math.exp(88.5), rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_kernels_get_the_gpus_directions(dtype):
+    """The host's go through a rounded pi, so they have no exact zeros."""
+    found = [exp_cos_sin(turns, dtype)[1:] for turns in (-0.5, -0.25, 0, 0.25, 0.5)]
+    assert found == [[-1, 0], [0, -1], [1, 0], [0, 1], [-1, 0]]
+    assert exp_cos_sin(0.4, dtype)[1:] == pytest.approx(
+        [math.cos(0.8 * math.pi), math.sin(0.8 * math.pi)]
     )
 
 
@@ -35,6 +57,7 @@ def test_a_missing_barrier_gives_a_wrong_answer(order, monkeypatch):
 def test_a_lane_that_leaves_before_a_shuffle_is_an_error():
     with pytest.raises(RuntimeError, match="only some lanes"):
         reverses(EARLY_EXIT)
+    assert reverses(NONE)
 
 
 @pytest.mark.parametrize(

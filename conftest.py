@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     def takes(item, device):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        return device in (chosen.get(name) for name in ("device", "kernels", "runner"))
+        return device in (chosen.get(name) for name in ("device", "gpu", "kernels", "runner"))
 
     if device := config.getoption("--only-device"):
         items[:] = [item for item in items if takes(item, device)]

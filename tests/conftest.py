@@ -10,6 +10,7 @@ from qnorm_cuda.ops import native
 
 from .data import write_binary_batches, write_idx
 from .emulator.build import emulated_kernels
+from .pretend.gpu import PretendGpu
 
 settings.register_profile(
     "seeded",
@@ -65,6 +66,21 @@ def runner(request, monkeypatch):
 @pytest.fixture
 def emulated(monkeypatch):
     return make_runner("emulated-forward", monkeypatch)
+
+
+@pytest.fixture
+def pretend():
+    """The pretend GPU, which is "cuda" for the length of the test."""
+    with PretendGpu() as pretend:
+        yield pretend
+
+
+@pytest.fixture(params=["pretend", *DEVICES[1:]])
+def gpu(request):
+    """The device of the pretend GPU, and of a real one where there is one."""
+    if request.param == "pretend":
+        request.getfixturevalue("pretend")
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ template <class T>
 struct Elementary {
   const T* x;
   T *exp, *cos, *sin;  // the last two take x in turns
+  QNORM_ARGUMENTS(x, exp, cos, sin);
 };
 
 template <class T>

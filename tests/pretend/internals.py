@@ -8,10 +8,10 @@ import torch
 
 import qnorm_cuda as qn
 from qnorm_cuda.cli import demo
+from qnorm_cuda.model.graphs import RECORDERS, CudaRecorder
+from qnorm_cuda.model.problem import Problem
 from qnorm_cuda.ops import backend, native
 from qnorm_cuda.ops.selfcheck import check_kernels
-from qnorm_cuda.target.graphs import RECORDERS, CudaRecorder
-from qnorm_cuda.target.target import Target
 from qnorm_cuda.workflows.training.trainer import Trainer
 from qnorm_cuda.zoo.digits import packaged_digits
 from qnorm_cuda.zoo.networks import MnistCnn
@@ -49,16 +49,16 @@ def served_by_the_cpu():
 
 
 def around_each_step(context):
-    repeat = Target.repeat
+    repeat = Problem.repeat
 
-    def watched_repeat(target, step, state, times):
+    def watched_repeat(problem, step, state, times):
         def watched(state):
             with context():
                 step(state)
 
-        repeat(target, watched, state, times)
+        repeat(problem, watched, state, times)
 
-    return mock.patch.object(Target, "repeat", watched_repeat)
+    return mock.patch.object(Problem, "repeat", watched_repeat)
 
 
 @contextlib.contextmanager

@@ -4,11 +4,16 @@ import contextlib
 import importlib.util
 import inspect
 import math
-import numbers
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+
+MOST_STEPS, MOST_PASSES = 10**7, 10**9  # an example; the paper's longest run has 10**4
+MOST_SHOWN = 8  # numbers in a message
 
 
 class UsageError(ValueError):
@@ -61,19 +66,43 @@ def warn(message: str, kind: str = "usage") -> None:
     warnings.warn(message, QNormWarning, stacklevel=level)
 
 
+def require_count(name: str, value: Any, least: int, most: int = MOST_STEPS) -> None:
+    """For a count of work, which past `most` would never finish."""
+    require_whole(name, value, least)
+    if value > most:
+        raise UsageError(f"{name} is {value:,}, but the limit is {most:,}: lower it")
+
+
 def require_whole(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, got {value!r}")
 
 
 def require_positive(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise UsageError(f"{name} must be a positive, finite number, got {value!r}")
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def brief(value: Any) -> str:
+    """An argument as a message shows it: many numbers are summed up by their shape and range."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        values = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+        if values.numel() > MOST_SHOWN:
+            shape = "×".join(map(str, values.shape))
+            return f"{shape} values from {values.min():.3g} to {values.max():.3g}"
+    return f"({', '.join(map(brief, value))})" if isinstance(value, tuple) else repr(value)
+
+
+def numbers(value: Any) -> str:
+    """Measured values to three digits, or a summary if they are many."""
+    values = torch.as_tensor(value, device="cpu").flatten().tolist()
+    shown = (str(v) if isinstance(v, bool) else f"{v:.3g}" for v in values)
+    return brief(values) if len(values) > MOST_SHOWN else " ".join(shown)
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -7,8 +7,9 @@ from ..methods.pgd import Pgd
 from ..model.backward import NoGradient
 from ..model.batching import is_out_of_memory, usual_rows
 from ..model.graphs import Graphs
-from ..model.model import Forward, Precision, check_shortcuts, without_collectives
+from ..model.model import Forward, InOwnMode, Precision, check_shortcuts, without_collectives
 from ..model.outputs import OutputKind
+from ..model.probe import rounds_coarsely
 from ..ops.backend import BackendChoice
 from ..perturbations.affine import affine_warp
 from ..perturbations.inputs import Bounds, PerChannel
@@ -16,7 +17,8 @@ from ..perturbations.linf import DEFAULT_EPS
 from ..perturbations.region import Perturbation
 from ..perturbations.spatial import Spatial
 from ..perturbations.transform import Transform
-from .arguments import Options, Powers, read_graphs, read_q
+from .arguments import Options, Powers, read_extra, read_graphs, read_q
+from .driver import NO_GRADIENT_ADVICE
 from .estimate import Estimate
 from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
 from .loss import QNormLoss

@@ -6,7 +6,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from ..messages import require_whole
+from ..messages import brief, require_whole
 from ..model.graphs import Graphs
 from ..model.labels import first_true
 from ..model.model import Precision
@@ -19,12 +19,15 @@ from ..perturbations.region import Perturbation
 
 Powers = float | Sequence[float] | Tensor
 
+LEAST_Q, MOST_Q = 1e-5, 1e36  # float32 rounds loss^q to 1 below the first, and ends near the second
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments that every estimator takes. docs/reference.md describes them."""
 
     loss: LossFunction | None
     outputs: OutputKind
+    extra: Mapping[str, Tensor] | None
     seed: int | None
     index: Sequence[int] | Tensor | None
     batch_size: int | None
@@ -38,6 +41,7 @@ class Options(TypedDict, total=False):
 DEFAULTS: Options = {
     "loss": None,
     "outputs": "logits",
+    "extra": None,
     "seed": None,
     "index": None,
     "batch_size": None,
@@ -65,6 +69,11 @@ def read_q(q: Powers) -> float | tuple[float, ...]:
         raise TypeError(f"q must be a number or a sequence of numbers, got {q!r}") from None
     if powers.dim() > 1 or not powers.numel() or not (powers > 0).all():
         raise ValueError(f"q must be a positive number, or a sequence of them, got {q!r}")
+    if not ((powers >= LEAST_Q) & ((powers <= MOST_Q) | powers.isinf())).all():
+        raise ValueError(
+            f"q must lie between {LEAST_Q:g} and {MOST_Q:g}, or be inf, got {brief(q)}. Z_q is "
+            "already the geometric mean at the first, and the worst case at the second"
+        )
     return tuple(powers.tolist()) if powers.dim() else powers.item()
 
 
@@ -84,6 +93,27 @@ def read_examples(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return x, y
 
 
+def read_extra(extra: Mapping[str, Tensor] | None, examples: int | None) -> dict[str, Tensor]:
+    """The model's side inputs. With no count of `examples`, any number of rows will do."""
+    if extra is None:
+        return {}
+    if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
+        raise TypeError(
+            "extra must map the model's keyword arguments to tensors, as {'mask': mask} does; "
+            f"got {type(extra).__name__}"
+        )
+    read = {
+        k: v if isinstance(v, Tensor) else _as_tensor(f"extra[{k!r}]", v) for k, v in extra.items()
+    }
+    for name, rows in read.items():
+        if rows.dim() == 0 or examples not in (None, len(rows)):
+            raise ValueError(
+                f"extra[{name!r}] must have a row for each of the {examples} examples, got shape "
+                f"{tuple(rows.shape)}. Bind what they all share with functools.partial"
+            )
+    return read
+
+
 def read_perturbation(perturbation: object) -> Perturbation:
     if not isinstance(perturbation, Perturbation):
         raise TypeError(
@@ -98,7 +128,9 @@ def read_eps(eps: PerChannel | None, perturbation: object) -> PerChannel | None:
     if perturbation is None:
         return DEFAULT_EPS if eps is None else eps
     if eps is not None:
-        raise ValueError(f"give eps or perturbation, not both: got {eps!r} and {perturbation!r}")
+        raise ValueError(
+            f"give eps or perturbation, not both: got {brief(eps)} and {perturbation!r}"
+        )
     return None
 
 

@@ -20,6 +20,12 @@ from .estimate import Estimate
 from .session import Session
 
 NAN_ADVICE = "had a NaN loss somewhere; such inputs were given no weight"
+NO_GRADIENT_ADVICE = (
+    "had an input gradient that was zero or not finite, though their loss is not constant, so they "
+    "may look far more robust than they are. Rounding, JPEG, a flat loss and torch.where over sqrt "
+    "all do this. Give that step a straight-through estimator, as in x + (f(x) - x).detach(), or "
+    "use a method that needs no gradient: mc, or ps_mh"
+)
 
 Named = dict[str, Tensor]
 
@@ -49,7 +55,7 @@ class BatchResult(NamedTuple):
 def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Options) -> Estimate:
     (x, y), options = read_examples(x, y), read_options(request.estimator, given)
     settings = request.settings | {
-        k: v for k, v in options.items() if k not in ("index", "progress")
+        k: v for k, v in options.items() if k not in ("index", "extra", "progress")
     }
     method, questions, uses_gradient = request.method, request.questions, request.uses_gradient
     method.check(uses_gradient)
@@ -68,6 +74,7 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
                 batches.append(finish(problem, method.run(problem, questions)))
         result = gather(request, batches or [no_examples(request, session)], session, settings)
     warn_of_flags(result, {"nan": NAN_ADVICE} | method.advice())
+    warn_of_flags(result, {"no_gradient": NO_GRADIENT_ADVICE})  # apart, so that no filter hides it
     return result
 
 
@@ -79,6 +86,8 @@ def finish(problem: Problem, outcomes: list[Outcome]) -> BatchResult:
         outcome.log_value = outcome.log_value.to(worst).masked_fill(worst == math.inf, math.inf)
         outcome.stderr = None if outcome.stderr is None else outcome.stderr.to(worst)
         outcome.flags["nan"] = problem.worst.saw_nan
+        if problem.uses_gradient:
+            outcome.flags["no_gradient"] = problem.lacks_gradient()
     assert problem.clean
     losses = {
         "clean_loss": problem.clean.log_loss[:, 0].exp(),

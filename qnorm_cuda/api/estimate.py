@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..messages import numbers
+
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Estimate:
@@ -96,16 +98,10 @@ class Estimate:
             lines.append(line)
         if self.worst_transform:
             worst = int(self.worst_loss.argmax())
-            parts = (f"{name} {_brief(v[worst])}" for name, v in self.worst_transform.items())
+            parts = (f"{name} {numbers(v[worst])}" for name, v in self.worst_transform.items())
             lines.append(
                 f"  worst loss  {self.worst_loss[worst]:.4g}, example {worst}: {', '.join(parts)}"
             )
         if self.robust_accuracy is not None:
             lines.append(f"  robust accuracy  {self.robust_accuracy:.2%}")
         return "\n".join(lines)
-
-
-def _brief(values: Tensor) -> str:
-    return " ".join(
-        str(v) if isinstance(v, bool) else f"{v:.3g}" for v in values.flatten().tolist()
-    )

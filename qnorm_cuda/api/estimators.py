@@ -52,11 +52,12 @@ def ps_hmc(
         x: Inputs, shape (B, ...), before any normalisation.
         y: Class indices (B,), or class probabilities (B, C).
         q: A positive number, inf for the worst case found, or a sequence of them.
-        eps: The ball's radius, or one for each channel.
+        eps: The ball's radius, one for each channel, or a tensor that broadcasts against x.
         method: `Adaptive(budget)`, or `Paper(...)` for the estimator as published.
-        bounds: The valid range of x, each side a number or one for each channel; or None.
+        bounds: The valid range of x, each side in any form that eps may take; or None.
         loss: `(outputs, y) -> (B,)`, non-negative and not logged. Cross-entropy by default.
         outputs: "probabilities" if the model ends in a softmax or sigmoid.
+        extra: Side inputs with a row for each example, which the model gets by their names.
         seed: Fixes the random numbers. With None, `torch.manual_seed` governs.
         index: Each example's position in its data set, which keys its random numbers.
         batch_size: The most inputs in one model call. It is halved if memory runs out.

@@ -1,13 +1,14 @@
 """Z_q as a loss to train on."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..messages import require_choice, warn
+from ..messages import brief, require_choice, require_count, warn
 from ..methods.adaptive.method import Adaptive
 from ..methods.method import Draws, TrainingMethod
 from ..methods.monte_carlo import MonteCarlo
@@ -20,11 +21,13 @@ from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.region import Perturbation
 from ..questions.qnorm import q_norm
 from .arguments import Options, ball_or, read_eps, read_examples, read_graphs, read_q, read_seed
+from .driver import NO_GRADIENT_ADVICE
 from .session import Session
 
 STATE_VERSION = 1
 # Odd, and far apart in every bit, so that no two calls, ranks or nearby seeds share a key.
 CALL_STRIDE, RANK_STRIDE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
+MOST_TRAINING_PASSES = 10**7  # an example, in one call
 NO_SAMPLING = (
     "MonteCarlo's only pass is the training forward, so compile= and precision= change nothing: "
     "compile the model itself, or use autocast."
@@ -86,27 +89,55 @@ class QNormLoss(nn.Module):
         self._current_q()
 
     def forward(
-        self, model: Forward, x: Tensor, y: Tensor, *, index: Sequence[int] | Tensor | None = None
+        self,
+        model: Forward,
+        x: Tensor,
+        y: Tensor,
+        *,
+        index: Sequence[int] | Tensor | None = None,
+        extra: Mapping[str, Tensor] | None = None,
+        eps: PerChannel | None = None,
+        bounds: Bounds = None,
+        advance: bool = True,
     ) -> Tensor:
-        """`index` keys each example's random numbers, in place of its rank and row."""
+        """The loss of one batch.
+
+        Args:
+            index: Keys each example's random numbers, in place of its rank and row.
+            extra: The model's side inputs, with a row for each example.
+            eps, bounds: Take the place of the loss's own for this batch, as a mask must.
+            advance: With False, as for validation, the call does not count: the schedule of q and
+                the random numbers of later calls are as if it had not been made.
+        """
         if isinstance(model, Tensor):
             raise TypeError("QNormLoss takes (model, x, y), not outputs: it runs the model itself")
         # Compiled code is to call this, not trace it: the samplers run autograd and read values.
         estimate = self._estimate
         if torch.compiler.is_compiling():
             estimate = torch.compiler.disable(estimate)
-        values = estimate(model, x, y, index)
+        eps = read_eps(self._eps if eps is None else eps, self._perturbation)
+        space = ball_or(self._perturbation, eps), self._bounds if bounds is None else bounds
+        values = estimate(model, x, y, *space, index, extra, advance)
         if self._reduction == "none":
             return values
         return values.mean() if self._reduction == "mean" and len(values) else values.sum()
 
     def _estimate(
-        self, model: Forward, x: Tensor, y: Tensor, index: Sequence[int] | Tensor | None
+        self,
+        model: Forward,
+        x: Tensor,
+        y: Tensor,
+        perturbation: Perturbation,
+        bounds: Bounds,
+        index: Sequence[int] | Tensor | None,
+        extra: Mapping[str, Tensor] | None,
+        advance: bool,
     ) -> Tensor:
         (x, y), question = read_examples(x, y), q_norm(self._current_q())
-        perturbation = ball_or(self._perturbation, self._eps)
-        session = Session(model, x, y, perturbation, self._bounds, self._options(index))
-        wrapped, batches = session.model, []
+        session = Session(
+            model, x, y, perturbation, bounds, self._options(index) | {"extra": extra}
+        )
+        wrapped, batches, blind = session.model, [], 0
         if not len(x):
             return torch.zeros(0, dtype=wrapped.dtype, device=wrapped.device, requires_grad=True)
         with wrapped.sampling():
@@ -115,13 +146,17 @@ class QNormLoss(nn.Module):
                     problem = session.open(examples, perturbation.has_gradient, not self._probed)
                     with problem.searching():
                         batches.append(self._method.training_draws(problem, question))
+                    blind += 0 if self._probed else int(problem.lacks_gradient().sum())
             draws = Draws(*map(torch.cat, zip(*batches, strict=True)))
+        if blind:
+            warn(f"QNormLoss: {blind} of {len(x)} examples {NO_GRADIENT_ADVICE}.", kind="flags")
         if not wrapped.is_rough:  # the probe may have ruled it out
             self._precision = "full"
         inputs = draws.inputs.unflatten(2, x.shape[1:])
-        log_loss = training_pass(wrapped, session.task, inputs, self._batch_size).to(inputs)
+        log_loss = training_pass(wrapped, session.task, inputs, session.extra, self._batch_size)
+        log_loss = log_loss.to(inputs)
         session.task.check_losses()
-        self._calls, self._probed = self._calls + 1, True
+        self._calls, self._probed = self._calls + bool(advance), True
         return self._method.training_value(session.backend, question, log_loss, draws.log_density)
 
     def _options(self, index: Sequence[int] | Tensor | None) -> Options:
@@ -155,7 +190,7 @@ class QNormLoss(nn.Module):
         self._seed, self._calls = values
 
     def extra_repr(self) -> str:
-        space = f"eps={self._eps!r}" if self._eps is not None else repr(self._perturbation)
+        space = f"eps={brief(self._eps)}" if self._eps is not None else repr(self._perturbation)
         return f"q={self.q!r}, {space}, method={self._method!r}"
 
 
@@ -166,5 +201,7 @@ def read_training_method(method: TrainingMethod | None, perturbation: object) ->
         raise TypeError(
             f"method must be Adaptive(budget), MonteCarlo(m) or Paper(m, L), got {method!r}"
         )
+    cost = math.ceil(method.passes(1, uses_gradient=True))
+    require_count(f"the cost of {method!r}", cost, 1, MOST_TRAINING_PASSES)
     method.check(uses_gradient=perturbation is None)
     return method

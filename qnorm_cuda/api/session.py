@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..messages import warn
+from ..messages import Notice, warn
 from ..model.model import Forward, Model
 from ..model.outputs import OutputKind, find_scores, to_logits
 from ..model.probe import probe
@@ -16,7 +16,7 @@ from ..ops.backend import choose_backend
 from ..ops.random import Streams
 from ..perturbations.inputs import Bounds, Inputs
 from ..perturbations.region import Batch, Perturbation
-from .arguments import Options, read_graphs, read_index, read_seed
+from .arguments import Options, read_extra, read_graphs, read_index, read_seed
 
 
 class Session:
@@ -49,7 +49,8 @@ class Session:
             loss = options["loss"]
             self.task = CrossEntropy(*rest) if loss is None else OwnLoss(loss, *rest)
         self.report: Callable[[float], object] = lambda passes: None
-        self._seen_random = False
+        self.extra = read_extra(options["extra"], len(x))
+        self._given: set[Notice] = set()
 
     def open(self, examples: slice, uses_gradient: bool, check_model: bool = True) -> Problem:
         """Call it inside `model.sampling()`."""
@@ -58,25 +59,26 @@ class Session:
         batch, streams = Batch(x, examples, self.backend), Streams(self.seed, self._index[examples])
         meter = Meter(lambda passes: self.report(passes * len(x)))
         region = self._region_of(batch)
-        problem = Problem(model, self.task, batch, region, streams, meter, uses_gradient)
-        if check_model and not probe(problem) and not self._seen_random:
-            self._seen_random = True
-            warn(
-                "The model is random in eval mode: the same input gave two losses. The estimators "
-                "assume a fixed function, so turn its noise off or fix its seed.",
-                kind="random",
-            )
+        extra = {name: rows[examples].to(x.device, copy=True) for name, rows in self.extra.items()}
+        problem = Problem(model, self.task, batch, extra, region, streams, meter, uses_gradient)
+        for notice in probe(problem) if check_model else ():
+            if notice not in self._given:
+                self._given.add(notice)
+                warn(notice.text, notice.kind)
         return problem
 
 
-def predict(model: Forward, x: Tensor, outputs: OutputKind, batch_size: int | None) -> Tensor:
+def predict(
+    model: Forward, x: Tensor, extra: dict[str, Tensor], outputs: OutputKind, batch_size: int | None
+) -> Tensor:
     """A classifier's logits on the CPU, called as the estimators would call it."""
     wrapped, parts = Model(model, x, batch_size), []
     with wrapped.sampling():
         for attempt in wrapped.batching.attempts(len(x)):
             with attempt as rows:
                 given = x[rows].to(wrapped.device, wrapped.input_dtype, copy=True)
-                logits = to_logits(find_scores(wrapped(given), len(given)), outputs)
+                beside = {name: t[rows].to(wrapped.device, copy=True) for name, t in extra.items()}
+                logits = to_logits(find_scores(wrapped(given, beside), len(given)), outputs)
                 parts.append(logits.to("cpu", copy=True))
     return torch.cat(parts)
 

@@ -1,13 +1,12 @@
 """Plain Monte Carlo."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ..messages import require_whole
+from ..messages import MOST_PASSES, require_count
 from ..model.probe import CLEAN_PASSES
 from ..model.problem import Problem
 from ..model.record import share
@@ -28,7 +27,7 @@ class MonteCarlo(TrainingMethod):
     searches = samples_with_model = False
 
     def __post_init__(self) -> None:
-        require_whole("m", self.m, 1)
+        require_count("m", self.m, 1, MOST_PASSES)
 
     def passes(self, questions: int, uses_gradient: bool) -> float:
         return CLEAN_PASSES + self.m / 2
@@ -36,7 +35,7 @@ class MonteCarlo(TrainingMethod):
     def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
         tally = questions[0].tally(problem, questions)
         correct = problem.x.new_zeros(len(problem), dtype=torch.int64)
-        for stack, times in Counter(problem.stacks(self.m)).items():
+        for stack, times in problem.model.batching.stacks(self.m, len(problem)):
             counter, hits = problem.streams.take(stack, times), problem.hits(stack)
             problem.repeat(PlainDraws.step, PlainDraws(problem, counter, tally, hits), times)
             if hits:

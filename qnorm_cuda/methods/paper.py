@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..messages import require_positive, require_whole
+from ..messages import require_count, require_positive
 from ..model.labels import first_true
 from ..model.probe import CLEAN_PASSES
 from ..model.problem import Problem
@@ -47,8 +47,9 @@ class Paper(TrainingMethod):
     searches = False
 
     def __post_init__(self) -> None:
-        require_whole("m", self.m, 2)
-        require_whole("L", self.L, 1)
+        require_count("m", self.m, 2)
+        require_count("L", self.L, 1)
+        require_count("m × L", self.m * self.L, 1)
         require_positive("sigma", self.sigma)
         if self.rho is not None:
             require_positive("rho", self.rho)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..messages import require_whole
+from ..messages import MOST_PASSES, require_count
 from ..model.probe import CLEAN_PASSES
 from ..model.problem import Problem, Scores
 from ..model.rivals import Hits
@@ -26,8 +26,9 @@ class Pgd(Method):
     restarts: int = 1
 
     def __post_init__(self) -> None:
-        require_whole("steps", self.steps, 1)
-        require_whole("restarts", self.restarts, 1)
+        require_count("steps", self.steps, 1)
+        require_count("restarts", self.restarts, 1)
+        require_count("steps × restarts", self.steps * self.restarts, 1, MOST_PASSES)
 
     def passes(self, questions: int, uses_gradient: bool) -> float:
         return CLEAN_PASSES + self.restarts * (self.steps + 0.5)

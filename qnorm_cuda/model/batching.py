@@ -65,16 +65,15 @@ class Batching:
             self._fill, self._calls = 0.0, 1
         self._warned = False
 
-    def stacks(self, draws: int, examples: int, abreast: int = 1) -> Iterator[int]:
+    def stacks(self, draws: int, examples: int, abreast: int = 1) -> list[tuple[int, int]]:
         """Splits independent draws into groups that fill a model call, or a few of them.
 
-        Each example has `abreast` series of them, which go side by side.
+        Returns each size of group, and how many there are of it. Each example has `abreast` series
+        of draws, which go side by side.
         """
-        while draws:
-            height = max(self._stack, int(self._fill * self.rows) // examples)
-            stack = max(1, min(draws, min(height, self._calls * self.rows // examples) // abreast))
-            yield stack
-            draws -= stack
+        height = max(self._stack, int(self._fill * self.rows) // examples)
+        size = max(1, min(height, self._calls * self.rows // examples) // abreast)
+        return [group for group in ((size, draws // size), (draws % size, 1)) if all(group)]
 
     def attempts(self, count: int) -> Iterator["Attempt"]:
         """Consecutive slices of `count` rows: `for attempt in ...: with attempt as rows: ...`.

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+OTHER_TASKS = "For several tags or real-valued targets, pass loss=(outputs, y) -> (B,)"
+
 
 def first_true(mask: Tensor) -> int | None:
     """The first example with any True entry."""
@@ -18,17 +20,17 @@ def read_labels(y: Tensor, classes: int) -> Tensor:
     if y.dim() != 1:
         raise ValueError(
             f"y must hold class indices ({len(y)},) or probabilities ({len(y)}, {classes}), "
-            f"got shape {tuple(y.shape)}"
+            f"got shape {tuple(y.shape)}. {OTHER_TASKS}"
         )
     if y.is_floating_point() and (at := first_true(y != y.round())) is not None:
         if classes == 2:
             return _read_soft_labels(torch.stack([1 - y, y], dim=1))
-        raise ValueError(f"y[{at}] is {y[at].item()}, which is not a class index")
+        raise ValueError(f"y[{at}] is {y[at].item()}, which is not a class index. {OTHER_TASKS}")
     labels = y.long()
     if (at := first_true((labels < 0) | (labels >= classes))) is not None:
         raise ValueError(
             f"y[{at}] is {y[at].item()}, but the model's classes are 0 to {classes - 1}: "
-            "correct the label or leave the example out"
+            f"correct the label or leave the example out. {OTHER_TASKS}"
         )
     return labels
 
@@ -39,7 +41,7 @@ def _read_soft_labels(y: Tensor) -> Tensor:
     if (at := first_true(~valid)) is not None:
         raise ValueError(
             f"y[{at}] is not a soft label: its class probabilities must be non-negative and sum "
-            f"to 1, but the least is {y[at].min():.3g} and the sum {y[at].sum():.3g}"
+            f"to 1, but the least is {y[at].min():.3g} and the sum {y[at].sum():.3g}. {OTHER_TASKS}"
         )
     return y
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -14,8 +15,9 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from ..messages import UsageError, require_choice, warn
-from .batching import Batching
+from .batching import Batching, is_out_of_memory
 from .graphs import Graphs
+from .loan import borrowed
 from .state import Shared
 
 Forward = Callable[..., Any]
@@ -28,12 +30,24 @@ Route = Literal["plain", "exact", "rough"]
 MOST_COMPILATIONS = 64
 
 
+@dataclass(frozen=True)
+class InOwnMode:
+    """A module that is to be sampled in the mode that it is in, batch statistics and all."""
+
+    network: Forward
+
+    def __call__(self, inputs: Tensor) -> Any:
+        return self.network(inputs)
+
+
 class Model(Shared):
     """A module or function, with the device, dtype and batches that its inputs need.
 
     Attributes:
         dtype: Of the samplers' own arithmetic, which is float32 or wider.
+        examples: How many the whole call has.
         is_rough: Whether searches run in bfloat16.
+        is_tied: Whether it was found to hold data of its own for each row of x, in their order.
     """
 
     def __init__(
@@ -60,33 +74,61 @@ class Model(Shared):
         if frozen and self.call is owner:
             with torch.inference_mode(False):
                 copies = {name: tensor.detach().clone() for name, tensor in frozen.items()}
-            self.call = functools.partial(torch.func.functional_call, self.module, copies)
+            self.call = functools.partial(_call_with, self.module, copies)
 
         self.batching = Batching(batch_size, math.prod(x.shape[1:]), self.device)
         self.graphs, self.is_rough = graphs, precision == "bf16"
+        self.examples, self.is_tied, self.may_mix_rows = len(x), False, isinstance(model, InOwnMode)
         self._compiled = torch.compile(self.call) if compile else None
         if self.is_rough:
             self._check_bf16()
 
-    def __call__(self, inputs: Tensor, route: Route = "plain") -> Any:
+    def __call__(self, inputs: Tensor, extra: dict[str, Tensor], route: Route = "plain") -> Any:
         """`inputs` are of `input_dtype`, and are a copy, since a model may write to them."""
         call = self.call if route == "plain" or self._compiled is None else self._compiled
-        if route != "rough":
-            return call(inputs)
         try:
+            if route != "rough":
+                return call(inputs, **extra)
             with torch.autocast(self.device.type, torch.bfloat16):
-                outputs = call(inputs)
+                outputs = call(inputs, **extra)
         except Exception as error:
-            error.add_note("The model was running under autocast, for precision='bf16'.")
+            if route == "rough":
+                error.add_note("The model was running under autocast, for precision='bf16'.")
+            self.explain(error, len(inputs))
             raise
         # In bfloat16 a small loss would round to 0, with no gradient.
         return tree_map_only(Tensor, _widened, outputs)
+
+    def explain(self, error: Exception, rows: int) -> None:
+        """Notes the usual causes on an error from a call with more or fewer rows than x has."""
+        if rows == self.examples or is_out_of_memory(error):
+            return
+        cure = (
+            "If it holds data for each example, such as a mask, pass that as extra=. If it keeps "
+            "state between calls, reset that at the start of its forward."
+        )
+        if any(isinstance(part, torch.fx.GraphModule) for part in self.module.modules()):
+            cure = "Export it with a dynamic batch, as in dynamic_shapes=({0: Dim('batch')},)."
+        error.add_note(
+            f"The model got {rows} rows where x has {self.examples}, since the estimators stack "
+            f"draws and split batches. {cure}"
+        )
+
+    def require_in_order(self, rows: int, examples: int) -> None:
+        """Raises if a tied model is to get anything but one row for each of x's examples."""
+        if self.is_tied and not rows == examples == self.examples:
+            raise UsageError(
+                "the model or the loss depends on each row's place in the batch, as a closure over "
+                "data for each example does, but this call stacks draws or splits the batch. Pass "
+                "that data as extra={'name': tensor}, which the model gets as name=, or to the "
+                "loss as part of y"
+            )
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
         """Eval mode and a known autograd state. All that it changes is put back afterwards."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(eval_mode(self.module))
+            stack.enter_context(borrowed(self.module))
             # Weights that autocast cached here would reach a later training step with no graph.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
@@ -144,32 +186,6 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def eval_mode(module: nn.Module) -> Iterator[None]:
-    """Each submodule gets its own mode back afterwards."""
-
-    def set_mode(training: bool) -> None:
-        with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
-            module.train(training)
-
-    # A frozen TorchScript module has no mode.
-    modes = {each: each.training for each in module.modules() if hasattr(each, "training")}
-    had_cudnn = torch.backends.cudnn.enabled
-    try:
-        if module in modes:
-            set_mode(False)
-        if any(isinstance(each, nn.RNNBase) for each in modes):
-            torch.backends.cudnn.enabled = False  # its RNNs have no backward in eval mode
-        yield
-    finally:
-        if torch.backends.cudnn.enabled != had_cudnn:
-            torch.backends.cudnn.enabled = had_cudnn
-        if module in modes:
-            set_mode(modes[module])
-        for each, training in modes.items():
-            each.training = training
-
-
-@contextlib.contextmanager
 def compiling(module: nn.Module) -> Iterator[None]:
     """A compiled backward finds every gradient that it could, so the weights are frozen."""
     from torch._dynamo import config, exc
@@ -186,6 +202,12 @@ def compiling(module: nn.Module) -> Iterator[None]:
     finally:
         for weight in trainable:
             weight.requires_grad = True
+
+
+def _call_with(
+    module: nn.Module, weights: dict[str, Tensor], inputs: Tensor, /, **extra: Tensor
+) -> Any:
+    return torch.func.functional_call(module, weights, inputs, extra)
 
 
 def _widened(output: Tensor) -> Tensor:

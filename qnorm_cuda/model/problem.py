@@ -12,12 +12,14 @@ from ..ops.random import Streams
 from ..perturbations.region import Batch, Region
 from .backward import input_gradient
 from .model import Model, Route
-from .record import Worst
+from .record import GradientWatch, Worst
 from .rivals import Duels, Hits
 from .state import Fresh, Meter, Scratch
 from .task import Task
 
 S = TypeVar("S")
+
+UNDERFLOW = -80  # of the log-loss: float32 ends near exp(-87)
 
 
 class Scores(NamedTuple):
@@ -49,16 +51,18 @@ class Problem:
         streams: Hands out this batch's random numbers.
         uses_gradient: Whether the method may ask for gradients.
         clean: The scores of x itself, once the model has been probed.
+        may_go_flat: Whether the probe found that a clean loss of 0 may hide a gradient.
         classes: (B,) true classes, or None unless the model is a classifier.
     """
 
-    host_only = ("x", "examples", "streams", "clean", "classes")
+    host_only = ("x", "examples", "streams", "clean", "may_go_flat", "classes")
 
     def __init__(
         self,
         model: Model,
         task: Task,
         batch: Batch,
+        extra: dict[str, Tensor],
         region: Region,
         streams: Streams,
         meter: Meter,
@@ -68,13 +72,15 @@ class Problem:
         self.streams, self.meter, self.uses_gradient = streams, meter, uses_gradient
         self.x, self.examples = batch.x.flatten(1), batch.examples
         self.input_shape, self.device = tuple(batch.x.shape[1:]), batch.x.device
-        self.worst = Worst(self.backend, self.x)
+        self.extra = tuple(extra.items())  # a dict cannot be part of a step's state
+        self.worst, self.gradients = Worst(self.backend, self.x), GradientWatch(self.x)
         self._worst_point = None
         if not region.points_are_inputs:
             self._worst_point = Worst(self.backend, region.new_points(1)[:, 0].zero_())
         self._route: Route = "exact"
         self._fresh, self._like = Fresh(), self.x.new_empty(0)
         self.clean: Scores | None = None
+        self.may_go_flat = False
         self._take_labels()
 
     def __len__(self) -> int:
@@ -98,6 +104,7 @@ class Problem:
         scratch, route = scratch or Scratch(), route or self._route
         inputs = self.inputs_at(points, scratch) if inputs is None else inputs
         rows = inputs.view(-1, *self.input_shape)
+        self.model.require_in_order(rows.shape[0], len(self))
         for attempt in self.model.batching.attempts(rows.shape[0]):
             with attempt as some:
                 slopes = self._call_model(rows, some, scratch, gradient, duels, route)
@@ -111,7 +118,12 @@ class Problem:
             if self._worst_point and route != "rough":
                 widened = scratch("widened", found.log_loss, dtype=points.dtype)
                 self._worst_point.add(points, widened.copy_(found.log_loss))
-        return found if slopes is None else found._replace(gradient=slopes.view_as(points))
+        if slopes is None:
+            return found
+        found = found._replace(gradient=slopes.view_as(points))
+        self.task.follow_underflow(found.objective, found.gradient)
+        self.gradients.add(found.gradient, found.log_loss)
+        return found
 
     def inputs_at(self, points: Tensor, scratch: Scratch | None = None) -> Tensor:
         """The (B, K, D) inputs that the points stand for."""
@@ -122,10 +134,23 @@ class Problem:
         self.region.write(inputs, points)
         return inputs
 
-    def at_clean(self) -> Scores:
-        """Scores x itself, through the model as the user would call it."""
-        x = self.x[:, None]
-        return self(x, inputs=x, remember=False, route="plain")
+    def extra_of(self, owners: Tensor) -> dict[str, Tensor]:
+        """The model's side inputs, for rows that belong to these examples."""
+        return {name: rows.index_select(0, owners) for name, rows in self.extra}
+
+    def logits(self, outputs: Any, rows: int) -> Tensor | None:
+        """The task's, which on their first sight may also change the form of its labels."""
+        is_first, logits = not self.task.is_inspected, self.task.logits(outputs, rows)
+        if is_first:
+            self._take_labels()
+        return logits
+
+    def lacks_gradient(self) -> Tensor:
+        """(B,): whether most gradients were zero or not finite, though the loss is not constant."""
+        assert self.clean
+        clean = self.clean.log_loss[:, 0]
+        moved = self.gradients.saw_change(clean, self.worst.log_loss)
+        return self.gradients.were_unusable & (moved | (clean < UNDERFLOW) & self.may_go_flat)
 
     def remember_clean(self) -> Scores:
         """Lets the clean input count as the worst, and returns its scores."""
@@ -142,7 +167,8 @@ class Problem:
 
     def stacks(self, draws: int, abreast: int = 1) -> list[int]:
         """Splits each example's independent draws into groups that fill a model call."""
-        return list(self.model.batching.stacks(draws, len(self), abreast))
+        groups = self.model.batching.stacks(draws, len(self), abreast)
+        return [size for size, times in groups for _ in range(times)]
 
     def hits(self, draws: int) -> Hits | None:
         return None if self.classes is None else Hits(self.classes, draws)
@@ -151,7 +177,7 @@ class Problem:
         """`step(state)`, so many times, as a CUDA graph if it can be. See `model.state`."""
         graphs = self.model.graphs
         if graphs and not self.task.is_inspected:  # that reads values, so no step may do it
-            self.at_clean()
+            self(self.x[:, None], inputs=self.x[:, None], remember=False, route="plain")
         if not (graphs and graphs.repeat(step, state, times, self.meter)):
             for _ in range(times):
                 step(state)
@@ -190,10 +216,9 @@ class Problem:
         leaf = (rows if count == total else rows[some]).detach().requires_grad_(differentiate)
         given = self._fresh("input", leaf, dtype=self.model.input_dtype).detach()
         with torch.set_grad_enabled(differentiate):
-            outputs = self.model(given.copy_(leaf), route)
-            is_first, logits = not task.is_inspected, task.logits(outputs, count)
-            if is_first:
-                self._take_labels()
+            extra = self.extra_of(self._owners(scratch, total, some)) if self.extra else {}
+            outputs = self.model(given.copy_(leaf), extra, route)
+            logits = self.logits(outputs, count)
             chunk = self._chunk(scratch, total, some, duels)
             if logits is not None:
                 chunk.logits.copy_(logits.detach())  # a model may reuse its output's memory
@@ -226,7 +251,7 @@ class Problem:
             narrowed = duels.narrow(logits.to(self.device), chunk.rows)
             against = log_ce(self.backend, narrowed, duels.classes[chunk.rows])
             result = against.where(duels.has_rival[chunk.rows], result)
-            chunk.objective.copy_(result.detach())
+        chunk.objective.copy_(result.detach())
         return result, torch.ones_like(result)
 
     def _score_fused(self, chunk: Chunk, duels: Duels | None, scratch: Scratch) -> None:
@@ -239,12 +264,19 @@ class Problem:
     def _labels(self, chunk: Chunk) -> Tensor:
         return torch.index_select(self.y, 0, chunk.owners, out=chunk.y)
 
+    def _owners(self, scratch: Scratch, total: int, rows: slice) -> Tensor:
+        def make() -> Tensor:
+            return torch.arange(total, device=self.device) // (total // len(self))
+
+        return scratch.once("owners", make)[rows]
+
     def _chunk(self, scratch: Scratch, total: int, rows: slice, duels: Duels | None) -> Chunk:
         def make() -> Chunk:
             log_loss = scratch("log-loss", self._like, [total])[rows]
             logits = scratch("logits", self._like, (total, self.task.width))[rows]
-            objective = scratch("objective", self._like, [total])[rows] if duels else log_loss
-            owners = torch.arange(rows.start, rows.stop, device=self.device) // (total // len(self))
+            objective = scratch("objective", self._like, [total])[rows]
+            objective = log_loss if self.task.is_fused and not duels else objective
+            owners = self._owners(scratch, total, rows)
             y = scratch("y", self.y, (len(owners), *self.y.shape[1:]))
             return Chunk(rows, owners, y, log_loss, logits, objective, scratch("slope", logits))
 

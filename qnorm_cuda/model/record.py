@@ -9,6 +9,8 @@ from ..ops import Backend
 from ..ops.signature import tiles_of
 from ..ops.worst import SAW_NAN, SAW_ZERO, keep_worst
 
+LEAST_CHANGE = 1e-4  # of the log-loss, below which it counts as constant
+
 
 class Worst:
     """Each example's largest loss, the (B, D) point that gave it, and any unusable losses."""
@@ -40,3 +42,23 @@ def share(count: Tensor, total: int) -> Tensor:
     CUDA divides by a plain number as count * (1 / total), which can fall short of that.
     """
     return count / count.new_full((), total, dtype=torch.float64).expand_as(count)
+
+
+class GradientWatch:
+    """Whether each example's gradients were of any use, kept with no wait for the device."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._balance, self._norm = x.new_zeros(len(x)), x.new_zeros(len(x))
+        self._least = x.new_full((len(x),), math.inf)
+
+    def add(self, gradient: Tensor, log_loss: Tensor) -> None:
+        norm = torch.linalg.vector_norm(gradient, dim=(1, 2), out=self._norm)
+        self._balance.add_(norm.div_(norm).nan_to_num_(-1))  # NaN where it is 0 or not finite
+        torch.fmin(self._least, log_loss[:, 0], out=self._least)
+
+    @property
+    def were_unusable(self) -> Tensor:
+        return self._balance < 0
+
+    def saw_change(self, clean: Tensor, worst: Tensor) -> Tensor:
+        return (worst > clean + LEAST_CHANGE) | ((self._least - clean).abs() > LEAST_CHANGE)

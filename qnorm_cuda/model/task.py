@@ -1,12 +1,14 @@
 """What the model is for: its labels, how its outputs are read, and the log of its loss."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..messages import require_choice, warn
 from ..ops import Backend
@@ -61,6 +63,13 @@ class Task(abc.ABC):
     def _inspect(self, outputs: Any, rows: int) -> None:
         """Checks every label against the model's outputs, before any real work is done."""
 
+    def may_go_flat(self, outputs: Any, y: Tensor) -> bool:
+        """Whether a loss of 0 at these outputs may hide a gradient, by rounding or by a hinge."""
+        return self.kind == "probabilities"
+
+    def follow_underflow(self, objective: Tensor, gradient: Tensor) -> None:  # noqa: B027
+        """Mends the (B, K) objective and its gradient in place, where the loss rounded to 0."""
+
     def check_losses(self) -> None:  # noqa: B027 (cross-entropy is always valid)
         """Raises if a loss so far was invalid. It waits for the device, so no step calls it."""
 
@@ -108,23 +117,45 @@ class OwnLoss(Task):
     def _inspect(self, outputs: Any, rows: int) -> None:
         self.may_read_probabilities |= lie_in_unit_interval(outputs)
         if not self.y.is_floating_point():
-            try:
+            with contextlib.suppress(ValueError):  # a user's loss need not be about classes
                 width = max(find_scores(outputs, rows).shape[1], 2)
                 self.classes, self.width = top_class(read_labels(self.y, width)), width
-            except ValueError:
-                self.classes = None  # a user's loss need not be about classes
+
+    def may_go_flat(self, outputs: Any, y: Tensor) -> bool:
+        """A hinge that is 0 here is not 0 for the opposite outputs. A constant loss is."""
+        opposite = tree_map_only(Tensor, lambda t: 1 - t if t.is_floating_point() else t, outputs)
+        try:
+            return bool((self.function(opposite, y) != 0).any())
+        except (RuntimeError, ValueError, AssertionError):
+            return True  # it objects to those outputs, so it reads them
 
     def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
-        loss, rows = self.function(outputs, y), len(y)
+        try:
+            loss, rows = self.function(outputs, y), len(y)
+        except Exception as error:
+            error.add_note(
+                f"The loss was given {len(y)} rows. The estimators stack draws and split batches, "
+                "so it must take each example's data from y, or from what extra= gives the model."
+            )
+            raise
         if not isinstance(loss, Tensor) or loss.numel() != rows or loss.dim() > 2:
             got = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+            cure = "with torch's losses use reduction='none'"
+            if got[:1] == (rows,):
+                cure = "sum it over its last dimension, or all but the first: .flatten(1).sum(1)"
             raise ValueError(
-                f"loss must return one value an example, shape ({rows},), got {got}; "
-                "with torch's losses use reduction='none'"
+                f"loss must return one value an example, shape ({rows},), got {got}; {cure}"
             )
         loss = loss.reshape(rows).to(torch.promote_types(loss.dtype, torch.float32))
         self._least.clamp_max_(loss.detach().nan_to_num().min().to(self._least))
         return safe_log(loss)
+
+    def follow_underflow(self, objective: Tensor, gradient: Tensor) -> None:
+        """A loss of 0 may still have a gradient, whose size then stands in for the loss itself."""
+        size = torch.linalg.vector_norm(gradient, math.inf, dim=-1)
+        rounded = (objective == -math.inf) & (size > 0) & size.isfinite()
+        gradient.div_(size.where(rounded, 1)[..., None])
+        objective.copy_(size.log().where(rounded, objective))
 
     def check_losses(self) -> None:
         if self._least < 0:
@@ -135,6 +166,6 @@ class OwnLoss(Task):
 
 
 def safe_log(loss: Tensor) -> Tensor:
-    """-inf with a zero gradient where the loss is zero."""
+    """Where the loss is zero, this is -inf and its gradient is that of the loss itself."""
     zero = loss == 0
-    return loss.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
+    return torch.where(zero, loss - math.inf, loss.masked_fill(zero, 1).log())

@@ -12,7 +12,9 @@ from .model import Forward, Model, distributed_wrapper
 from .task import Task
 
 
-def training_pass(model: Model, task: Task, inputs: Tensor, chunk: int | None) -> Tensor:
+def training_pass(
+    model: Model, task: Task, inputs: Tensor, extra: dict[str, Tensor], chunk: int | None
+) -> Tensor:
     """The differentiable (B, K) log-losses of (B, K, ...) inputs, `chunk` inputs at a time."""
     examples, draws = inputs.shape[:2]
     # Draw by draw, so that the batch statistics of a chunk come from many examples.
@@ -20,7 +22,13 @@ def training_pass(model: Model, task: Task, inputs: Tensor, chunk: int | None) -
     owners = torch.arange(examples, device=rows.device).repeat(draws)
 
     def score(call: Forward, rows: Tensor, owners: Tensor) -> Tensor:
-        outputs = call(rows.to(model.input_dtype, copy=True))
+        model.require_in_order(len(rows), examples)
+        beside = {name: values.to(rows.device)[owners] for name, values in extra.items()}
+        try:
+            outputs = call(rows.to(model.input_dtype, copy=True), **beside)
+        except Exception as error:
+            model.explain(error, len(rows))
+            raise
         logits = task.logits(outputs, len(rows))
         return task.log_loss(outputs, logits, task.y[owners])
 

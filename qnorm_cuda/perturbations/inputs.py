@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..messages import brief
+
 PerChannel = float | Sequence[float] | Tensor
 Bounds = tuple[PerChannel, PerChannel] | None
 
 LEAST_SLACK = 1e-5  # resizing and normalising leave x this far outside its bounds
+LEAST_WHITE = 8  # normalised pixels stay well below this
 
 
 class Inputs:
@@ -25,38 +28,57 @@ class Inputs:
         self.x, self.bounds, self.dtype, self.largest = x, bounds, dtype, 0.0
         sides = (-math.inf, math.inf) if bounds is None else bounds
         if not hasattr(sides, "__len__") or len(sides) != 2:
-            raise ValueError(f"bounds must be a pair (lowest, highest) or None, got {bounds!r}")
+            raise ValueError(
+                f"bounds must be a pair (lowest, highest) or None, got {brief(bounds)}"
+            )
         self.lowest, self.highest = (self.spread("each of bounds", side) for side in sides)
         if not (self.lowest < self.highest).all():
             raise ValueError(
-                f"bounds must be (lowest, highest) with lowest < highest, got {bounds!r}"
+                f"bounds must be (lowest, highest) with lowest < highest, got {brief(bounds)}"
             )
         if len(x):
             self._check_range()
 
     def spread(self, name: str, value: PerChannel) -> Tensor:
-        """A number, a value for each channel, or a map, as (1, D) float64 on the CPU."""
+        """A number, a value for each channel, or a map, as float64 that broadcasts against x."""
         x = self.x
         try:
             spread = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
             if spread.dim() == 1:
                 spread = spread.view(-1, *[1] * (x.dim() - 2))
-            return spread.broadcast_to(1, *x.shape[1:]).flatten(1)
+            spread = spread[(None,) * (x.dim() - spread.dim())]
+            spread.broadcast_to(x.shape)
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(
-                f"{name} must be a number, or one for each of x's {x.shape[1]} channels, "
-                f"got {value!r}"
+                f"{name} must be a number, one for each of x's {x.shape[1]} channels, or a tensor "
+                f"that broadcasts against x, such as {(len(x), *[1] * (x.dim() - 1))} for one "
+                f"value an example; got {brief(value)}"
             ) from None
+        return spread
 
     def _check_range(self) -> None:
-        least, most = (side.double().cpu() for side in self.x.flatten(1).aminmax(dim=0))
+        if max(len(self.lowest), len(self.highest)) > 1:
+            least = most = self.x.double().cpu()
+        else:
+            least, most = (side.double().cpu() for side in self.x.aminmax(dim=0))
         magnitude = most.abs().maximum(least.abs())
         self.largest = float(magnitude.max())
         slack = max(torch.finfo(self.x.dtype).eps, LEAST_SLACK) * magnitude.clamp_min(1)
-        if (least < self.lowest - slack).any() or (most > self.highest + slack).any():
-            raise ValueError(
-                f"x ranges from {least.min():.3g} to {most.max():.3g}, outside "
-                f"bounds={self.bounds!r}. If it is normalised, normalise inside the model instead, "
-                "or pass per-channel bounds and eps in the normalised units; bounds=None sets no "
-                "limits"
-            )
+        if not ((least < self.lowest - slack).any() or (most > self.highest + slack).any()):
+            return
+        cure = (
+            "If it is normalised, normalise inside the model instead, or pass per-channel bounds "
+            "and eps in the normalised units; bounds=None sets no limits"
+        )
+        if least.min() >= 0 and LEAST_WHITE * self.highest.max() < most.max() <= 255:
+            cure = "For pixels up to 255, divide x by 255, or give bounds and eps in those units"
+        raise ValueError(
+            f"x ranges from {least.min():.3g} to {most.max():.3g}, outside "
+            f"bounds={brief(self.bounds)}. {cure}"
+        )
+
+
+def rows_of(values: Tensor, examples: slice, x: Tensor) -> Tensor:
+    """What `Inputs.spread` gave, for one batch x: as (B, D), or (1, D) if all share it."""
+    values = values if len(values) == 1 else values[examples]
+    return values.to(x).expand(-1, *x.shape[1:]).flatten(1).contiguous()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..messages import warn
+from ..messages import brief, warn
 from .box import Box
-from .inputs import Inputs, PerChannel
+from .inputs import Inputs, PerChannel, rows_of
 from .region import Batch, Perturbation
 
 DEFAULT_EPS = 0.03
@@ -27,11 +27,14 @@ class LinfBall(Perturbation):
     def place(self, inputs: Inputs) -> Callable[[Batch], "CutBall"]:
         eps = inputs.spread("eps", self.eps)
         if not ((eps >= 0) & eps.isfinite()).all():
-            raise ValueError(f"eps must be finite and at least 0, got {self.eps!r}")
-        largest, rounding = float(eps.max()), torch.finfo(inputs.dtype).eps * inputs.largest / 4
-        if (eps > inputs.highest - inputs.lowest).all():
+            raise ValueError(f"eps must be finite and at least 0, got {brief(self.eps)}")
+        largest, rounding = (
+            float(eps.max()) if eps.numel() else 0,
+            torch.finfo(inputs.dtype).eps * inputs.largest / 4,
+        )
+        if largest and (eps > inputs.highest - inputs.lowest).all():
             warn(
-                f"eps={largest:g} is wider than bounds={inputs.bounds!r}. "
+                f"eps={largest:g} is wider than bounds={brief(inputs.bounds)}. "
                 f"Did you mean {largest:g}/255?"
             )
         if 0 < largest < LEAST_LEVELS * rounding:
@@ -43,9 +46,12 @@ class LinfBall(Perturbation):
 
         def around(batch: Batch) -> CutBall:
             x = batch.x.flatten(1)
-            radius, lowest, highest = (side.to(x) for side in (eps, inputs.lowest, inputs.highest))
+            radius, lowest, highest = (
+                rows_of(side, batch.examples, batch.x)
+                for side in (eps, inputs.lowest, inputs.highest)
+            )
             lower, upper = (torch.clamp(side, lowest, highest) for side in (x - radius, x + radius))
-            return CutBall(batch.backend, lower, upper, radius.contiguous(), (lowest, highest))
+            return CutBall(batch.backend, lower, upper, radius, (lowest, highest))
 
         return around
 

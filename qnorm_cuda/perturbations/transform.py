@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..messages import require_whole
+from ..messages import require_count
 from .box import Cube
 from .inputs import Inputs
 from .region import Batch, Perturbation
@@ -29,7 +29,7 @@ class Transform(Perturbation):
             raise TypeError(
                 f"function must be (inputs, parameters) -> inputs, got {self.function!r}"
             )
-        require_whole("dimensions", self.dimensions, 1)
+        require_count("dimensions", self.dimensions, 1)
 
     def place(self, inputs: Inputs) -> Callable[[Batch], "TransformCube"]:
         return lambda batch: TransformCube(batch, self)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from ..messages import UsageError
+from ..messages import UsageError, brief
 from ..zoo.formats import check_format
 
 SETTINGS = "settings.json"
@@ -114,7 +114,7 @@ def _check_folder(folder: Path, kind: str, version: int, settings: Mapping[str, 
 def require_same(stored: Mapping[str, Any], settings: Mapping[str, Any], source: Path) -> None:
     before, now = json.loads(json.dumps([stored, settings]))  # tuples become lists
     changes = [
-        f"{name} was {before.get(name)!r} and is now {value!r}"
+        f"{name} was {brief(before.get(name))} and is now {brief(value)}"
         for name, value in now.items()
         if before.get(name) != value
     ]

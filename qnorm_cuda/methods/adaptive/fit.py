@@ -213,6 +213,7 @@ class TiltFit:
         self._scratch, self._duels = Scratch(), None
         if rivals is not None and problem.classes is not None:
             self._duels = Duels(problem.classes, rivals, problem.task.width)
+        if self._duels or not problem.task.is_fused:
             self._objectives = self._log_losses.clone()
 
     def step(self) -> None:
@@ -227,7 +228,7 @@ class TiltFit:
         if self.average is not None:
             self.average.lerp_(state.tilt, weight)
         timeline.write(self._log_losses, found.log_loss)
-        if self._duels:
+        if self._objectives is not self._log_losses:
             timeline.write(self._objectives, found.objective)
         timeline.write(self._sums, torch.sum(self.sums, -1, out=scratch("sums", self._sums[0])))
         timeline.tick()

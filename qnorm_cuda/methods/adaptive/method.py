@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...messages import require_whole
+from ...messages import UsageError, require_count
 from ...model.probe import CLEAN_PASSES
 from ...model.problem import Problem
 from ...questions.question import Outcome, Question
@@ -18,6 +18,7 @@ from .fit import FEW_DIMENSIONS, Findings, Plan, Search, finite_mean, margin_of,
 from .score import anneal, clip, importance_sample
 
 LEAST_BUDGET = 5  # to measure; training needs 2
+LEAST_Q = 1e-3  # below this, dividing by q magnifies the rounding of a tilt's density
 GENTLE_Q = 3  # up to here the weights vary little, and forwards alone are the best buy
 MILD_Q = 30  # up to here the leading classes are the obvious ones, and the weights need the passes
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
@@ -43,7 +44,7 @@ class Adaptive(TrainingMethod):
     has_stderr = True
 
     def __post_init__(self) -> None:
-        require_whole("budget", self.budget, 2)
+        require_count("budget", self.budget, 2)
 
     def passes(self, questions: int, uses_gradient: bool) -> float:
         return questions * self.budget
@@ -77,6 +78,7 @@ class Adaptive(TrainingMethod):
         if not question.is_mean:
             return Draws.unweighted(ascend(problem, problem.draw(1), self.budget - 1))
         q, count = question.temperature, max(1, self.budget // PASSES_PER_DRAW)
+        require_tiltable(q)
         if self.budget < RACE_BUDGET:
             mixture = one_tilt(problem, q, steps=self.budget - count)
         else:
@@ -92,6 +94,7 @@ def by_tilts(
     problem: Problem, questions: Sequence[Question], budget: int
 ) -> Iterator[tuple[Outcome, Tensor | None]]:
     """For questions in rising order: each outcome, and its headroom."""
+    require_tiltable(questions[0].temperature)
     search = Search(problem, pilot_draws(budget))
     # What smaller q have shown log Z_q to reach, since it never falls as q grows.
     proven = torch.full_like(problem.worst.log_loss, -math.inf)
@@ -123,6 +126,14 @@ def by_tilts(
             headroom(findings, plan, q, value, problem.worst.log_loss).fmax(proven - value),
         )
         proven = proven.fmax(value - 2 * stderr)
+
+
+def require_tiltable(q: float) -> None:
+    if q < LEAST_Q:
+        raise UsageError(
+            f"q={q:g} is below {LEAST_Q:g}, the least that Adaptive can weigh with gradients. "
+            f"Z_q is already the geometric mean there: use q={LEAST_Q:g}, or plain draws"
+        )
 
 
 def pilot_draws(budget: int) -> int:

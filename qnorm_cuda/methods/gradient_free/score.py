@@ -22,6 +22,7 @@ CHAINS, FEW_CHAINS, FORWARDS_FOR_CHAINS = 16, 4, 400
 FIRST_LOOK_SHARE = 0.3
 FIRST_LOOK_WEIGHT = 0.05  # fixed in advance, which keeps the sum of the two estimates unbiased
 LEAST_UNIFORM_SHARE = 0.1
+NARROWEST_Q = 1e6  # patches narrow no further, or their widths would round to nothing
 WATCHED = 8  # of the elite, for signs that they are still rising
 
 
@@ -78,7 +79,7 @@ def weigh(
 
 def around(elite: Elite, q: float, uniform_share: Tensor) -> "Patches":
     """Three patches on each of the elite, which narrow as q grows, and one over the whole cube."""
-    shrink = min(1, (10 / q) ** 0.3)
+    shrink = min(1, (10 / min(q, NARROWEST_Q)) ** 0.3)
     sizes = (0.1 * shrink**2, 0.2 * shrink, 0.35 * shrink**0.5)
     half_widths = elite.cube.new_tensor([size for size in sizes for _ in range(ELITE)] + [1])
     # Flatter than the target, since one of the elite may stand beside a higher point.

@@ -5,12 +5,12 @@ import functools
 import itertools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...api import (
     DEFAULT_EPS,
@@ -23,6 +23,7 @@ from ...api import (
     Perturbation,
     Powers,
     Precision,
+    read_extra,
     read_graphs,
 )
 from ...messages import UsageError, require_extra
@@ -60,6 +61,7 @@ def evaluate(
     steps: int = STEPS,
     bounds: Bounds = (0, 1),
     outputs: OutputKind = "logits",
+    extra: Mapping[str, Tensor] | None = None,
     seed: int = 0,
     name: str | None = None,
     batch_size: int | None = None,
@@ -93,6 +95,8 @@ def evaluate(
         budget: Passes for each example and q: 200 in the ball, and otherwise 1,000.
         draws: Random perturbations of each example, for the accuracy under them.
         steps: Of the attack in the ball.
+        extra: The model's side inputs, with a row for each example of the data, in its order.
+            `eps` and `bounds` may have such rows too.
         name: What the results call the model.
         device: Where a named model runs. A module runs where it is, and a plain function by
             default where its data is.
@@ -110,6 +114,7 @@ def evaluate(
         steps=steps,
         bounds=bounds,
         outputs=outputs,
+        extra=read_extra(extra, None),
         seed=seed,
         backend=backend,
         batch_size=batch_size,

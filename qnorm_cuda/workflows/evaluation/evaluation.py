@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...messages import brief
 from ..wording import counted
 from .summary import Mean
 
@@ -68,13 +69,15 @@ def lines_of(evaluation: Evaluation) -> list[Line]:
         counts = ", ".join(f"{count} {name}" for name, count in (flags or {}).items())
         return Line(title, value.format(mean.value), next(errors), next(errors), counts)
 
+    # The worst case rests on the gradient too, and each q has the same count of those without one.
+    blind = {k: n for k, n in next(iter(evaluation.flags.values())).items() if k == "no_gradient"}
     return [
         line("clean loss", evaluation.clean_loss),
         *(line(f"Z_{q:g}", mean, evaluation.flags[q]) for q, mean in evaluation.z.items()),
-        line("adversarial loss", evaluation.adversarial_loss),
+        line("adversarial loss", evaluation.adversarial_loss, blind),
         line("clean accuracy", evaluation.clean_accuracy),
         line("random accuracy", evaluation.random_accuracy),
-        line("robust accuracy", evaluation.robust_accuracy),
+        line("robust accuracy", evaluation.robust_accuracy, blind),
     ]
 
 
@@ -82,7 +85,7 @@ def perturbation_of(settings: dict[str, Any]) -> str:
     if (eps := settings["eps"]) is None:
         return settings["perturbation"]
     if not isinstance(eps, float):
-        return f"ℓ∞ noise, ε = {eps}"
+        return f"ℓ∞ noise, ε = {eps if isinstance(eps, str) else brief(eps)}"
     is_levels = 0 < eps < 0.2 and math.isclose(eps * 255, round(eps * 255))
     return f"ℓ∞ noise, ε = {f'{eps * 255:.0f}/255' if is_levels else f'{eps:g}'}"
 
@@ -95,11 +98,16 @@ def scope_of(evaluation: Evaluation) -> str:
 def flags_of(evaluation: Evaluation) -> str:
     kinds = {name for counts in evaluation.flags.values() for name in counts}
     sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged."
-    if kinds - {"nan"}:
+    if kinds - {"nan", "no_gradient"}:
         budget = 5 * evaluation.settings["budget"]
         sentence += f" Flagged values may read low: raise the budget, as in --budget {budget}."
     if "nan" in kinds:
         sentence += " Where the flag is nan, the model's loss was NaN somewhere."
+    if "no_gradient" in kinds:
+        sentence += (
+            " Where it is no_gradient, the model gave no gradient to follow, so the losses may be "
+            "far too low and the robust accuracy too high."
+        )
     return sentence
 
 

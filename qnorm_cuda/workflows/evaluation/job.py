@@ -1,7 +1,6 @@
 """One model on one data set. Making a job tries it out, so that faults show before any work."""
 
 import contextlib
-import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...api import NoGradient, usual_rows
-from ...messages import UsageError, collected_warnings, warn
+from ...api import Estimate, NoGradient, rounds_coarsely, usual_rows
+from ...messages import Notice, UsageError, collected_warnings, warn
 from ...zoo.class_names import Classes
 from ...zoo.classifier import require_unit_scale
 from ...zoo.examples import Label, checksum
@@ -21,10 +20,18 @@ from .gallery import Gallery
 from .protocol import Protocol
 
 CPU_BATCH_ELEMENTS = 1 << 18  # one large image takes minutes
+WITNESSES = 4  # fixed draws, on which a resumed run's model must behave as before
+# How far the logs of their figures may move: a little in float32 on a CPU, and more elsewhere.
+EXACT_DRIFT, ROUGH_DRIFT = 2e-3, 0.1
 
 
 class Job:
-    """`warnings` holds what the trial found, for the caller to give once."""
+    """Measures batches of a feed by a protocol.
+
+    Attributes:
+        warnings: What the trial found, for the caller to give once.
+        given: The text of every warning so far, each of which is given only once.
+    """
 
     def __init__(
         self,
@@ -42,8 +49,9 @@ class Job:
         self.device = device = device or (
             torch.get_default_device() if first.is_cpu else first.device
         )
-        self._probe_index, self._probe = sample.indices[0], first[None].to(device)
-        logits = self._first_logits(torch.stack(sample.inputs).to(device))
+        x = torch.stack(sample.inputs).to(device)
+        self._probe_index, self._probe = sample.indices[0], x[:1].clone()
+        logits = self._first_logits(sample.indices, x)
         self.classes = Classes(logits.shape[1], class_names or feed.classifier.classes)
         self.is_labelled = use_labels and sample.labels[0] is not None
         if self.is_labelled:
@@ -54,17 +62,28 @@ class Job:
 
         self._probe_label = labels[:1]
         with collected_warnings() as notices, self._blaming([self._probe_index]):
-            trial = protocol.rehearse(self.model, self._probe, self._probe_label, effort=1)
+            trial = self._rehearse(copies=1, effort=1)
+        chosen = [number % len(x) for number in range(WITNESSES)]
+        witnesses = [sample.indices[number] for number in chosen]
+        with collected_warnings() as more, self._blaming(witnesses):
+            figures = self._protocol(witnesses, x).behaviour(self.model, x[chosen], labels[chosen])
+        is_exact = device.type == "cpu" and not rounds_coarsely(logits)
+        self._behaviour: Row = {"logs": figures, "drift": EXACT_DRIFT if is_exact else ROUGH_DRIFT}
+        self._is_behaviour_saved = False
         if feed.is_rescaled:
             require_unit_scale(protocol.eps, protocol.bounds)
         self.backend, self._probe_loss = trial.backend, float(trial.clean_loss)
-        self._notices = list(dict.fromkeys(each for each in notices if each.kind != "flags"))
-        self.warnings = [*feed.examples.warnings, *(notice.text for notice in self._notices)]
+        notices += [notice for notice in more if notice.kind in ("unsteady", "mixes rows")]
+        self._is_unsteady = any(notice.kind == "unsteady" for notice in notices)
+        found = dict.fromkeys(notice.text for notice in notices if notice.kind != "flags")
+        self.warnings = [*feed.examples.warnings, *found]
+        self.given = set(self.warnings)
+        self.lacks_gradient = "no_gradient" in trial.flags and bool(trial.flags["no_gradient"])
 
     def settings(self) -> dict[str, Any]:
         """What a resumed run must share. Paths may change, so contents stand for them."""
         examples, indices = self.feed.examples, self.feed.indices
-        return self.protocol.settings() | {
+        return self.protocol.settings(self._probe.dim()) | {
             "examples": None if indices is None else len(indices),
             "shape": list(self._probe.shape[1:]),
             "model_checksum": self.feed.classifier.fingerprint(),
@@ -72,19 +91,19 @@ class Job:
             "label_checksum": checksum(self.classes.mapping) if self.is_labelled else None,
         }
 
-    def require_same_answers(self, rows: Iterator[Row]) -> None:
-        """Weights are not all of a model: its code and its preprocessing can change too."""
-        row = next((row for row in rows if row["index"] >= self._probe_index), {})
-        if row.get("index") != self._probe_index or "skipped" in row:
-            return
-        before, now = row["clean_loss"], self._probe_loss
-        is_random = any(notice.kind == "random" for notice in self._notices)
-        # Wide enough for the rounding of another device.
-        if not (math.isclose(before, now, rel_tol=0.1) or math.isnan(before + now) or is_random):
-            raise UsageError(
-                f"the clean loss of example {row['name']} was {before:.3g} when this run began and "
-                f"is now {now:.3g}, so the model has changed: choose another folder"
-            )
+    def require_same_behaviour(self, rows: Iterator[Row]) -> None:
+        """Weights and names are not all: code, attributes and a transform's arguments count."""
+        for row in () if self._is_unsteady else rows:
+            if stored := row.get("behaviour"):
+                drift = max(stored["drift"], self._behaviour["drift"])
+                for name, logs in self._behaviour["logs"].items():
+                    for before, now in zip(stored["logs"][name], logs, strict=True):
+                        _require_close(f"the {name} of a fixed example", before, now, drift)
+                return
+            # The first release saved no behaviour, so there the clean loss is all that can tell.
+            if row["index"] == self._probe_index and "skipped" not in row:
+                before, now = torch.tensor([row["clean_loss"], self._probe_loss]).log().tolist()
+                _require_close(f"the clean loss of example {row['name']}", before, now, ROUGH_DRIFT)
 
     def batch_size(self, ranks: int) -> int:
         """Examples at a time. Each has several inputs in a model call, and a batch is a save."""
@@ -100,10 +119,9 @@ class Job:
 
     def seconds_an_example(self, batch_size: int) -> float:
         """A rough forecast, from timing a few passes."""
-        x, y = (torch.cat([part] * batch_size) for part in (self._probe, self._probe_label))
         start = time.perf_counter()
-        with self._only_new_warnings():
-            passes = self.protocol.rehearse(self.model, x, y, effort=4).passes
+        with collected_warnings():  # the work itself will meet them again
+            passes = self._rehearse(batch_size, effort=4).passes
         return (time.perf_counter() - start) / (passes * batch_size) * self.protocol.passes
 
     def work(self, indices: list[int], with_pictures: bool) -> list[Row]:
@@ -111,23 +129,46 @@ class Job:
         rows: list[Row] = [{"index": i, "skipped": cause} for i, cause in batch.skipped.items()]
         if batch.indices:
             x = torch.stack(batch.inputs).to(self.device)
-            with self._only_new_warnings(), self._blaming(batch.indices):
+            with collected_warnings() as notices, self._blaming(batch.indices):
                 y, index = self._indices(batch.labels), torch.tensor(batch.indices, device="cpu")
-                columns, worst_input = self.protocol.measure(self.model, x, y, index)
+                protocol = self._protocol(batch.indices, x)
+                columns, worst_input = protocol.measure(self.model, x, y, index)
             measured = to_rows(batch.indices, columns)
+            measured[0] |= self._remarks(notices)
             if with_pictures:
                 self.gallery.illustrate(measured, x, worst_input)
             rows += measured
         return [row | {"name": self.feed.examples.name(row["index"])} for row in rows]
 
-    def _first_logits(self, x: Tensor) -> Tensor:
+    def _protocol(self, indices: list[int], x: Tensor) -> Protocol:
+        return self.protocol.for_examples(indices, x, self.feed.examples.count)
+
+    def _rehearse(self, copies: int, effort: int) -> Estimate:
+        x, y = (torch.cat([part] * copies) for part in (self._probe, self._probe_label))
+        return self._protocol([self._probe_index] * copies, x).rehearse(self.model, x, y, effort)
+
+    def _remarks(self, notices: list[Notice]) -> Row:
+        """What a batch's first row saves beside its figures, for whichever process concludes."""
+        texts = list(dict.fromkeys(notice.text for notice in notices if notice.kind != "flags"))
+        for text in texts:
+            if text not in self.given:
+                self.given.add(text)
+                warn(text)
+        remarks: Row = {"warnings": texts} if texts else {}
+        if not self._is_behaviour_saved:
+            remarks["behaviour"], self._is_behaviour_saved = self._behaviour, True
+        return remarks
+
+    def _first_logits(self, indices: list[int], x: Tensor) -> Tensor:
+        protocol = self._protocol(indices, x)
         try:
-            return self.protocol.logits(self.model, x)
+            return protocol.logits(self.model, x)
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:
             raise UsageError(
                 f"{self.feed.classifier.name} failed on inputs of shape {tuple(x.shape)}, with "
                 f"{type(error).__name__}: {str(error).rstrip('.')}. If it takes another size, give "
-                "that, as in --size 224 or --size 1x28x28"
+                "that, as in --size 224 or --size 1x28x28. If it needs data for each example, "
+                "such as a mask, pass that as extra="
             ) from error
 
     def _indices(self, labels: list[Label | None]) -> Tensor | None:
@@ -139,16 +180,6 @@ class Job:
         return torch.tensor(indices, device="cpu")
 
     @contextlib.contextmanager
-    def _only_new_warnings(self) -> Iterator[None]:
-        """Flags are counted in the results, and any other warning is given once."""
-        with collected_warnings() as notices:
-            yield
-        for notice in notices:
-            if notice.kind != "flags" and notice not in self._notices:
-                self._notices.append(notice)
-                warn(notice.text, notice.kind)
-
-    @contextlib.contextmanager
     def _blaming(self, indices: list[int]) -> Iterator[None]:
         """The estimators know only their own batch, so their errors do not say where they arose."""
         try:
@@ -158,3 +189,12 @@ class Job:
         except ValueError as error:
             names = dict.fromkeys(self.feed.examples.name(i) for i in (indices[0], indices[-1]))
             raise UsageError(f"{error} (at example {' to '.join(names)})") from error
+
+
+def _require_close(what: str, log_before: float, log_now: float, drift: float) -> None:
+    if abs(log_now - log_before) > drift:
+        before, now = torch.tensor([log_before, log_now], dtype=torch.float64).exp().tolist()
+        raise UsageError(
+            f"{what} was {before:.4g} when this run began and is now {now:.4g}, so the "
+            "perturbation or the model has changed: choose another folder"
+        )

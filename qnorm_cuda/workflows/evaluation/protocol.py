@@ -1,7 +1,8 @@
 """What is measured on each example."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,8 +32,11 @@ from ...api import (
     ps_mh,
     read_q,
 )
-from ...messages import UsageError, require_choice, require_whole
+from ...messages import MOST_PASSES, UsageError, brief, require_choice, require_count, require_whole
+from ...zoo.examples import checksum
 from ..sweep import Columns
+
+FLAGS_OF_THE_MODEL = ("nan", "no_gradient")  # which no budget would clear
 
 
 def finite_powers(q: Powers) -> tuple[float, ...]:
@@ -49,7 +53,11 @@ def finite_powers(q: Powers) -> tuple[float, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
-    """`eps` is None where there is a `perturbation`."""
+    """The arguments of the estimators that `evaluate` calls on each batch.
+
+    `eps` is None where there is a `perturbation`. It, `bounds` and `extra` may have a row for each
+    example of the whole data set, from which `for_examples` picks a batch's.
+    """
 
     q: tuple[float, ...]
     eps: PerChannel | None
@@ -62,6 +70,7 @@ class Protocol:
     seed: int
     backend: BackendChoice
     batch_size: int | None
+    extra: Mapping[str, Tensor] = field(default_factory=dict)
     graphs: Graphs | None = None  # shared by all the batches
     compile: bool = False
     precision: Precision = "full"
@@ -69,26 +78,57 @@ class Protocol:
     def __post_init__(self) -> None:
         if self.eps is not None and self.perturbation is not None:
             raise UsageError("give eps or another perturbation (--spatial), not both")
-        require_whole("budget", self.budget, LEAST_BUDGET)
-        require_whole("draws", self.draws, 2)
-        require_whole("steps", self.steps, 1)
+        require_count("budget", self.budget, LEAST_BUDGET)
+        require_count("draws", self.draws, 2, MOST_PASSES)
+        require_count("steps", self.steps, 1)
         require_whole("seed", self.seed, -(2**63))
         if self.batch_size is not None:
             require_whole("batch_size", self.batch_size, 1)
         require_choice("outputs", self.outputs, ("logits", "probabilities"))
         check_shortcuts(self.compile, self.precision)
 
-    def settings(self) -> dict[str, Any]:
-        """All that changes the results, as JSON can hold it."""
+    def for_examples(self, indices: list[int], x: Tensor, count: int | None) -> "Protocol":
+        """For inputs x, which are at these `indices` among `count` examples, if that is known."""
+
+        def pick(name: str, rows: Any) -> Any:
+            if len(rows) <= max(indices) or count not in (None, len(rows)):
+                raise UsageError(
+                    f"{name} has {len(rows):,} rows, but it needs one for each of the data's "
+                    f"{f'{count:,} ' if count else ''}examples, in their order"
+                )
+            return rows[indices]
+
+        return replace(
+            self._with_each_side(lambda v: pick("eps or bounds", _numbers(v)), x.dim()),
+            extra={name: pick(f"extra[{name!r}]", rows) for name, rows in self.extra.items()},
+        )
+
+    def _with_each_side(self, change: Callable[[Any], Any], dimensions: int) -> "Protocol":
+        """Changes whichever of eps and the bounds differ by example."""
+
+        def changed(value: Any) -> Any:
+            shape = () if value is None else _numbers(value).shape
+            return change(value) if len(shape) == dimensions and shape[0] > 1 else value
+
+        bounds: Any = self.bounds if self.bounds is None else tuple(map(changed, self.bounds))
+        return replace(self, eps=changed(self.eps), bounds=bounds)
+
+    def settings(self, dimensions: int) -> dict[str, Any]:
+        """All that changes the results of inputs with so many dimensions, as JSON can hold it."""
         in_ball = self.perturbation is None
+        short = self._with_each_side(
+            lambda v: f"{brief(v)} ({checksum([_numbers(v)])})", dimensions
+        )
+        extra = {name: checksum([rows]) for name, rows in self.extra.items()}
         return {
+            "extra": extra or None,
             "q": list(self.q),
             "perturbation": "linf" if in_ball else _describe(self.perturbation),
-            "eps": _plain(self.eps),
+            "eps": _plain(short.eps),
             "budget": int(self.budget),
             "draws": int(self.draws),
             "steps": int(self.steps) if in_ball else None,
-            "bounds": None if self.bounds is None else [_plain(side) for side in self.bounds],
+            "bounds": None if short.bounds is None else [_plain(side) for side in short.bounds],
             "outputs": self.outputs,
             "precision": self.precision,
             "seed": int(self.seed),
@@ -104,7 +144,7 @@ class Protocol:
         return math.ceil(norms + attack + MonteCarlo(self.draws).passes(1, False) + answers)
 
     def logits(self, model: Forward, x: Tensor) -> Tensor:
-        return predict(model, x, self.outputs, self.batch_size)
+        return predict(model, x, dict(self.extra), self.outputs, self.batch_size)
 
     def rehearse(self, model: Forward, x: Tensor, y: Tensor, effort: int) -> Estimate:
         """A short run of the same kind, to find faults and to time a pass."""
@@ -115,6 +155,18 @@ class Protocol:
             return pgd(model, x, y, eps=self.eps, steps=effort, precision=self.precision, **options)
         options |= {"method": Adaptive(LEAST_BUDGET), "precision": self.precision}
         return ps_mh(model, x, y, 1, perturbation=self.perturbation, **options)
+
+    def behaviour(self, model: Forward, x: Tensor, y: Tensor) -> dict[str, list[float]]:
+        """The loss at one fixed draw of each example, and how far that draw lies from it."""
+        options = self._options(None) | {"compile": False, "graphs": False}
+        drawn = mc(model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=1, **options)
+        distance = (drawn.worst_input - x.to(drawn.worst_input)).abs().flatten(1).mean(1)
+        logs = {
+            "loss": drawn.log_value,
+            "clean loss": drawn.clean_loss.log(),
+            "perturbation's size": distance.log(),
+        }
+        return {name: values.tolist() for name, values in logs.items()}
 
     def measure(
         self, model: Forward, x: Tensor, y: Tensor | None, index: Tensor
@@ -169,6 +221,7 @@ class Protocol:
         return {
             "bounds": self.bounds,
             "outputs": self.outputs,
+            "extra": self.extra,
             "seed": self.seed,
             "index": index,
             "batch_size": self.batch_size,
@@ -179,20 +232,29 @@ class Protocol:
 
 
 def _flag_names(norms: Estimate, searches: list[Estimate], powers: int) -> list[list[list[str]]]:
-    """For each example and q. A NaN counts whichever search met it."""
-    saw_nan = torch.cat([torch.atleast_2d(found.flags["nan"]) for found in searches]).any(0)
-    flags = norms.flags | {"nan": saw_nan.expand(powers, -1)}
+    """For each example and q. Some flags count whichever search met them."""
+    flags = dict(norms.flags)
+    for name in FLAGS_OF_THE_MODEL:
+        if seen := [torch.atleast_2d(each.flags[name]) for each in searches if name in each.flags]:
+            flags[name] = torch.cat(seen).any(0).expand(powers, -1)
     lists = {name: flag.tolist() for name, flag in sorted(flags.items())}
     return [
         [[name for name, flag in lists.items() if flag[q][row]] for q in range(powers)]
-        for row in range(len(saw_nan))
+        for row in range(len(norms.clean_loss))
     ]
 
 
+def _numbers(value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"eps and bounds must be made of numbers, got {value!r}") from None
+
+
 def _plain(value: PerChannel | None) -> Any:
-    if value is None:
-        return None
-    numbers = torch.as_tensor(value, dtype=torch.float64)
+    if value is None or isinstance(value, str):
+        return value
+    numbers = _numbers(value)
     return numbers.tolist() if numbers.isfinite().all() else str(numbers.tolist())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from ...messages import brief, numbers
 from ...zoo.class_names import Classes
 from ...zoo.examples import printable
 from ..files import write_atomically
@@ -87,5 +88,5 @@ def _render(template: str, **values: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals["table"] = table
+    environment.globals |= {"table": table, "brief": brief, "numbers": numbers}
     return environment.get_template(template).render(**values).encode()

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ... import __version__
+from ...api import NO_GRADIENT_ADVICE
 from ...messages import UsageError, warn
 from ..journal import Journal
 from ..ranks import Ranks
@@ -41,7 +42,7 @@ def run_job(
             "model and all the data, in the same order. They share it out themselves"
         )
     with ranks.claim(folder, FORMAT, VERSION, settings):
-        ranks.on_first(lambda: job.require_same_answers(journal.rows()))
+        ranks.on_first(lambda: job.require_same_behaviour(journal.rows()))
         _give(job.warnings + _early_warnings(job), ranks)
         batch_size = job.batch_size(ranks.size)
         if progress and ranks.is_first:
@@ -57,7 +58,7 @@ def run_job(
         evaluation = _conclude(job, journal, name, settings)
         if keep:
             ranks.on_first(lambda: _write_files(evaluation, job, journal, folder))
-    _give(evaluation.warnings[len(job.warnings) :], ranks)
+    _give([text for text in evaluation.warnings if text not in job.given], ranks)
     return evaluation
 
 
@@ -72,6 +73,7 @@ def _early_warnings(job: Job) -> list[str]:
     if indices is not None and len(indices) <= 2 * len(job.sample_offsets):
         return []
     found = near_chance(job.sample_offsets, job.classes.count)
+    found += [f"an example {NO_GRADIENT_ADVICE}."] * job.lacks_gradient
     return [f"In a first sample: {message}" for message in found]
 
 
@@ -104,6 +106,9 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
         found["clean_accuracy"] = Mean(1.0, None, None)
     if skipped:
         late.append(f"{skipped:,} of {counted(count + skipped)} could not be read.")
+    if blind := found["flags"][job.protocol.q[0]].get("no_gradient"):
+        late.append(f"{blind:,} of {counted(count)} {NO_GRADIENT_ADVICE}.")
+    warnings = list(dict.fromkeys(job.warnings + found.pop("warnings") + late))
     versions = {"qnorm_cuda": __version__, "python": platform.python_version()}
     versions |= {n: str(sys.modules[n].__version__) for n in LIBRARIES if sys.modules.get(n)}
     return Evaluation(
@@ -111,7 +116,7 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
         data=examples.description,
         labels=examples.label_source if job.is_labelled else None,
         notes=notes,
-        warnings=job.warnings + late,
+        warnings=warnings,
         settings=settings | {"device": job.device.type, "backend": job.backend},
         versions=versions,
         **found,

@@ -68,11 +68,12 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
     """The fields of an `Evaluation` that come from the rows."""
     # Packed, so that an example costs a few dozen bytes.
     packed = {name: array("d") for name in COLUMNS | BY_Q}
-    flags, skipped = [Counter[str]() for _ in powers], []
+    flags, skipped, warnings = [Counter[str]() for _ in powers], [], {}
     for row in rows:
         if "skipped" in row:
             skipped.append({"name": row["name"], "cause": row["skipped"]})
             continue
+        warnings |= dict.fromkeys(row.get("warnings", ()))
         row["flagged"] = map(bool, row["flags"])
         for name, column in packed.items():
             column.extend(row[name] if name in BY_Q else [row[name]])
@@ -97,6 +98,7 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
         "flagged": int(examples["flagged"].any(0).sum()),
         "flags": {q: dict(sorted(found.items())) for q, found in zip(powers, flags, strict=True)},
         "skipped": skipped,
+        "warnings": list(warnings),
         "examples": examples,
     }
 

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ...api import (
     Adaptive,
-    Forward,
     Graphs,
+    InOwnMode,
     MonteCarlo,
     Paper,
     QNormLoss,
@@ -24,16 +23,6 @@ from .settings import Settings
 class CleanLoss(nn.Module):
     def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
         return cross_entropy(model(x), y, reduction="none")
-
-
-@dataclass(frozen=True)
-class InOwnMode:
-    """Hides a module from an estimator, which would put it in eval mode."""
-
-    network: Forward
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return self.network(inputs)
 
 
 class ReleasedAttackLoss(nn.Module):

@@ -1,0 +1,101 @@
+"""Borrowing a module: it is in eval mode while any thread has it, and then just as it was."""
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+# Their buffers are fixed in eval mode, and too many to copy at each training step.
+STEADY = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+CUDNN = -1  # in place of a module's id
+
+_lock = threading.RLock()
+_borrowers: Counter[int] = Counter()  # by each submodule's id, since two models may share some
+_undo: dict[int, Callable[[], None]] = {}
+
+
+@contextlib.contextmanager
+def borrowed(module: nn.Module) -> Iterator[None]:
+    """The first borrower of each submodule notes its state, and the last puts that back."""
+    parts = {id(part): part for part in module.modules()}
+    # cuDNN's recurrent layers have no backward in eval mode.
+    keys = [*parts, *[CUDNN] * any(isinstance(part, nn.RNNBase) for part in parts.values())]
+    with _lock:
+        for key in keys:
+            if not _borrowers[key]:
+                _undo[key] = _without_cudnn() if key == CUDNN else _remember(parts[key])
+        _borrowers.update(keys)
+    try:
+        with _lock:
+            _set_mode(module, False)
+        yield
+    finally:
+        with _lock:
+            _borrowers.subtract(keys)
+            for key in [key for key in keys if not _borrowers[key]]:
+                del _borrowers[key]
+                _undo.pop(key)()
+            for key in parts.keys() & _borrowers.keys():  # their parent may just have left eval
+                _set_mode(parts[key], False)
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    if not hasattr(module, "training"):  # a frozen TorchScript module has no mode
+        return
+    try:
+        module.train(training)
+    except NotImplementedError:  # an exported program's mode is fixed, but its siblings' is not
+        module.training = training
+        for child in module.children():
+            _set_mode(child, training)
+
+
+def _remember(module: nn.Module) -> Callable[[], None]:
+    """Returns what restores the module's own mode and buffers. Parents go before their children."""
+    training = getattr(module, "training", None)
+    buffers = {} if type(module) in STEADY else dict(module._buffers.items())
+    values = {
+        name: buffer.detach().clone()
+        for name, buffer in buffers.items()
+        if buffer is not None and _is_plain(buffer)
+    }
+
+    def undo() -> None:
+        # A mode of the user's own making may do more than set a flag, as in merging weights.
+        if training is not None and type(module).train is not nn.Module.train:
+            with contextlib.suppress(NotImplementedError):
+                module.train(training)
+        if training is not None:
+            module.training = training
+        for name, buffer in buffers.items():
+            module._buffers[name] = buffer
+            if buffer is not None and name in values:
+                _put_back(buffer, values[name])
+
+    return undo
+
+
+def _is_plain(buffer: Tensor) -> bool:
+    """Whether it can be written to."""
+    if is_lazy(buffer) or buffer.is_inference() or buffer.is_quantized:
+        return False
+    return buffer.layout == torch.strided and (buffer.numel() < 2 or 0 not in buffer.stride())
+
+
+def _put_back(buffer: Tensor, value: Tensor) -> None:
+    """Through `data`, so that an earlier forward's graph does not see a write."""
+    if (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
+        buffer.data.copy_(value)
+    else:
+        buffer.data = value
+
+
+def _without_cudnn() -> Callable[[], None]:
+    undo = functools.partial(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+    torch.backends.cudnn.enabled = False
+    return undo

@@ -120,7 +120,7 @@ class Problem:
                 self._worst_point.add(points, widened.copy_(found.log_loss))
         if slopes is None:
             return found
-        found = found._replace(gradient=slopes.view_as(points))
+        found = found._replace(gradient=self.region.pull_back(points, slopes.view_as(inputs)))
         self.task.follow_underflow(found.objective, found.gradient)
         self.gradients.add(found.gradient, found.log_loss)
         return found

@@ -70,6 +70,10 @@ class Region(abc.ABC):
         """Fills in the model's inputs for these points."""
         inputs.copy_(points)
 
+    def pull_back(self, points: Tensor, gradient: Tensor) -> Tensor:
+        """A (B, K, D) gradient in the inputs that `write` made, as a gradient in the points."""
+        return gradient
+
     def describe(self, points: Tensor) -> dict[str, Tensor]:
         """(B, P) points in units that a person can read."""
         return {}

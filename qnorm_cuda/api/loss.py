@@ -156,7 +156,8 @@ class QNormLoss(nn.Module):
         log_loss = training_pass(wrapped, session.task, inputs, session.extra, self._batch_size)
         log_loss = log_loss.to(inputs)
         session.task.check_losses()
-        self._calls, self._probed = self._calls + bool(advance), True
+        # A tied model is harmless only while no call stacks its rows, and a schedule may begin to.
+        self._calls, self._probed = self._calls + bool(advance), not wrapped.is_tied
         return self._method.training_value(session.backend, question, log_loss, draws.log_density)
 
     def _options(self, index: Sequence[int] | Tensor | None) -> Options:

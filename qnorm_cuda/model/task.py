@@ -77,6 +77,11 @@ class Task(abc.ABC):
 class CrossEntropy(Task):
     """Classification, with a class index or a row of probabilities for each example."""
 
+    def __init__(self, y: Tensor, kind: OutputKind, backend: Backend) -> None:
+        super().__init__(y, kind, backend)
+        # A step that is laid out before the first forward must match one laid out after it.
+        self.is_fused = y.numel() == len(y)
+
     def _inspect(self, outputs: Any, rows: int) -> None:
         scores = find_scores(outputs, rows)
         if self.kind == "logits" and look_like_probabilities(scores):

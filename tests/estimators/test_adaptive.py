@@ -116,6 +116,7 @@ def test_annealing_reaches_a_peak_that_no_tilt_can():
     assert 0.5 < found.diagnostics["acceptance"].mean() < 0.9
 
 
+@pytest.mark.filterwarnings("ignore:.*no_gradient")  # some examples seldom leave the flat part
 @pytest.mark.parametrize("q", [1, 10, 100])
 def test_a_loss_that_is_zero_in_most_of_the_box(q):
     x = torch.full((40, 20), 0.5)
@@ -134,7 +135,8 @@ def test_chains_are_unbiased_where_the_loss_is_often_zero():
     def stripes(outputs, y):
         return ((100 * math.pi * outputs[:, 0]).sin() > 0) * (1 + 0 * outputs[:, 0])
 
-    found = qn.ps_hmc(lambda x: x, x, x[:, 0], 40, eps=0.5, loss=stripes, batch_size=9000)
+    with pytest.warns(qn.QNormWarning, match="no_gradient"):
+        found = qn.ps_hmc(lambda x: x, x, x[:, 0], 40, eps=0.5, loss=stripes, batch_size=9000)
     assert "acceptance" in found.diagnostics
     assert_unbiased((40 * found.log_value).exp() - 0.5)
     assert (found.value > 0).all()
@@ -233,8 +235,9 @@ def test_draws_that_disagree_are_flagged():
         return (8 * (997 * outputs).sin().sum(1)).exp().detach() + 0 * outputs[:, 0]
 
     x = torch.full((20, 4), 0.5)
-    with pytest.warns(qn.QNormWarning, match="disagree"):
+    with pytest.warns(qn.QNormWarning, match="disagree|no_gradient") as caught:
         found = qn.ps_hmc(lambda x: x, x, x[:, 0], 1, eps=0.5, loss=spiky)
+    assert "disagree" in str(caught[0].message)
     assert found.flags["disagree"].float().mean() > 0.7
 
 

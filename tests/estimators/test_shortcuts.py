@@ -133,7 +133,7 @@ def test_probabilities_are_searched_at_full_precision(how):
 @pytest.mark.usefixtures("native_bf16")
 def test_a_failure_under_autocast_names_the_option():
     model, x, y = small_problem()
-    through_numpy = Wrapped(model, lambda m, x: m(x) + m(x).detach().numpy().mean())
+    through_numpy = Wrapped(model, lambda m, x: m(x) + torch.from_numpy(m(x).detach().numpy()))
     with pytest.raises(TypeError, match="precision='bf16'"):
         qn.pgd(through_numpy, x, y, steps=2, precision="bf16")
 

@@ -107,7 +107,7 @@ class Protocol:
         """Changes whichever of eps and the bounds differ by example."""
 
         def changed(value: Any) -> Any:
-            shape = () if value is None else _numbers(value).shape
+            shape = [] if value is None else list(_numbers(value).shape)
             return change(value) if len(shape) == dimensions and shape[0] > 1 else value
 
         bounds: Any = self.bounds if self.bounds is None else tuple(map(changed, self.bounds))
@@ -158,7 +158,7 @@ class Protocol:
 
     def behaviour(self, model: Forward, x: Tensor, y: Tensor) -> dict[str, list[float]]:
         """The loss at one fixed draw of each example, and how far that draw lies from it."""
-        options = self._options(None) | {"compile": False, "graphs": False}
+        options: dict[str, Any] = self._options(None) | {"compile": False, "graphs": False}
         drawn = mc(model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=1, **options)
         distance = (drawn.worst_input - x.to(drawn.worst_input)).abs().flatten(1).mean(1)
         logs = {

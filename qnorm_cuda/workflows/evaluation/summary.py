@@ -68,7 +68,8 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
     """The fields of an `Evaluation` that come from the rows."""
     # Packed, so that an example costs a few dozen bytes.
     packed = {name: array("d") for name in COLUMNS | BY_Q}
-    flags, skipped, warnings = [Counter[str]() for _ in powers], [], {}
+    flags, skipped = [Counter[str]() for _ in powers], []
+    warnings: dict[str, None] = {}
     for row in rows:
         if "skipped" in row:
             skipped.append({"name": row["name"], "cause": row["skipped"]})

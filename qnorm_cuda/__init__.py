@@ -24,6 +24,7 @@ from .api import (
 from .messages import QNormWarning
 from .workflows.evaluation.evaluate import evaluate
 from .workflows.evaluation.evaluation import Evaluation
+from .workflows.evaluation.loading import load
 from .workflows.evaluation.summary import Mean
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Transform",
     "affine_warp",
     "evaluate",
+    "load",
     "mc",
     "pgd",
     "ps_hmc",

@@ -14,14 +14,16 @@ FORMER_HOMES = {
     "target.layout": "Verdicts",
 }
 
+SETTLED: dict[str, type] = {}  # by name; a saved result can hold no other class
+
 
 def settle(*classes: type) -> None:
     """New pickles name `qnorm_cuda` alone, and old ones still find these classes."""
-    by_name = {kind.__name__: kind for kind in classes}
+    SETTLED.update({kind.__name__: kind for kind in classes})
     for kind in classes:
         kind.__module__ = "qnorm_cuda"
     for path, name in FORMER_HOMES.items():
         module = sys.modules[f"qnorm_cuda.{path}"] = types.ModuleType(f"qnorm_cuda.{path}")
-        setattr(module, name, by_name.get(name, dict))  # a class that is gone was only a cache
+        setattr(module, name, SETTLED.get(name, dict))  # a class that is gone was only a cache
         parent = module.__name__.rpartition(".")[0]
         sys.modules.setdefault(parent, types.ModuleType(parent))

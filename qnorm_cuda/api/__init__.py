@@ -17,9 +17,12 @@ from ..perturbations.linf import DEFAULT_EPS
 from ..perturbations.region import Perturbation
 from ..perturbations.spatial import Spatial
 from ..perturbations.transform import Transform
+from .archive import describe, read_archive, write_archive
 from .arguments import Options, Powers, read_extra, read_graphs, read_q
 from .driver import NO_GRADIENT_ADVICE
 from .estimate import Estimate
 from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
 from .loss import QNormLoss
+from .plots import mark_flagged, new_axes, q_axis, use_log_scale
 from .session import perturb, predict
+from .tables import html_table, long_frame

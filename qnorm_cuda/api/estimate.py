@@ -2,12 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ..files import PathLike
 from ..messages import numbers
+from . import archive, plots, tables
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -73,6 +79,21 @@ class Estimate:
             )
         q = self.log_value.new_tensor(self.q)[..., None]
         return (self.log_value + math.log1p(-confidence) / q).exp()
+
+    def to_frame(self) -> "DataFrame":
+        """A pandas table with a row for each example and q."""
+        return tables.frame_of(self)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the values against q, or by example if there are not several. Returns the axes."""
+        return plots.plot_estimate(self, ax)
+
+    def save(self, path: PathLike) -> None:
+        """Writes one file, which `qnorm_cuda.load` reads."""
+        archive.write_archive(self, path)
+
+    def _repr_html_(self) -> str:
+        return tables.html_of(self)
 
     def __float__(self) -> float:
         if self.log_value.dim() == 2 and len(self.log_value) > 1:

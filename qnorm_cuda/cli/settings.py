@@ -9,8 +9,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from ..files import DEEPEST, TOO_DEEP, parse
 from ..messages import UsageError
-from ..workflows.files import DEEPEST, ENVELOPE, TOO_DEEP, parse
+from ..workflows.folders import ENVELOPE
 from ..workflows.training.run import SOURCES
 from ..workflows.training.settings import TYPES, Settings
 from .common import fraction

@@ -6,8 +6,8 @@ That is <run>/checkpoints/checkpoint_<epoch>.pth, at any depth, where the run's 
 import re
 from pathlib import Path
 
+from ..files import parse
 from ..messages import UsageError
-from ..workflows.files import parse
 from ..workflows.training.settings import Settings
 from ..zoo.checkpoints import is_for_mnist, read_weights
 

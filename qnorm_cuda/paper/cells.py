@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..workflows.files import ENVELOPE, SETTINGS, read_json, write_json
+from ..files import read_json, write_json
+from ..workflows.folders import ENVELOPE, SETTINGS
 from ..workflows.journal import Journal
 from .measures import Measure
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..api import Graphs
 from ..messages import UsageError
-from ..workflows.files import SETTINGS, require_same
+from ..workflows.folders import SETTINGS, require_same
 from ..workflows.ranks import Ranks
 from ..workflows.sweep import sweep
 from ..workflows.training.data import split

@@ -2,16 +2,9 @@
 
 from pathlib import Path
 
+from ..files import read_json, write_atomically, write_json, writing
 from ..messages import UsageError, warn
-from ..workflows.files import (
-    SETTINGS,
-    claim_folder,
-    read_json,
-    require_same,
-    write_atomically,
-    write_json,
-    writing,
-)
+from ..workflows.folders import SETTINGS, claim_folder, require_same
 from ..workflows.training.run import METRICS, MODEL
 from .cells import CELL, RUN, SUBJECT, model_folder, read_subject
 

@@ -4,7 +4,7 @@ import csv
 import io
 from pathlib import Path
 
-from ..workflows.files import write_atomically
+from ..files import write_atomically
 from .plots import draw
 from .results import Results
 from .tables import latex, markdown

@@ -18,9 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..files import check_format, parse, write_atomically, writing
 from ..messages import warn
-from ..zoo.formats import check_format
-from .files import parse, write_atomically, writing
 
 FORMAT, VERSION = "qnorm-cuda journal", 1
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..messages import UsageError
-from .files import claim_folder
+from .folders import claim_folder
 
 T = TypeVar("T")
 

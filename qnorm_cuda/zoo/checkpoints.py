@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..files import check_format
 from ..messages import UsageError
 from .examples import checksum, some
-from .formats import check_format
 from .networks import MnistCnn, PreActResNet
 
 FORMAT, VERSION = "qnorm-cuda checkpoint", 1

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..files import PathLike
 from ..messages import UsageError, require_choice, require_extra
 from .arrays import Arrays, Npz
 from .datasets import CLASSES, load_dataset
@@ -15,7 +16,6 @@ from .examples import Examples, is_image
 from .image_folder import ImageFolder
 from .loaders import is_dataset, open_loader
 
-PathLike = str | os.PathLike[str]
 NO_LABELS = "none"
 
 

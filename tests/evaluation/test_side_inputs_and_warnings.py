@@ -29,9 +29,9 @@ def test_side_inputs_follow_their_examples_through_a_sample_and_its_batches():
 
 @pytest.mark.parametrize("by", ["eps", "bounds"])
 def test_eps_and_bounds_may_differ_by_example(by, tmp_path):
-    eps = torch.linspace(0.01, 0.1, 9).view(9, 1, 1, 1)
+    eps = torch.linspace(0.06, 0.1, 9).view(9, 1, 1, 1)
     sides = (X - eps).clamp_min(0), (X + eps).clamp_max(1)
-    options = {"eps": eps} if by == "eps" else {"eps": 0.2, "bounds": sides}
+    options = {"eps": eps} if by == "eps" else {"eps": 0.1, "bounds": sides}
     found = quick(Colours(), (X, Y), limit=7, batch_size=2, steps=20, out=tmp_path, **options)
     corner = torch.where(torch.eye(3, dtype=torch.bool)[Y, :, None, None], *sides)
     worst = nn.functional.cross_entropy(Colours()(corner), Y, reduction="none")

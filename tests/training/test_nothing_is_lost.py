@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.files import claim_folder
+from qnorm_cuda.workflows.folders import claim_folder
 from qnorm_cuda.workflows.training.trainer import Trainer
 from qnorm_cuda.zoo.checkpoints import load_network
 from qnorm_cuda.zoo.networks import MnistCnn, PreActResNet

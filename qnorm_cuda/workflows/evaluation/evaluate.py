@@ -26,9 +26,10 @@ from ...api import (
     read_extra,
     read_graphs,
 )
+from ...files import PathLike
 from ...messages import UsageError, require_extra
 from ...zoo.class_names import read_class_file
-from ...zoo.data_names import NO_LABELS, PathLike, open_data
+from ...zoo.data_names import NO_LABELS, open_data
 from ...zoo.examples import printable
 from ...zoo.model_names import open_model
 from ..ranks import choose_device, join_ranks

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ...files import replacing
 from ...zoo.class_names import Classes
-from ..files import replacing
 from ..journal import Row
 
 FILE = "examples.csv"

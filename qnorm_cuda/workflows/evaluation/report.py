@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from ...files import write_atomically
 from ...messages import brief, numbers
 from ...zoo.class_names import Classes
 from ...zoo.examples import printable
-from ..files import write_atomically
 from ..journal import Row
 from . import evaluation as table
 from . import figures

@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from ...files import read_json, write_json
 from ...messages import UsageError
-from ..files import read_json, write_json
 from .evaluation import Evaluation
 from .summary import Mean
 

@@ -11,9 +11,10 @@ import torch
 from tqdm.auto import tqdm
 
 from ...api import is_out_of_memory
+from ...files import write_atomically
 from ...messages import UsageError, warn
 from ...zoo.checkpoints import DamagedCheckpoint, read_checkpoint, read_weights, weights_checksum
-from ..files import require_same, write_atomically
+from ..folders import require_same
 from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
 from .data import Splits

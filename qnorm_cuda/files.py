@@ -1,4 +1,4 @@
-"""Run folders: files that are whole or absent, and settings that are never mixed."""
+"""Stored files: each is whole or absent, and names its format and version."""
 
 import contextlib
 import json
@@ -7,13 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
+from .messages import UsageError
 
-from ..messages import UsageError, brief
-from ..zoo.formats import check_format
+PathLike = str | os.PathLike[str]
 
-SETTINGS = "settings.json"
-ENVELOPE = ("format", "version")
 DEEPEST = 64  # lists and tables within each other; the files that we write have under 10
 TOO_DEEP = f"it is nested more than {DEEPEST} levels deep, which is the limit"
 
@@ -76,50 +73,15 @@ def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
     return document
 
 
-@contextlib.contextmanager
-def claim_folder(
-    folder: Path, kind: str, version: int, settings: Mapping[str, Any]
-) -> Iterator[None]:
-    """Holds a folder that is new, empty, or was made with the same settings."""
-    _check_folder(folder, kind, version, settings)  # before the lock leaves a file in it
-    lock = FileLock(folder / ".lock", timeout=0)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(Timeout):
-            lock.acquire()
-    if not lock.is_locked:
-        raise UsageError(f"another run is using {folder}: wait for it, or choose another folder")
-    try:
-        if not _check_folder(folder, kind, version, settings):
-            write_json(folder / SETTINGS, {"format": kind, "version": version, **settings})
-        yield
-    finally:
-        lock.release()
-
-
-def _check_folder(folder: Path, kind: str, version: int, settings: Mapping[str, Any]) -> bool:
-    """Whether the folder holds work that has these settings. Raises if it holds anything else."""
-    found = [path.name for path in folder.glob("[!.]*") if path.name != SETTINGS]
-    if (folder / SETTINGS).exists():
-        stored = read_json(folder / SETTINGS, kind, version)
-        if found:  # a run that stopped before it saved anything has nothing to protect
-            require_same(stored, settings, folder)
-    elif found:
+def check_format(document: object, kind: str, version: int, source: Path) -> None:
+    found = document if isinstance(document, Mapping) else {}
+    if found.get("format") != kind or not isinstance(found.get("version"), int):
         raise UsageError(
-            f"{folder} holds other files, such as {found[0]!r}: choose a new or empty folder"
+            f"{source} should have the format {kind!r}, but has {found.get('format')!r}: "
+            "choose another file or folder"
         )
-    return bool(found)
-
-
-def require_same(stored: Mapping[str, Any], settings: Mapping[str, Any], source: Path) -> None:
-    before, now = json.loads(json.dumps([stored, settings]))  # tuples become lists
-    changes = [
-        f"{name} was {brief(before.get(name))} and is now {brief(value)}"
-        for name, value in now.items()
-        if before.get(name) != value
-    ]
-    if changes:
+    if found["version"] > version:
         raise UsageError(
-            f"{source} was made with other settings: {'; '.join(changes)}. Nothing was changed. "
-            "Use those settings to resume, or choose another folder"
+            f"{source} has version {found['version']} of its format, and this qnorm_cuda reads up "
+            f"to {version}: upgrade qnorm_cuda"
         )

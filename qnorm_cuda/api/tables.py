@@ -1,0 +1,106 @@
+"""An estimate as a pandas table, and as a table in a notebook."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..messages import require_extra
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from .estimate import Estimate
+
+
+def to_numpy(values: Tensor) -> np.ndarray:
+    values = values.detach().cpu()
+    return (values.double() if values.is_floating_point() else values).numpy()
+
+
+def powers_of(estimate: "Estimate") -> tuple[Any, ...]:
+    """The q of each row of the values. It is None for a question that has no q."""
+    return estimate.q if isinstance(estimate.q, tuple) else (estimate.q,)
+
+
+def by_q(estimate: "Estimate", values: Tensor) -> np.ndarray:
+    """(len(q), B), from that shape or from (B,)."""
+    return np.broadcast_to(to_numpy(values), (len(powers_of(estimate)), len(estimate.clean_loss)))
+
+
+def flagged_by_q(estimate: "Estimate") -> np.ndarray:
+    flags = [torch.zeros_like(estimate.clean_loss, dtype=torch.bool), *estimate.flags.values()]
+    return np.any([by_q(estimate, flag) for flag in flags], axis=0)
+
+
+def long_frame(columns: Mapping[str, Any]) -> "DataFrame":
+    """A row for each example and q, from columns that broadcast to (len(q), B)."""
+    require_extra("evaluate", "pandas")
+    import pandas
+
+    arrays = (to_numpy(c) if isinstance(c, Tensor) else np.asarray(c) for c in columns.values())
+    flat = [array.T.flatten() for array in np.broadcast_arrays(*arrays)]
+    return pandas.DataFrame(dict(zip(columns, flat, strict=True)))
+
+
+def frame_of(estimate: "Estimate") -> "DataFrame":
+    count, log_value = len(estimate.clean_loss), by_q(estimate, estimate.log_value)
+    columns: dict[str, Any] = {"example": np.arange(count)}
+    if estimate.q is not None:
+        columns["q"] = np.array(powers_of(estimate))[:, None]
+    names = np.full(log_value.shape, "", dtype=object)
+    for name, flag in estimate.flags.items():
+        names[by_q(estimate, flag)] += f" {name}"
+    columns |= {
+        "value": by_q(estimate, estimate.log_value.cpu().double().exp()),
+        "log_value": log_value,
+        "stderr": np.nan if estimate.stderr is None else estimate.stderr,
+        "flagged": flagged_by_q(estimate),
+        "flags": np.char.strip(names.astype(str)),
+        "clean_loss": estimate.clean_loss,
+        "worst_loss": estimate.worst_loss,
+    }
+    shapes = (estimate.log_value.shape, (count,))
+    columns |= {name: t for name, t in estimate.diagnostics.items() if t.shape in shapes}
+    columns |= {f"worst_{name}": t for name, t in estimate.worst_transform.items() if t.dim() == 1}
+    return long_frame(columns)
+
+
+def html_table(caption: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """All of its text is escaped. The classes keep notebooks from typesetting dollar signs."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return (
+        '<table class="tex2jax_ignore mathjax_ignore">'
+        f"<caption>{html.escape(caption)}</caption><thead>{line('th', headings)}</thead>"
+        f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
+    )
+
+
+def html_of(estimate: "Estimate") -> str:
+    count = len(estimate.clean_loss)
+    values = torch.atleast_2d(estimate.log_value).cpu().double().exp()
+    rows = [("clean loss", f"{estimate.clean_loss.mean():.4g}", "", "")]
+    for row, q in enumerate(powers_of(estimate)):
+        error = ""
+        if estimate.stderr is not None and q != np.inf:
+            errors = values[row] * torch.atleast_2d(estimate.stderr)[row].cpu()
+            error = f"± {errors.nan_to_num().norm() / count:.2g}"
+        counts = {name: by_q(estimate, flag)[row].sum() for name, flag in estimate.flags.items()}
+        flags = ", ".join(f"{number} {name}" for name, number in counts.items() if number)
+        rows.append((title_of(estimate, q), f"{values[row].mean():.4g}", error, flags))
+    if estimate.robust_accuracy is not None:
+        rows.append(("robust accuracy", f"{estimate.robust_accuracy:.2%}", "", ""))
+    caption = f"{estimate.estimator}: {count} examples, {estimate.passes:g} passes each"
+    return html_table(caption, ("", "mean", "sampling error", "flags"), rows)
+
+
+def title_of(estimate: "Estimate", q: float | None) -> str:
+    if q is None:
+        return estimate.estimator.replace("_", " ")
+    return "worst loss" if q == np.inf else f"Z_{q:g}"

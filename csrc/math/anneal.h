@@ -42,7 +42,8 @@ template <class T>
 struct Stride {
   T impulse, cos, sin, kept, renewed;
 
-  QNORM_INLINE Stride(const AnnealTurn<T>& op, int64_t row) {
+  template <class Turn>
+  QNORM_INLINE Stride(const Turn& op, int64_t row) {
     const Direction<T> turned = direction(op.next_step_size[row] / T(2 * kPi));
     impulse = op.next_step_size[row] * op.next_temperature[row] / 2;
     cos = turned.cos;

@@ -21,6 +21,40 @@ def kick_energy(momentum: Tensor, kick: Tensor) -> Tensor:
     return tile_sums(kick * (momentum + kick / 2))
 
 
+def judge_and_turn(
+    chain: tuple[Tensor, ...],
+    tried: tuple[Tensor, ...],
+    records: tuple[Tensor, ...],
+    schedule: tuple[Tensor, ...],
+    counter: Tensor,
+    noise: Tensor,
+) -> None:
+    """The part of a turn that is the same for every base: all that happens to the latents."""
+    latent, momentum, force, residual = chain
+    proposal, proposal_momentum, proposal_force, proposal_residual = tried
+    accepted, kinetic, energy_change = records
+    step_size, temperature, next_step_size, next_temperature, persistence = schedule
+    kick = (step_size * temperature / 2)[..., None] * proposal_force
+    energy_change.copy_(kick_energy(proposal_momentum, kick) - kinetic)
+    energy_change[..., 0] += potential_change(temperature, residual, proposal_residual)
+    accept = metropolis_accepts(counter, energy_change.sum(-1))
+    keep_accepted(
+        accept,
+        (latent, proposal),
+        (momentum.neg_(), proposal_momentum + kick),
+        (force, proposal_force),
+        (residual, proposal_residual),
+    )
+    accepted.add_(accept)
+
+    kept, angle = persistence[..., None], next_step_size[..., None]
+    momentum.mul_(kept).add_((1 - kept**2).sqrt() * noise)
+    kick = angle * next_temperature[..., None] / 2 * force
+    kinetic.copy_(-kick_energy(momentum, kick))
+    proposal.copy_(latent * angle.cos() + (momentum + kick) * angle.sin())
+    proposal_momentum.copy_((momentum + kick) * angle.cos() - latent * angle.sin())
+
+
 @Operator
 def anneal_turn(
     position: RowsOut,
@@ -56,25 +90,14 @@ def anneal_turn(
     proposal_force = ((shape.scaled(gradient) - tilt / power[..., None]) * slope).nan_to_num(
         0, 0, 0
     )
-    kick = (step_size * temperature / 2)[..., None] * proposal_force
-    energy_change.copy_(kick_energy(proposal_momentum, kick) - kinetic)
-    energy_change[..., 0] += potential_change(temperature, residual, proposal_residual)
-    accept = metropolis_accepts(counter, energy_change.sum(-1))
-    keep_accepted(
-        accept,
-        (latent, proposal),
-        (momentum.neg_(), proposal_momentum + kick),
-        (force, proposal_force),
-        (residual, proposal_residual),
+    judge_and_turn(
+        (latent, momentum, force, residual),
+        (proposal, proposal_momentum, proposal_force, proposal_residual),
+        (accepted, kinetic, energy_change),
+        (step_size, temperature, next_step_size, next_temperature, persistence),
+        counter,
+        normals(counter, tilt.shape[-1], tilt.dtype),
     )
-    accepted.add_(accept)
-
-    kept, angle = persistence[..., None], next_step_size[..., None]
-    momentum.mul_(kept).add_((1 - kept**2).sqrt() * normals(counter, tilt.shape[-1], tilt.dtype))
-    kick = angle * next_temperature[..., None] / 2 * force
-    kinetic.copy_(-kick_energy(momentum, kick))
-    proposal.copy_(latent * angle.cos() + (momentum + kick) * angle.sin())
-    proposal_momentum.copy_((momentum + kick) * angle.cos() - latent * angle.sin())
 
     z = proposal.clamp(-10, 10)
     below, above = ((side / math.sqrt(2)).erfc() / 2 for side in (-z, z))

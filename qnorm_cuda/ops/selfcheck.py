@@ -30,6 +30,7 @@ INTEGERS = {
     "nearest": 0,
     "padding": 0,
     "align_corners": 0,
+    "on_sphere": 1,
 }
 MOST_TIES = 0.005  # the share of warped pixels that may round to another neighbour
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
@@ -56,6 +57,9 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "point": lambda u: u * 7,
     "power": lambda u: 1 + 9 * u,
     "rate": lambda u: u * 0.9,
+    "free": lambda u: u > 0.1,
+    "dimensions": lambda u: 3 + 1000 * u**4,
+    "radius": lambda u: 20 * u * (u > 0.3),
     "cube": lambda u: u,
     "ranges": _cycle(0.5, 0.9, 1.1, -30, 30),
     "sums": lambda u: 1 + u,
@@ -93,6 +97,8 @@ def compare_with_twin(operator: Operator[...], arguments: list[Any], device: tor
     operator("torch", *twin)
     tolerance = TOLERANCES[arguments[0].dtype]
     for name, actual, expected in zip(operator.signature.specs, native, twin, strict=False):
+        if operator.signature.specs[name].is_workspace:
+            continue
         slack = tolerance if expected.is_floating_point() else 0
         actual = actual.cpu()
         if name == "warped":

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 TILE_SIZE = 1024  # kTileSize in csrc/math/tile.h
-FIXED_SIZES = {"2": 2, "3": 3, "5": 5}
+FIXED_SIZES = {"2": 2, "3": 3, "5": 5, "7": 7}
 
 
 def tiles_of(size: int) -> int:
@@ -35,6 +35,7 @@ class Spec:
     dtype: torch.dtype | None = None
     written: bool = False
     repeats_for_tiles: bool = False  # every tile holds the same value, so that none reads another's
+    is_workspace: bool = False  # a kernel's own: what it leaves there means nothing
 
 
 Rows = Annotated[Tensor, Spec("B K D")]
@@ -43,6 +44,7 @@ PerRow = Annotated[Tensor, Spec("B K")]
 PerRowOut = Annotated[Tensor, Spec("B K", written=True)]
 CountsOut = Annotated[Tensor, Spec("B K", torch.int64, written=True)]
 PerTileOut = Annotated[Tensor, Spec("B K T", torch.float64, written=True)]
+Sums = Annotated[Tensor, Spec("B K T 7", torch.float64, written=True, is_workspace=True)]
 Edge = Annotated[Tensor, Spec("B D")]
 Counters = Annotated[Tensor, Spec("B K 3", torch.int64)]
 

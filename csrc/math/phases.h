@@ -1,0 +1,45 @@
+// A kernel that is written once for host and device, as phases that each work on one tile.
+//
+// Its struct has `tiles()`, the rows to cut up; `phases()`; and `run(team, phase)`. A phase sees
+// the sums that earlier ones posted for the whole row. The team, in cpu/phases.h or
+// cuda/phases.cuh, is whatever works on a tile:
+//
+//   each(body), each(begin, end, body)   calls body(i) for the tile's coordinates, or some of them
+//   sum(count, term)                     the sum of term(i), as a double
+//   post(sums, slot, term)               leaves the tile's sum in a workspace
+//   posted(sums, slot), total(by_tile)   the row's sum of what an earlier phase left
+//   bits(counter)                        the tile's random words, by coordinate
+//   leads()                              true for the one member that writes a tile's results
+#pragma once
+
+#include "math/random.h"
+
+#ifdef __CUDACC__
+#define QNORM_PHASE __device__ __forceinline__
+#else
+#define QNORM_PHASE inline
+#endif
+
+namespace qnorm {
+
+constexpr int kSlots = 7;  // sums that a workspace holds for each tile: `Sums` in ops/signature.py
+
+struct Phases {
+  int first, last;
+};
+
+// A figure of a whole row goes in its first tile, so that the tiles still add up to it.
+template <class Team>
+QNORM_PHASE void set_row(const Team& team, double* by_tile, double value) {
+  if (team.leads()) by_tile[team.tile.index] = team.tile.begin ? 0 : value;
+}
+
+}  // namespace qnorm
+
+// In the namespace of a device, makes a struct of phases the kernel of this name.
+#define QNORM_REGISTER_PHASES(device, name, Op)        \
+  template <class T>                                   \
+  void name(const Op<T>& op, const Context& context) { \
+    run_phases(op, context);                           \
+  }                                                    \
+  QNORM_REGISTER(device, name)

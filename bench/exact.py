@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+import qnorm_cuda as qn
+
 
 @dataclass(frozen=True)
 class ExactTarget:
@@ -88,3 +90,63 @@ def small_network(examples: int = 8, seed: int = 0) -> Quadrature:
     last.weight.normal_(0, 0.5, generator=generator)
     last.bias.zero_()
     return Quadrature(model, torch.rand(examples, 2, generator=generator), eps=0.3)
+
+
+@dataclass(frozen=True)
+class LinearRivals:
+    """A linear model with one or two rivals, under Gaussian or ℓ2 noise with no bounds.
+
+    The loss sees the noise only along the rivals' weights, so Z_q is an integral in a plane. It is
+    summed on a grid that zooms in on wherever the integrand is within `DEPTH` nats of its peak.
+    """
+
+    model: nn.Linear
+    x: Tensor
+
+    DEPTH, POINTS, ZOOMS = 30, 401, 3
+
+    @property
+    def y(self) -> Tensor:
+        return torch.zeros(len(self.x), dtype=torch.int64)
+
+    def log_z(self, q: float, noise: qn.Gaussian | qn.L2Ball) -> Tensor:
+        weight, bias = (p.detach().cpu().double() for p in self.model.parameters())
+        v, size = weight[1:] - weight[0], self.x.shape[1]
+        clean = self.x.cpu().double() @ v.T + bias[1:] - bias[0]
+        if isinstance(noise, qn.Gaussian):
+            v = v * torch.as_tensor(noise.sigma)
+            reach = 9 + q * float(v.norm(dim=1).max())
+        else:
+            v, reach = v * torch.as_tensor(noise.eps), 1
+            size = int(torch.as_tensor(noise.eps).expand(size).count_nonzero())
+        in_plane, rank = torch.linalg.qr(v.T).R, len(v)
+
+        def log_density(t: Tensor) -> Tensor:
+            square = t.square().sum(1)
+            if isinstance(noise, qn.Gaussian):
+                return -square / 2 - rank / 2 * math.log(2 * math.pi)
+            ratio = math.lgamma(size / 2 + 1) - math.lgamma((size - rank) / 2 + 1)
+            inside = (size - rank) / 2 * (1 - square).clamp_min(0).log()
+            return ratio - rank / 2 * math.log(math.pi) + inside
+
+        def integral(margins: Tensor) -> Tensor:
+            sides = [(-reach, reach)] * rank
+            for _ in range(self.ZOOMS):
+                axes = [torch.linspace(*side, self.POINTS, dtype=torch.float64) for side in sides]
+                cell = torch.stack([axis[1] - axis[0] for axis in axes])
+                t = torch.cartesian_prod(*axes).view(-1, rank)
+                margin = (margins + t @ in_plane).logsumexp(1)
+                log_loss = nn.functional.softplus(margin).log().where(margin > -40, margin)
+                terms = q * log_loss + log_density(t)
+                least, most = t[terms > terms.max() - self.DEPTH].aminmax(dim=0)
+                sides = list(zip(least - 2 * cell, most + 2 * cell, strict=True))
+            return (terms.logsumexp(0) + cell.log().sum()) / q
+
+        return torch.stack([integral(margins) for margins in clean])
+
+
+def linear_rivals(rivals: int, margin: float, **settings: float) -> LinearRivals:
+    """The weights of `linear_modes`, with each rival's logit lowered by `margin`."""
+    target = linear_modes(rivals, **settings)
+    target.model.bias[1:] = -margin
+    return LinearRivals(target.model, target.x)

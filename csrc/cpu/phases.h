@@ -41,7 +41,8 @@ struct Team {
 
   double total(const double* sums, int slot = 0, int slots = 1) const {
     double found = 0;
-    for (int64_t i = 0; i < row_tiles; ++i) found += sums[(tile.row * row_tiles + i) * slots + slot];
+    for (int64_t i = 0; i < row_tiles; ++i)
+      found += sums[(tile.row * row_tiles + i) * slots + slot];
     return found;
   }
 

@@ -58,7 +58,8 @@ struct BallStep {
       const T offset = point[i] - x[i], above = high[i] - x[i], below = x[i] - low[i];
       const T room = larger(offset > 0 ? above : below, T(0));
       const T share = (stopped ? room : offset) / size[i];
-      return ((shrink * std::fabs(offset) >= room) == stopped) & (size[i] > 0) ? share * share : T(0);
+      return ((shrink * std::fabs(offset) >= room) == stopped) & (size[i] > 0) ? share * share
+                                                                               : T(0);
     };
     team.post(sums, written, [=](int i) { return square(i, true); });
     team.post(sums, written + 1, [=](int i) { return square(i, false); });

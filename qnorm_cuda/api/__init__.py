@@ -12,8 +12,10 @@ from ..model.outputs import OutputKind
 from ..model.probe import rounds_coarsely
 from ..ops.backend import BackendChoice
 from ..perturbations.affine import affine_warp
+from ..perturbations.gaussian import Gaussian
 from ..perturbations.inputs import Bounds, PerChannel
-from ..perturbations.linf import DEFAULT_EPS
+from ..perturbations.l2 import L2Ball
+from ..perturbations.linf import DEFAULT_EPS, LinfBall
 from ..perturbations.region import Perturbation
 from ..perturbations.spatial import Spatial
 from ..perturbations.transform import Transform

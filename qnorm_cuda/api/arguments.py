@@ -1,5 +1,6 @@
 """The arguments that all estimators take, and their checks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..messages import brief, require_whole
+from ..methods.paper import Paper
 from ..model.graphs import Graphs
 from ..model.labels import first_true
 from ..model.model import Precision
@@ -14,8 +16,10 @@ from ..model.outputs import OutputKind
 from ..model.task import LossFunction
 from ..ops.backend import BackendChoice
 from ..perturbations.inputs import PerChannel
+from ..perturbations.l2 import L2Ball
 from ..perturbations.linf import DEFAULT_EPS, LinfBall
 from ..perturbations.region import Perturbation
+from ..perturbations.transform import Transform
 
 Powers = float | Sequence[float] | Tensor
 
@@ -117,8 +121,9 @@ def read_extra(extra: Mapping[str, Tensor] | None, examples: int | None) -> dict
 def read_perturbation(perturbation: object) -> Perturbation:
     if not isinstance(perturbation, Perturbation):
         raise TypeError(
-            "perturbation must be Spatial(...) or Transform(function, dimensions), got "
-            f"{perturbation!r}. For noise in an ℓ∞ ball, give eps= to ps_hmc or mc"
+            "perturbation must be Gaussian(sigma), L2Ball(eps), LinfBall(eps), Spatial(...) or "
+            f"Transform(function, dimensions), got {perturbation!r}. For noise in an ℓ∞ ball, "
+            "give eps= to ps_hmc or mc"
         )
     return perturbation
 
@@ -134,16 +139,47 @@ def read_eps(eps: PerChannel | None, perturbation: object) -> PerChannel | None:
     return None
 
 
-def ball_or(perturbation: object, eps: PerChannel | None) -> Perturbation:
-    """From what `read_eps` returned."""
+def read_noise(eps: PerChannel | None, perturbation: object) -> Perturbation:
+    """What a call's `eps=` and `perturbation=` stand for. With neither, the default ℓ∞ ball."""
+    if isinstance(eps, Perturbation):
+        raise TypeError(f"eps is a radius: give {type(eps).__name__}(...) as perturbation=")
+    eps = read_eps(eps, perturbation)
     return read_perturbation(perturbation) if eps is None else LinfBall(eps)
 
 
-def refuse_perturbation(name: str, options: Mapping[str, object]) -> None:
-    if "perturbation" in options:
+def noise_settings(eps: PerChannel | None, perturbation: object) -> dict[str, object]:
+    """The same two arguments, as a result records them."""
+    return {"eps": read_eps(eps, perturbation), "perturbation": perturbation}
+
+
+def require_differentiable(estimator: str, perturbation: Perturbation) -> None:
+    """A `Transform` is tried when it is first called, since only that can tell."""
+    if not (perturbation.has_gradient or isinstance(perturbation, Transform)):
         raise TypeError(
-            f"{name} follows gradients in the ℓ∞ ball that eps= sets. For perturbation="
-            f"{options['perturbation']!r} use ps_mh, or mc"
+            f"{estimator} follows gradients, and {perturbation!r} has none: use ps_mh, or mc"
+        )
+
+
+def require_ball(estimator: str, perturbation: Perturbation) -> None:
+    """For the attacks, which move the input itself."""
+    perturbation.require_worst_case()
+    if not isinstance(perturbation, LinfBall | L2Ball):
+        raise TypeError(
+            f"{estimator} searches an ℓ∞ or ℓ2 ball. For the worst case of {perturbation!r} use "
+            "ps_mh with q=inf, or ps_hmc if it has a gradient"
+        )
+
+
+def require_suited(
+    perturbation: Perturbation, q: float | tuple[float, ...], method: object, uses_gradient: bool
+) -> None:
+    """Refuses the questions and methods that make no sense under this perturbation."""
+    if math.inf in (q if isinstance(q, tuple) else [q]):
+        perturbation.require_worst_case()
+    if uses_gradient and isinstance(method, Paper) and not isinstance(perturbation, LinfBall):
+        raise ValueError(
+            f"Paper's HMC was published for the ℓ∞ ball alone: for {type(perturbation).__name__} "
+            "use Adaptive(budget)"
         )
 
 

@@ -15,7 +15,7 @@ from ..model.problem import Problem
 from ..perturbations.region import Perturbation
 from ..questions.qnorm import q_norm
 from ..questions.question import Outcome, Question
-from .arguments import Options, read_examples, read_options
+from .arguments import Options, read_examples, read_options, require_suited
 from .estimate import Estimate
 from .session import Session
 
@@ -58,6 +58,7 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         k: v for k, v in options.items() if k not in ("index", "extra", "progress")
     }
     method, questions, uses_gradient = request.method, request.questions, request.uses_gradient
+    require_suited(request.perturbation, request.q, method, uses_gradient)
     method.check(uses_gradient)
     check_shortcuts(options["compile"], options["precision"])
     if options["precision"] != "full" and not method.searches:
@@ -124,6 +125,7 @@ def gather(
         worst_transform=concatenate([batch.worst_transform for batch in batches]),
         passes=max(batch.passes for batch in batches),
         backend=session.backend,
+        noise=request.perturbation.summary(settings["bounds"]),
         settings=settings,
     )
 

@@ -29,9 +29,10 @@ class Estimate:
         diagnostics: Per-example figures that depend on the method, such as "acceptance".
         clean_loss: (B,) losses of the unperturbed inputs.
         worst_loss: (B,) largest losses seen, at `worst_input`, which is shaped like x.
-        worst_transform: The parameters that made `worst_input`, by name. Empty in the ℓ∞ ball.
+        worst_transform: The parameters that made `worst_input`, by name. Empty for added noise.
         passes: Forward and backward passes an example, for all q. A forward alone is a half.
         backend: What really ran, "native" or "torch".
+        noise: The perturbation in words, with what it does at the bounds. None in old files.
         settings: The call's arguments, with the seed that repeats it.
     """
 
@@ -47,6 +48,7 @@ class Estimate:
     worst_transform: dict[str, Tensor]
     passes: float
     backend: str
+    noise: str | None = None
     settings: dict[str, Any]
 
     @property
@@ -105,6 +107,7 @@ class Estimate:
         lines = [
             f"{self.estimator}: {examples} examples, {self.passes:g} passes each, "
             f"{self.backend} backend",
+            *([f"  noise       {self.noise}"] if self.noise else []),
             f"  clean loss  {self.clean_loss.mean():.4g}",
         ]
         for row, q in enumerate(self.q if isinstance(self.q, tuple) else [self.q]):

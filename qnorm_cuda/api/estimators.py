@@ -5,30 +5,33 @@ from typing import Literal, Unpack
 
 from torch import Tensor
 
-from ..messages import require_choice, require_whole
+from ..messages import require_choice, require_whole, warn
 from ..methods.adaptive.method import LEAST_BUDGET, Adaptive
 from ..methods.monte_carlo import MonteCarlo
 from ..methods.paper import Paper
 from ..methods.pgd import Pgd, ReleasedPgd
 from ..model.model import Forward
 from ..perturbations.inputs import Bounds, PerChannel
-from ..perturbations.linf import DEFAULT_EPS, LinfBall
+from ..perturbations.linf import LinfBall
 from ..perturbations.region import Perturbation
 from ..perturbations.spatial import Spatial
+from ..perturbations.transform import Transform
 from .arguments import (
     Options,
     Powers,
-    ball_or,
-    read_eps,
+    noise_settings,
+    read_noise,
     read_perturbation,
     read_q,
-    refuse_perturbation,
+    require_ball,
+    require_differentiable,
 )
 from .driver import Request, estimate
 from .estimate import Estimate
 
 HMC_METHOD, MH_METHOD = Adaptive(budget=200), Adaptive(budget=1000)
 PAPER_TRANSFORM = Spatial()
+MOST_WALKED_PARAMETERS = 16  # past this a search with no gradient reads low: bench/noises.py
 PGD_VARIANTS = {"projected": Pgd, "released": ReleasedPgd}
 
 
@@ -38,12 +41,13 @@ def ps_hmc(
     y: Tensor,
     q: Powers,
     *,
-    eps: PerChannel = DEFAULT_EPS,
+    eps: PerChannel | None = None,
+    perturbation: Perturbation | None = None,
     method: Adaptive | Paper = HMC_METHOD,
     bounds: Bounds = (0, 1),
     **options: Unpack[Options],
 ) -> Estimate:
-    """Z_q = E[loss^q]^(1/q) of each example, under uniform noise in an ℓ∞ ball cut to `bounds`.
+    """Z_q = E[loss^q]^(1/q) of each example, under any noise that has a gradient.
 
     The model runs in eval mode on its own device, and is left as it was found.
 
@@ -52,7 +56,10 @@ def ps_hmc(
         x: Inputs, shape (B, ...), before any normalisation.
         y: Class indices (B,), or class probabilities (B, C).
         q: A positive number, inf for the worst case found, or a sequence of them.
-        eps: The ball's radius, one for each channel, or a tensor that broadcasts against x.
+        eps: The radius of uniform noise in an ℓ∞ ball cut to `bounds`: a number (0.03 by default),
+            one for each channel, or a tensor that broadcasts against x.
+        perturbation: In place of eps: `Gaussian`, `L2Ball`, `LinfBall`, or a `Transform` that
+            torch can differentiate.
         method: `Adaptive(budget)`, or `Paper(...)` for the estimator as published.
         bounds: The valid range of x, each side in any form that eps may take; or None.
         loss: `(outputs, y) -> (B,)`, non-negative and not logged. Cross-entropy by default.
@@ -67,9 +74,9 @@ def ps_hmc(
         compile: Whether to call the model through `torch.compile`.
         precision: "bf16" runs the search under autocast. Scored passes stay at full precision.
     """
-    refuse_perturbation("ps_hmc", options)
-    settings = {"eps": eps, "bounds": bounds, "method": method}
-    choices = LinfBall(eps), read_q(q), read_method(method)
+    require_differentiable("ps_hmc", noise := read_noise(eps, perturbation))
+    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "method": method}
+    choices = noise, read_q(q), read_method(method)
     return estimate(Request("ps_hmc", *choices, settings, uses_gradient=True), model, x, y, options)
 
 
@@ -92,7 +99,7 @@ def ps_mh(
     if "eps" in options:
         raise TypeError("ps_mh takes perturbation=, not eps=. For the ℓ∞ ball use ps_hmc, or mc")
     settings = {"perturbation": perturbation, "bounds": bounds, "method": method}
-    choices = read_perturbation(perturbation), read_q(q), read_method(method)
+    choices = read_walkable(perturbation), read_q(q), read_method(method)
     return estimate(Request("ps_mh", *choices, settings), model, x, y, options)
 
 
@@ -111,12 +118,11 @@ def mc(
     """Z_q from `m` independent draws an example, which serve every q. It needs no gradient.
 
     It is accurate at small q. At large q a few draws carry all the weight and it reads low: such
-    examples get the flag "few_draws". It draws from `perturbation`, as `ps_mh` does, or else
-    from the ℓ∞ ball (eps = 0.03 by default). Takes the arguments that `ps_hmc` describes.
+    examples get the flag "few_draws". It draws from any `perturbation`, or else from the ℓ∞
+    ball (eps = 0.03 by default). Takes the arguments that `ps_hmc` describes.
     """
-    eps = read_eps(eps, perturbation)
-    settings = {"eps": eps, "perturbation": perturbation, "bounds": bounds, "m": m}
-    choices = ball_or(perturbation, eps), read_q(q), MonteCarlo(m)
+    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "m": m}
+    choices = read_noise(eps, perturbation), read_q(q), MonteCarlo(m)
     return estimate(Request("mc", *choices, settings), model, x, y, options)
 
 
@@ -125,25 +131,45 @@ def pgd(
     x: Tensor,
     y: Tensor,
     *,
-    eps: PerChannel = DEFAULT_EPS,
+    eps: PerChannel | None = None,
+    perturbation: Perturbation | None = None,
     steps: int = 100,
     restarts: int = 1,
     variant: Literal["projected", "released"] = "projected",
     bounds: Bounds = (0, 1),
     **options: Unpack[Options],
 ) -> Estimate:
-    """The largest loss at any iterate of projected sign ascent from random starts.
+    """The largest loss at any iterate of projected ascent from random starts.
 
+    Steps follow the gradient's sign in the ℓ∞ ball, and its direction in an `L2Ball`.
     `robust_accuracy` is the share of examples that are classified right at x and at every iterate.
     `variant="released"` is the weaker attack behind the paper's figures, for comparison with them
     alone. Takes the arguments that `ps_hmc` describes.
     """
-    refuse_perturbation("pgd", options)
+    require_ball("pgd", ball := read_noise(eps, perturbation))
     require_choice("variant", variant, tuple(PGD_VARIANTS))
-    settings = {"eps": eps, "bounds": bounds, "steps": steps, "restarts": restarts}
-    choices = LinfBall(eps), math.inf, PGD_VARIANTS[variant](steps, restarts)
+    if variant == "released" and not isinstance(ball, LinfBall):
+        raise ValueError("variant='released' was written for the ℓ∞ ball alone: leave it out")
+    settings = noise_settings(eps, perturbation)
+    settings |= {"bounds": bounds, "steps": steps, "restarts": restarts}
+    choices = ball, math.inf, PGD_VARIANTS[variant](steps, restarts)
     request = Request("pgd", *choices, settings | {"variant": variant}, uses_gradient=True)
     return estimate(request, model, x, y, options)
+
+
+def read_walkable(perturbation: object) -> Perturbation:
+    found = read_perturbation(perturbation)
+    if not isinstance(found, Spatial | Transform):
+        raise TypeError(
+            f"ps_mh searches a few parameters with no gradient, and {type(found).__name__} has one "
+            "for every coordinate: use ps_hmc, or mc if the model has no gradient"
+        )
+    if isinstance(found, Transform) and found.dimensions > MOST_WALKED_PARAMETERS:
+        warn(
+            f"ps_mh searches with no gradient, so among {found.dimensions} parameters it can read "
+            "far too low at large q. If torch can differentiate the transform, use ps_hmc."
+        )
+    return found
 
 
 def read_method(method: object) -> Adaptive | Paper:

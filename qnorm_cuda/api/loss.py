@@ -20,7 +20,16 @@ from ..ops.backend import BackendChoice
 from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.region import Perturbation
 from ..questions.qnorm import q_norm
-from .arguments import Options, ball_or, read_eps, read_examples, read_graphs, read_q, read_seed
+from .arguments import (
+    Options,
+    read_eps,
+    read_examples,
+    read_graphs,
+    read_noise,
+    read_q,
+    read_seed,
+    require_suited,
+)
 from .driver import NO_GRADIENT_ADVICE
 from .session import Session
 
@@ -44,9 +53,10 @@ class QNormLoss(nn.Module):
         q: A positive number, inf for adversarial training, or a function from the number of calls
             so far to one of those. It may also be assigned between calls.
         eps: The ℓ∞ ball's radius; 0.03 unless there is a `perturbation`.
-        perturbation: `Spatial(...)` or a `Transform`, in place of the ball.
+        perturbation: `Gaussian`, `L2Ball`, `LinfBall`, `Spatial` or `Transform`, in place of eps.
         method: `Adaptive(budget)`, `MonteCarlo(m)` or `Paper(m, L)`. The default is
-            `Adaptive(budget=10)` in the ball, and `MonteCarlo(m=10)` for a `perturbation`.
+            `Adaptive(budget=10)`, but `MonteCarlo(m=10)` for `Spatial` and for a `Transform` that
+            does not say `differentiable=True`.
         reduction: "mean", "sum", or "none" for each example's value.
         batch_size: The most inputs in one model call. Past it, the training forward goes in
             chunks that are recomputed during the backward, each with its own batch statistics.
@@ -77,7 +87,7 @@ class QNormLoss(nn.Module):
         super().__init__()
         require_choice("reduction", reduction, ("mean", "sum", "none"))
         self.q, self._eps, self._perturbation = q, read_eps(eps, perturbation), perturbation
-        self._method = read_training_method(method, perturbation)
+        self._method = read_training_method(method, read_noise(eps, perturbation))
         self._reduction, self._bounds, self._loss, self._outputs = reduction, bounds, loss, outputs
         self._batch_size, self._backend, self._graphs = batch_size, backend, read_graphs(graphs)
         check_shortcuts(compile, precision)
@@ -86,7 +96,8 @@ class QNormLoss(nn.Module):
             compile, precision = False, "full"
         self._compile, self._precision = compile, precision
         self._seed, self._calls, self._probed = read_seed(seed), 0, False
-        self._current_q()
+        noise = read_noise(eps, perturbation)
+        require_suited(noise, self._current_q(), self._method, noise.has_gradient)
 
     def forward(
         self,
@@ -97,6 +108,7 @@ class QNormLoss(nn.Module):
         index: Sequence[int] | Tensor | None = None,
         extra: Mapping[str, Tensor] | None = None,
         eps: PerChannel | None = None,
+        perturbation: Perturbation | None = None,
         bounds: Bounds = None,
         advance: bool = True,
     ) -> Tensor:
@@ -105,7 +117,7 @@ class QNormLoss(nn.Module):
         Args:
             index: Keys each example's random numbers, in place of its rank and row.
             extra: The model's side inputs, with a row for each example.
-            eps, bounds: Take the place of the loss's own for this batch, as a mask must.
+            eps, perturbation, bounds: Replace the loss's own for this batch, as a mask must.
             advance: With False, as for validation, the call does not count: the schedule of q and
                 the random numbers of later calls are as if it had not been made.
         """
@@ -115,8 +127,9 @@ class QNormLoss(nn.Module):
         estimate = self._estimate
         if torch.compiler.is_compiling():
             estimate = torch.compiler.disable(estimate)
-        eps = read_eps(self._eps if eps is None else eps, self._perturbation)
-        space = ball_or(self._perturbation, eps), self._bounds if bounds is None else bounds
+        if perturbation is None:
+            eps, perturbation = self._eps if eps is None else eps, self._perturbation
+        space = read_noise(eps, perturbation), self._bounds if bounds is None else bounds
         values = estimate(model, x, y, *space, index, extra, advance)
         if self._reduction == "none":
             return values
@@ -134,6 +147,7 @@ class QNormLoss(nn.Module):
         advance: bool,
     ) -> Tensor:
         (x, y), question = read_examples(x, y), q_norm(self._current_q())
+        require_suited(perturbation, question.temperature, self._method, perturbation.has_gradient)
         session = Session(
             model, x, y, perturbation, bounds, self._options(index) | {"extra": extra}
         )
@@ -195,14 +209,14 @@ class QNormLoss(nn.Module):
         return f"q={self.q!r}, {space}, method={self._method!r}"
 
 
-def read_training_method(method: TrainingMethod | None, perturbation: object) -> TrainingMethod:
+def read_training_method(method: TrainingMethod | None, noise: Perturbation) -> TrainingMethod:
     if method is None:
-        return Adaptive(budget=10) if perturbation is None else MonteCarlo()
+        return Adaptive(budget=10) if noise.has_gradient else MonteCarlo()
     if not isinstance(method, TrainingMethod):
         raise TypeError(
             f"method must be Adaptive(budget), MonteCarlo(m) or Paper(m, L), got {method!r}"
         )
     cost = math.ceil(method.passes(1, uses_gradient=True))
     require_count(f"the cost of {method!r}", cost, 1, MOST_TRAINING_PASSES)
-    method.check(uses_gradient=perturbation is None)
+    method.check(uses_gradient=noise.has_gradient)
     return method

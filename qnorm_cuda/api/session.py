@@ -56,7 +56,8 @@ class Session:
         """Call it inside `model.sampling()`."""
         model = self.model
         x = self.x[examples].to(model.device, model.dtype, copy=True).contiguous()
-        batch, streams = Batch(x, examples, self.backend), Streams(self.seed, self._index[examples])
+        batch = Batch(x, examples, self.backend, uses_gradient)
+        streams = Streams(self.seed, self._index[examples])
         meter = Meter(lambda passes: self.report(passes * len(x)))
         region = self._region_of(batch)
         extra = {name: rows[examples].to(x.device, copy=True) for name, rows in self.extra.items()}

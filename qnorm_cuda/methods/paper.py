@@ -18,7 +18,7 @@ from ..questions.question import Outcome, Question
 from .chains import Hmc, PublishedWalk
 from .gradient_free.score import pick_by_loss
 from .method import Draws, TrainingMethod
-from .pgd import Pgd, ascend
+from .pgd import Pgd, ascended_draw
 
 PUBLISHED_RHO = {1: 0.6, 10: 0.6, 100: 0.4, 1000: 0.2}
 LEAST_ACCEPTANCE = 0.05
@@ -104,7 +104,7 @@ class Paper(TrainingMethod):
             points = positions[:, :, 0].transpose(0, 1).contiguous()
             return Draws.unweighted(problem.inputs_at(points))
         if problem.uses_gradient:
-            return Draws.unweighted(ascend(problem, problem.draw(1), self.evaluations - 1))
+            return Draws.unweighted(ascended_draw(problem, self.evaluations - 1))
         return pick_by_loss(problem, question, self.evaluations)
 
     def training_value(

@@ -34,6 +34,7 @@ class Pgd(Method):
         return CLEAN_PASSES + self.restarts * (self.steps + 0.5)
 
     def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
+        problem = problem.for_ascent()
         verdicts = [verdict for verdict in self._verdicts(problem) if verdict is not None]
         diagnostics = {"robust": torch.stack(verdicts).all(0)} if verdicts else {}
         return [Outcome(problem.worst.log_loss.clone(), diagnostics=diagnostics)]
@@ -76,6 +77,12 @@ def always_right(
         return None
     hits.add(last.logits)
     return (hits.count == earlier + 1).all(1)
+
+
+def ascended_draw(problem: Problem, steps: int) -> Tensor:
+    """For training: the (B, 1, D) inputs that ascent reaches from one random start."""
+    problem = problem.for_ascent()
+    return problem.inputs_at(ascend(problem, problem.draw(1), steps))
 
 
 def ascend(problem: Problem, position: Tensor, steps: int, hits: Hits | None = None) -> Tensor:

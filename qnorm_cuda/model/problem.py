@@ -1,6 +1,7 @@
 """One batch of examples as a function from points to losses. It is all that a method sees."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -75,7 +76,7 @@ class Problem:
         self.extra = tuple(extra.items())  # a dict cannot be part of a step's state
         self.worst, self.gradients = Worst(self.backend, self.x), GradientWatch(self.x)
         self._worst_point = None
-        if not region.points_are_inputs:
+        if region.describes_points:
             self._worst_point = Worst(self.backend, region.new_points(1)[:, 0].zero_())
         self._route: Route = "exact"
         self._fresh, self._like = Fresh(), self.x.new_empty(0)
@@ -157,6 +158,18 @@ class Problem:
         assert self.clean
         self.worst.add(self.x[:, None], self.clean.log_loss)
         return self.clean
+
+    def for_ascent(self) -> "Problem":
+        """The same batch and records, with points that projected ascent can move."""
+        if (region := self.region.for_ascent()) is self.region:
+            return self
+        other = copy.copy(self)
+        other.region = region
+        return other
+
+    def worst_point(self) -> Tensor:
+        """(B, 1, P): a copy of each example's worst point so far, for the region `for_ascent`."""
+        return (self._worst_point or self.worst).point[:, None].clone()
 
     def worst_transform(self) -> dict[str, Tensor]:
         return self.region.describe(self._worst_point.point) if self._worst_point else {}

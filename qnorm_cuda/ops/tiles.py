@@ -8,15 +8,18 @@ from .signature import TILE_SIZE, tiles_of
 SLOTS = 7  # kSlots in csrc/math/phases.h
 
 
+def per_tile_shape(rows: Tensor) -> tuple[int, ...]:
+    return *rows.shape[:-1], tiles_of(rows.shape[-1])
+
+
 def per_tile(rows: Tensor) -> Tensor:
     """Float64 zeros of shape (..., T) for rows of shape (..., D)."""
-    return rows.new_zeros((*rows.shape[:-1], tiles_of(rows.shape[-1])), dtype=torch.float64)
+    return rows.new_zeros(per_tile_shape(rows), dtype=torch.float64)
 
 
-def new_sums(rows: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
-    """The `sums` in which a kernel's phases hand on what they found, for (..., D) rows."""
-    shape = shape or (*rows.shape[:-1], tiles_of(rows.shape[-1]))
-    return rows.new_empty((*shape, SLOTS), dtype=torch.float64)
+def new_sums(like: Tensor, tiles: tuple[int, ...]) -> Tensor:
+    """The workspace in which a kernel's phases hand on what they found in each tile."""
+    return like.new_empty((*tiles, SLOTS), dtype=torch.float64)
 
 
 def split_tiles(rows: Tensor, fill: float = 0.0) -> Tensor:

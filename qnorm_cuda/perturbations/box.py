@@ -40,15 +40,27 @@ class Box(Region):
 
 
 class Cube(Box):
-    """A transform's parameters, each a float64 fraction of its range."""
+    """A transform's parameters, each a fraction of its range: in float64 for a random walk."""
+
+    describes_points = True
 
     def __init__(self, batch: Batch, dimensions: int) -> None:
-        origin = batch.x.new_zeros(len(batch.x), dimensions, dtype=torch.float64)
+        dtype = batch.x.dtype if batch.uses_gradient else torch.float64
+        origin = batch.x.new_zeros(len(batch.x), dimensions, dtype=dtype)
         super().__init__(batch.backend, origin, origin + 1)
         self.x = batch.x
 
     @abc.abstractmethod
     def write(self, inputs: Tensor, points: Tensor) -> None: ...
+
+    def stride(self, share: float) -> Tensor:
+        return self.upper * (share / 2)
+
+    def inside_bounds(self, dtype: torch.dtype) -> "Cube":
+        return self
+
+    def release(self, points: Tensor, inner: Box) -> Tensor:
+        return points
 
     def walk_step(self, inputs: Tensor, **state: Tensor) -> None:
         state |= {name: state[name][:, :, 0] for name in ("log_loss", "cube", "proposal")}

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..messages import brief
+from ..messages import brief, warn
 
 PerChannel = float | Sequence[float] | Tensor
 Bounds = tuple[PerChannel, PerChannel] | None
 
 LEAST_SLACK = 1e-5  # resizing and normalising leave x this far outside its bounds
+LEAST_LEVELS = 8  # noise should span this many roundings of the model's dtype
 LEAST_WHITE = 8  # normalised pixels stay well below this
 
 
@@ -56,6 +57,26 @@ class Inputs:
             ) from None
         return spread
 
+    def size(self, name: str, value: PerChannel, shared_by: int = 1) -> Tensor:
+        """A noise's size, checked and spread. An ℓ2 radius is `shared_by` all the coordinates."""
+        size = self.spread(name, value)
+        if not ((size >= 0) & size.isfinite()).all():
+            raise ValueError(f"{name} must be finite and at least 0, got {brief(value)}")
+        largest, each = float(size.max()) if size.numel() else 0, 1 / math.sqrt(shared_by)
+        rounding = torch.finfo(self.dtype).eps * self.largest / 4
+        if largest and (size * each > self.highest - self.lowest).all():
+            warn(
+                f"{name}={largest:g} is wider than bounds={brief(self.bounds)}. "
+                f"Did you mean {largest:g}/255?"
+            )
+        if 0 < largest * each < LEAST_LEVELS * rounding:
+            effect = "inputs can leave the ball" if name == "eps" else "rounding distorts the noise"
+            warn(
+                f"The model takes {self.dtype}, which rounds x by about {rounding:.2g}: too "
+                f"coarse for {name}={largest:.2g}, so {effect}. Use the model in a wider dtype."
+            )
+        return size
+
     def _check_range(self) -> None:
         if max(len(self.lowest), len(self.highest)) > 1:
             least = most = self.x.double().cpu()
@@ -76,6 +97,10 @@ class Inputs:
             f"x ranges from {least.min():.3g} to {most.max():.3g}, outside "
             f"bounds={brief(self.bounds)}. {cure}"
         )
+
+
+def clamping(bounds: Bounds) -> str:
+    return "not clamped" if bounds is None else f"clamped to {brief(bounds)}"
 
 
 def rows_of(values: Tensor, examples: slice, x: Tensor) -> Tensor:

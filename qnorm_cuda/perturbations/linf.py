@@ -1,59 +1,75 @@
-"""Uniform noise in an ℓ∞ ball that is cut to the bounds."""
+"""Uniform noise in an ℓ∞ ball, which is either cut or clamped to the bounds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from ..messages import brief, warn
+from ..messages import brief
+from ..ops import Backend
+from .added import Added, added_to
 from .box import Box
-from .inputs import Inputs, PerChannel, rows_of
+from .inputs import Bounds, Inputs, PerChannel, clamping, rows_of
 from .region import Batch, Perturbation
 
 DEFAULT_EPS = 0.03
-LEAST_LEVELS = 8  # eps should span this many roundings of the model's dtype
 LEAST_INSET = 1e-6  # of the bounds' range
 
 
 @dataclass(frozen=True)
 class LinfBall(Perturbation):
-    """What `eps=` stands for."""
+    """Noise that is uniform in an ℓ∞ ball. `eps=0.3` stands for `LinfBall(0.3)`.
+
+    Attributes:
+        eps: The radius: a number, one for each channel, or a tensor that broadcasts against x.
+            0 masks.
+        clamp: With False, inputs are uniform where the ball and `bounds` overlap. With True the
+            noise is uniform in the whole ball and then clamped, so some lands on the bounds.
+    """
 
     eps: PerChannel
+    clamp: bool = field(default=False, kw_only=True)
 
     has_gradient = True
 
-    def place(self, inputs: Inputs) -> Callable[[Batch], "CutBall"]:
-        eps = inputs.spread("eps", self.eps)
-        if not ((eps >= 0) & eps.isfinite()).all():
-            raise ValueError(f"eps must be finite and at least 0, got {brief(self.eps)}")
-        largest, rounding = (
-            float(eps.max()) if eps.numel() else 0,
-            torch.finfo(inputs.dtype).eps * inputs.largest / 4,
-        )
-        if largest and (eps > inputs.highest - inputs.lowest).all():
-            warn(
-                f"eps={largest:g} is wider than bounds={brief(inputs.bounds)}. "
-                f"Did you mean {largest:g}/255?"
-            )
-        if 0 < largest < LEAST_LEVELS * rounding:
-            warn(
-                f"The model takes {inputs.dtype}, which rounds x by about {rounding:.2g}: too "
-                f"coarse for eps={largest:.2g}, so inputs can leave the ball. Use the model in a "
-                "wider dtype."
-            )
+    def __post_init__(self) -> None:
+        if not isinstance(self.clamp, bool):
+            raise TypeError(f"clamp must be True or False, got {self.clamp!r}: bounds= sets where")
 
-        def around(batch: Batch) -> CutBall:
-            x = batch.x.flatten(1)
-            radius, lowest, highest = (
-                rows_of(side, batch.examples, batch.x)
-                for side in (eps, inputs.lowest, inputs.highest)
-            )
-            lower, upper = (torch.clamp(side, lowest, highest) for side in (x - radius, x + radius))
-            return CutBall(batch.backend, lower, upper, radius, (lowest, highest))
+    def summary(self, bounds: Bounds) -> str:
+        edge = clamping(bounds) if self.clamp or bounds is None else f"cut to {brief(bounds)}"
+        return f"LinfBall(eps={brief(self.eps)}), {edge}"
 
-        return around
+    def place(self, inputs: Inputs) -> Callable[[Batch], Box]:
+        eps = inputs.size("eps", self.eps)
+
+        def cut(batch: Batch) -> CutBall:
+            sides = (eps, inputs.lowest, inputs.highest)
+            rows = (rows_of(side, batch.examples, batch.x) for side in sides)
+            return cut_ball(batch.backend, batch.x.flatten(1), *rows)
+
+        def clamped(batch: Batch) -> ClampedBall:
+            fields = added_to(batch, inputs, eps)
+            radius = fields["scale"]
+            return ClampedBall(batch.backend, -radius, radius, **fields | {"scale": radius.sign()})
+
+        return clamped if self.clamp else cut
+
+
+def cut_ball(
+    backend: Backend, x: Tensor, eps: Tensor, lowest: Tensor, highest: Tensor
+) -> "CutBall":
+    lower, upper = (torch.clamp(side, lowest, highest) for side in (x - eps, x + eps))
+    return CutBall(backend, lower, upper, eps, (lowest, highest))
+
+
+@dataclass(frozen=True)
+class ClampedBall(Added, Box):
+    """Its points are the noise itself, so the paper's step sizes keep their meaning."""
+
+    def for_ascent(self) -> "CutBall":
+        return cut_ball(self.backend, self.centre, self.upper, self.lowest, self.highest)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from ..messages import UsageError
 from ..ops import Backend
 from ..ops.operator import Operator
-from .inputs import Inputs
+from ..ops.tiles import new_sums, per_tile_shape
+from .inputs import Bounds, Inputs
 
 
 class Batch(NamedTuple):
@@ -19,22 +21,42 @@ class Batch(NamedTuple):
     x: Tensor
     examples: slice  # their place in the call
     backend: Backend
+    uses_gradient: bool = False  # whether the method will ask for `pull_back`
 
 
 class Perturbation(abc.ABC):
     """A distribution of inputs around each example, as a user states it."""
 
     has_gradient: ClassVar[bool] = False  # whether training may follow the model's gradient
+    has_worst_case: ClassVar[bool] = True  # False where the noise is unbounded
+
+    def summary(self, bounds: Bounds) -> str:
+        """What a result says of its noise, which includes what happens at the bounds."""
+        return repr(self)
+
+    def require_worst_case(self) -> None:
+        if not self.has_worst_case:
+            raise UsageError(
+                f"{type(self).__name__} noise is unbounded, so it can reach any input and has no "
+                "worst case: use a finite q, or a ball such as L2Ball(eps)"
+            )
 
     @abc.abstractmethod
     def place(self, inputs: Inputs) -> Callable[[Batch], "Region"]:
         """Checks itself against all of a call's inputs, and returns what makes a batch's region."""
 
 
-def kernel(operator: Operator[...]) -> Callable[..., None]:
-    """A region's method that runs `operator` on a sampler's state and the region's own tensors."""
+def kernel(operator: Operator[...], sums_beside: str | None = None) -> Callable[..., None]:
+    """A region's method that runs `operator` on a sampler's state and the region's own tensors.
+
+    A workspace of `sums` has the tiles of `position`, or those of the result `sums_beside`.
+    """
 
     def run(region: "Region", /, **state: Any) -> None:
+        if "sums" in operator.signature.specs:
+            position = state["position"]
+            tiles = state[sums_beside].shape if sums_beside else per_tile_shape(position)
+            state["sums"] = new_sums(position, tiles)
         operator(region.backend, **state, **region.parameters())
 
     return run
@@ -51,10 +73,11 @@ class Region(abc.ABC):
     backend: Backend
 
     points_are_inputs: ClassVar[bool] = False
+    describes_points: ClassVar[bool] = False  # whether they are worth keeping, for `describe`
 
     @abc.abstractmethod
-    def parameters(self) -> dict[str, Tensor]:
-        """The tensors that describe the base distribution to its kernels, by their names there."""
+    def parameters(self) -> dict[str, Any]:
+        """The values that describe the base distribution to its kernels, by their names there."""
 
     @abc.abstractmethod
     def new_points(self, count: int) -> Tensor:
@@ -94,6 +117,10 @@ class Region(abc.ABC):
         self._lacks()
 
     # Projected ascent, for the worst case.
+    def for_ascent(self) -> "Region":
+        """The region that has the methods below, and reaches the same inputs as this one."""
+        return self
+
     ascent_step: ClassVar[Callable[..., None]] = _lacks
 
     def stride(self, share: float) -> Tensor:

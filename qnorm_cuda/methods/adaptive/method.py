@@ -13,7 +13,7 @@ from ...model.problem import Problem
 from ...questions.question import Outcome, Question
 from ..gradient_free import score as gradient_free
 from ..method import Draws, TrainingMethod
-from ..pgd import ascend
+from ..pgd import ascend, ascended_draw
 from .fit import FEW_DIMENSIONS, Findings, Plan, Search, finite_mean, margin_of, one_tilt
 from .score import anneal, clip, importance_sample
 
@@ -76,7 +76,7 @@ class Adaptive(TrainingMethod):
         if not problem.uses_gradient:
             return gradient_free.pick_by_loss(problem, question, 2 * (self.budget - 1))
         if not question.is_mean:
-            return Draws.unweighted(ascend(problem, problem.draw(1), self.budget - 1))
+            return Draws.unweighted(ascended_draw(problem, self.budget - 1))
         q, count = question.temperature, max(1, self.budget // PASSES_PER_DRAW)
         require_tiltable(q)
         if self.budget < RACE_BUDGET:
@@ -103,9 +103,10 @@ def by_tilts(
         plan = make_plan(budget, q, *search.extent)
         if not question.is_mean:  # any pass may be the result, so none is only a search
             search.run(STEEPEST_Q, plan)
-            problem.remember_clean()
-            start = problem.worst.point[:, None].clone()
-            last = problem(ascend(problem, start, int(plan.scoring - 0.5)))
+            climb = problem.for_ascent()
+            if climb.region.points_are_inputs:  # no parameters need give a transform's clean input
+                climb.remember_clean()
+            last = climb(ascend(climb, climb.worst_point(), int(plan.scoring - 0.5)))
             yield question.pool(problem, last.log_loss), None
             continue
 

@@ -1,0 +1,46 @@
+"""The standard normal distribution and the unit sphere: the bases of Gaussian and ℓ2 noise."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from ..ops import normal
+from .region import Region, kernel
+
+# A tilt of lean × `direction_of` then lies as many nats from the base as it does in a box.
+DIRECTION_SCALE = 1 / 3
+
+
+@dataclass(frozen=True)
+class Normal(Region):
+    """Points are standard normal where the (B, P) mask `free` is 1, and 0 elsewhere."""
+
+    free: Tensor
+    dimensions: Tensor  # (B,): how many are free
+
+    on_sphere: ClassVar[bool] = False
+
+    draw_into = kernel(normal.normal_plain)
+    tilt_draw = kernel(normal.normal_draw)
+    tilt_log_density = kernel(normal.normal_log_density, sums_beside="log_density")
+    tilt_update = kernel(normal.normal_update)
+    anneal_turn = kernel(normal.normal_turn)
+
+    def parameters(self) -> dict[str, Any]:
+        return {"free": self.free, "dimensions": self.dimensions, "on_sphere": int(self.on_sphere)}
+
+    def new_points(self, count: int) -> Tensor:
+        return self.free.new_empty(len(self.free), count, self.free.shape[1])
+
+    def direction_of(self, points: Tensor) -> Tensor:
+        return points * DIRECTION_SCALE
+
+
+class Sphere(Normal):
+    """Points are the directions of normal draws, so they are uniform on the unit sphere."""
+
+    on_sphere = True
+
+    def direction_of(self, points: Tensor) -> Tensor:
+        return super().direction_of(points) * self.dimensions.sqrt()[:, None, None]

@@ -107,7 +107,6 @@ class Estimate:
         lines = [
             f"{self.estimator}: {examples} examples, {self.passes:g} passes each, "
             f"{self.backend} backend",
-            *([f"  noise       {self.noise}"] if self.noise else []),
             f"  clean loss  {self.clean_loss.mean():.4g}",
         ]
         for row, q in enumerate(self.q if isinstance(self.q, tuple) else [self.q]):
@@ -128,4 +127,6 @@ class Estimate:
             )
         if self.robust_accuracy is not None:
             lines.append(f"  robust accuracy  {self.robust_accuracy:.2%}")
+        if self.noise:
+            lines.append(f"  noise       {self.noise}")
         return "\n".join(lines)

@@ -27,7 +27,7 @@ FROZEN = Path(__file__).parent / "frozen/saved-1"
 def assert_same(found, expected):
     for name in (field.name for field in fields(expected)):
         left, right = getattr(found, name), getattr(expected, name)
-        if name in ("estimator", "q", "backend", "settings") or right is None:
+        if name in ("estimator", "q", "backend", "noise", "settings") or right is None:
             assert left == right
         else:
             torch.testing.assert_close(left, right, rtol=0, atol=0, equal_nan=True)

@@ -52,8 +52,9 @@ def describe(value: object) -> str:
     """Text that is the same in every process, as the repr of a function is not."""
     if dataclasses.is_dataclass(value) and not callable(value):
         parts = [
-            describe(part) if callable(part) else f"{name}={part!r}"
-            for name, part in _fields(value).items()
+            describe(part) if callable(part) else f"{field.name}={part!r}"
+            for field, part in zip(dataclasses.fields(value), _fields(value).values(), strict=True)
+            if field.repr
         ]
         return f"{type(value).__name__}({', '.join(parts)})"
     return getattr(value, "__name__", type(value).__name__) if callable(value) else repr(value)

@@ -13,7 +13,8 @@ class NoGradient(RuntimeError):
     def __str__(self) -> str:
         return (
             "the loss has no gradient with respect to the input: the model or the loss detaches "
-            "it, or runs under no_grad. mc and ps_mh need no gradient, nor does QNormLoss with "
+            "it, or runs under no_grad. Give that step a straight-through estimator, as in "
+            "x + (f(x) - x).detach(). mc and ps_mh need no gradient, nor does QNormLoss with "
             "MonteCarlo"
         )
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -64,8 +64,12 @@ def _remember(module: nn.Module) -> Callable[[], None]:
         for name, buffer in buffers.items()
         if buffer is not None and _is_plain(buffer)
     }
+    marks, attributes = _marks(module, values), dict(vars(module)) if buffers else {}
 
     def undo() -> None:
+        # A cache's length or an "is set up" flag must go back with the buffer that it describes.
+        if _marks(module, values) != marks:
+            vars(module).update(attributes)
         # A mode of the user's own making may do more than set a flag, as in merging weights.
         if training is not None and type(module).train is not nn.Module.train:
             with contextlib.suppress(NotImplementedError):
@@ -78,6 +82,12 @@ def _remember(module: nn.Module) -> Callable[[], None]:
                 _put_back(buffer, values[name])
 
     return undo
+
+
+def _marks(module: nn.Module, plain: Container[str]) -> list[tuple[int, int]]:
+    """They change when one of the module's buffers is replaced or written to."""
+    buffers = module._buffers.items()
+    return [(id(t), t._version if t is not None and name in plain else 0) for name, t in buffers]
 
 
 def _is_plain(buffer: Tensor) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -28,6 +29,8 @@ Route = Literal["plain", "exact", "rough"]
 # A model is compiled for each gradient mode, precision and kind of batch size. Past torch's
 # limit of 8, which models can share, it would run uncompiled.
 MOST_COMPILATIONS = 64
+# How a torch.export module objects to a batch size, in new versions of torch and in old ones.
+FIXED_BATCH = re.compile(r"(Guard failed|Expected input at).*(size\(\)|shape)\[0\]")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Model(Shared):
             raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
         check_shortcuts(compile, precision)
         self.as_given, self.call = model, without_collectives(model)
-        owner = getattr(self.call, "__self__", self.call)
+        owner = owner_of(self.call)
         self.module = owner if isinstance(owner, nn.Module) else nn.Module()
         state = dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
         weight = next((tensor for tensor in state.values() if tensor.is_floating_point()), x)
@@ -101,18 +104,18 @@ class Model(Shared):
 
     def explain(self, error: Exception, rows: int) -> None:
         """Notes the usual causes on an error from a call with more or fewer rows than x has."""
-        if rows == self.examples or is_out_of_memory(error):
-            return
-        cure = (
-            "If it holds data for each example, such as a mask, pass that as extra=. If it keeps "
-            "state between calls, reset that at the start of its forward."
-        )
-        if any(isinstance(part, torch.fx.GraphModule) for part in self.module.modules()):
-            cure = "Export it with a dynamic batch, as in dynamic_shapes=({0: Dim('batch')},)."
-        error.add_note(
-            f"The model got {rows} rows where x has {self.examples}, since the estimators stack "
-            f"draws and split batches. {cure}"
-        )
+        if FIXED_BATCH.search(str(error)):
+            error.add_note(
+                f"The model got {rows} rows, since the estimators stack draws and split batches. "
+                "Export it with a dynamic batch, as in dynamic_shapes=({0: Dim('batch')},)."
+            )
+        elif rows != self.examples and not is_out_of_memory(error):
+            error.add_note(
+                f"The model got {rows} rows where x has {self.examples}, since the estimators "
+                "stack draws and split batches. If it holds data for each example, such as a mask, "
+                "pass that as extra=. If it keeps state between calls, reset that at the start of "
+                "its forward. If it was traced or exported, give it a dynamic batch."
+            )
 
     def require_in_order(self, rows: int, examples: int) -> None:
         """Raises if a tied model is to get anything but one row for each of x's examples."""
@@ -159,6 +162,13 @@ class Model(Shared):
                 f"This {self.device.type} has no bfloat16 arithmetic, so precision='bf16' is "
                 "emulated, and far slower: leave it out."
             )
+
+
+def owner_of(model: object) -> object:
+    """What holds the weights of a bound method or a `functools.partial`; else the model itself."""
+    while isinstance(model, functools.partial):
+        model = model.func
+    return getattr(model, "__self__", model)
 
 
 def distributed_wrapper(model: Forward) -> DistributedDataParallel | None:

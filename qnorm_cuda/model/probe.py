@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..messages import Notice
 from ..ops.random import Streams
+from .batching import is_out_of_memory
 from .outputs import tensors_in
 from .problem import UNDERFLOW, Problem, Scores
 
@@ -23,6 +24,10 @@ CLEAN_PASSES = 1
 ROUNDING, TF32_ROUNDING, HALF_ROUNDING = 1e-4, 1e-2, 5e-2
 HALVES = (torch.float16, torch.bfloat16)
 
+FAILS_AGAIN = (
+    "The model has already run once on these inputs. If it keeps state between calls, reset that "
+    "at the start of its forward."
+)
 RANDOM = Notice(
     "unsteady",
     "The model is random in eval mode: the same input gave two losses. The estimators assume a "
@@ -61,12 +66,8 @@ class Sight(NamedTuple):
 
 def probe(problem: Problem) -> list[Notice]:
     """Scores the clean inputs into `problem.clean`, and returns what is wrong with the model."""
-    model, task, every = (
-        problem.model,
-        problem.task,
-        torch.arange(len(problem), device=problem.device),
-    )
-    clean = look(problem, every)
+    model, task = problem.model, problem.task
+    clean = look(problem, torch.arange(len(problem), device=problem.device))
     log_loss, logits = clean.log_loss[:, None], clean.outputs[:, None, : task.width]
     problem.clean = Scores(log_loss, logits, log_loss, logits[..., :0])
     task.check_losses()
@@ -74,30 +75,48 @@ def probe(problem: Problem) -> list[Notice]:
         problem.may_go_flat = task.may_go_flat(clean.as_returned, problem.y)
     notices = [SATURATES] if model.is_rough and task.may_read_probabilities else []
     model.is_rough &= not notices
+    try:
+        fault = find_fault(problem, clean)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            error.add_note(FAILS_AGAIN)
+        raise
+    return [*notices, fault] if fault else notices
 
-    if model.may_mix_rows:
-        order, shuffled = every, look(problem, every)
-    elif model.examples == 1 and model.batching.rows > 1:
-        order, shuffled = every, beside_a_draw(problem) or look(problem, every)
-    else:
-        order = every * 0  # the first example in every place but its own, which the last takes
-        order[0] = len(order) - 1
-        shuffled = look(problem, order)
-    if not differ(shuffled, clean.rows(order), ROUNDING):
-        return notices
-    with NoiseDetector() as noise:
-        again = look(problem, every)
-    if differ(again, clean, ROUNDING):
-        return [*notices, RANDOM if noise.was_drawn else STATEFUL]
-    if not differ(shuffled, clean.rows(order), tolerance := rounding(problem, clean)):
-        return notices
+
+def find_fault(problem: Problem, clean: Sight) -> Notice | None:
+    every = torch.arange(len(problem), device=problem.device)
+    moved, expected = rearranged(problem, clean, every)
+    if not differ(moved, expected, ROUNDING):
+        return None
+    if differ(look(problem, every), clean, ROUNDING):
+        with NoiseDetector() as noise:  # torch may round differently under it, so it comes last
+            look(problem, every)
+        return RANDOM if noise.was_drawn else STATEFUL
+    if not differ(moved, expected, tolerance := rounding(problem, clean)):
+        return None
+    if len(every) == 1:
+        return MIXES_ROWS
     # Every other row stays in its place, among new neighbours.
     kept = every.flip(0)[::2]
     among_others = look(problem, (every * 0 + kept[0]).index_copy(0, kept, kept))
-    if len(every) == 1 or differ(among_others.rows(kept), clean.rows(kept), tolerance):
-        return [*notices, MIXES_ROWS]
-    model.is_tied = True  # which is harmless until a call stacks or splits the rows
-    return notices
+    if differ(among_others.rows(kept), clean.rows(kept), tolerance):
+        return MIXES_ROWS
+    problem.model.is_tied = True  # which is harmless until a call stacks or splits the rows
+    return None
+
+
+def rearranged(problem: Problem, clean: Sight, every: Tensor) -> tuple[Sight, Sight]:
+    """What some clean inputs give in other places and company, and what they should give."""
+    model = problem.model
+    if model.may_mix_rows:
+        return look(problem, every), clean
+    if model.examples == 1 and model.batching.rows > 1:
+        return beside_a_draw(problem) or look(problem, every), clean
+    order = torch.zeros_like(every)  # the first example in every place
+    if len(order) > 2:  # but its own. Two rows that only swapped would keep their statistics
+        order[0] = len(order) - 1
+    return look(problem, order), clean.rows(order)
 
 
 def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sight:
@@ -122,11 +141,11 @@ def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sigh
 def beside_a_draw(problem: Problem) -> Sight | None:
     """A lone example meets other rows only as its own draws, so it is scored beside one."""
     point = problem.region.draw(Streams(0, problem.streams.index).take(1))
-    inputs = torch.cat([problem.x, problem.inputs_at(point)[:, 0]])
     first = torch.zeros(2, dtype=torch.int64, device=problem.device)
     try:
+        inputs = torch.cat([problem.x, problem.inputs_at(point)[:, 0]])
         return look(problem, first, inputs).rows(first[:1])
-    except (RuntimeError, ValueError, AssertionError, IndexError):
+    except Exception:  # of any kind, as other runtimes have their own
         return None  # it takes one row only: a method that gives it more will say so
 
 

@@ -56,7 +56,7 @@ def test_a_q_past_the_limits(name, q):
     ],
 )
 def test_a_count_past_its_limit(call):
-    with pytest.raises(ValueError, match="the limit is 1[0,]+: lower it"):
+    with pytest.raises(ValueError, match=r"the limit is 1[0,]+: lower it"):
         call(never_called, *examples())
 
 

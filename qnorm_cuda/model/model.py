@@ -109,6 +109,11 @@ class Model(Shared):
                 f"The model got {rows} rows, since the estimators stack draws and split batches. "
                 "Export it with a dynamic batch, as in dynamic_shapes=({0: Dim('batch')},)."
             )
+        elif "more than 1 value per channel" in str(error):
+            error.add_note(
+                "A BatchNorm is using batch statistics, so each row's output depends on the "
+                "others: give it running statistics, and use eval mode."
+            )
         elif rows != self.examples and not is_out_of_memory(error):
             error.add_note(
                 f"The model got {rows} rows where x has {self.examples}, since the estimators "

@@ -21,8 +21,9 @@ def find_scores(outputs: Any, rows: int) -> Tensor:
     if scores.dim() == 0 or len(scores) != rows or any(n != 1 for n in scores.shape[2:]):
         raise ValueError(
             f"the model must return scores of shape ({rows}, classes) for {rows} inputs, got "
-            f"{tuple(scores.shape)}; for other outputs pass loss=(outputs, y) -> (B,), and pass "
-            "any data that it holds for each example as extra="
+            f"{tuple(scores.shape)}. For other outputs pass loss=(outputs, y) -> (B,). Pass any "
+            "data that it holds for each example as extra=, and reset any state that it keeps at "
+            "the start of its forward"
         )
     return scores.reshape(rows, -1).to(torch.promote_types(scores.dtype, torch.float32))
 

@@ -8,18 +8,27 @@ from torch import nn
 
 import qnorm_cuda as qn
 
-from ..models import ESTIMATORS, IN_A_BOX, WITH_GRADIENT
+from .. import models
+from ..models import IN_A_BOX, quick
 
+OTHER_NOISES = {
+    "gaussian": quick(qn.ps_hmc, q=10, method=qn.Adaptive(20), perturbation=qn.Gaussian(0.05)),
+    "l2": quick(qn.ps_hmc, q=10, method=qn.Adaptive(20), perturbation=qn.L2Ball(0.3)),
+    "pgd-l2": quick(qn.pgd, steps=5, perturbation=qn.L2Ball(0.3)),
+}
+ESTIMATORS = models.ESTIMATORS | OTHER_NOISES
+WITH_GRADIENT = [*models.WITH_GRADIENT, *OTHER_NOISES]
 LOSSES = {
     "loss": {"q": 10},
     "loss-paper": {"q": 10, "method": qn.Paper(m=4, L=1)},
     "loss-worst": {"q": math.inf},
     "loss-mc": {"q": 2, "method": qn.MonteCarlo(4)},
+    "loss-gaussian": {"q": 10, "perturbation": qn.Gaussian(0.05)},
     "loss-spatial": {"q": 10, "method": qn.Adaptive(6), "perturbation": qn.Spatial()},
 }
 EVERY = [*ESTIMATORS, *LOSSES]
-BY_GRADIENT = [*WITH_GRADIENT, "loss", "loss-paper", "loss-worst"]
-IN_A_BALL = [*IN_A_BOX, *(name for name in LOSSES if name != "loss-spatial")]
+BY_GRADIENT = [*WITH_GRADIENT, "loss", "loss-paper", "loss-worst", "loss-gaussian"]
+IN_A_BALL = [*IN_A_BOX, *(name for name in LOSSES if "perturbation" not in LOSSES[name])]
 
 
 def log_values(name, model, x, y, extra=None, **options):

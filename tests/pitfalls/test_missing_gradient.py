@@ -8,8 +8,16 @@ from torch import nn
 
 import qnorm_cuda as qn
 
-from ..models import ESTIMATORS, WITH_GRADIENT
-from .calls import BY_GRADIENT, EVERY, examples, heard, log_values, perceptron
+from .calls import (
+    BY_GRADIENT,
+    ESTIMATORS,
+    EVERY,
+    WITH_GRADIENT,
+    examples,
+    heard,
+    log_values,
+    perceptron,
+)
 
 STEPS = {
     "floor": lambda x: (64 * x).floor() / 64,
@@ -70,7 +78,7 @@ def test_a_loss_that_is_truly_constant_is_quiet(name):
     model, (x, y) = perceptron(), examples()
     for call, options in [
         (lambda x: model(0 * x), {}),
-        (lambda x: model(x.round()), {"eps": 0.0}),
+        (lambda x: model((x / 10).round()), {}),
         (model, {"loss": lambda outputs, y: 0 * outputs[:, 0] + 3}),
     ]:
         found, said = heard(log_values, name, call, x, y, **options)

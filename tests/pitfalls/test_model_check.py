@@ -77,6 +77,17 @@ def test_and_in_the_smallest_batches(fault, count):
     assert verdicts(said) == [kind]
 
 
+def test_batch_statistics_are_named_where_one_row_cannot_run():
+    _, said = heard(qn.pgd, perceptron(FAULTS["norm"][1]()), *examples(1))
+    assert "running statistics" in said
+
+
+def test_evaluate_tells_a_spiking_model_to_reset_too():
+    options = {"budget": 5, "draws": 2, "steps": 1, "progress": False}
+    _, said = heard(qn.evaluate, perceptron(Leaky()), examples(), **options)
+    assert "reset" in said
+
+
 @pytest.mark.parametrize("name", EVERY)
 def test_a_spiking_model_is_told_to_reset_and_that_cures_it(name):
     _, said = heard(log_values, name, perceptron(Leaky()), *examples())

@@ -11,8 +11,7 @@ from torch.ao.quantization import FakeQuantize, PerChannelMinMaxObserver
 
 import qnorm_cuda as qn
 
-from ..models import ESTIMATORS
-from .calls import EVERY, LOSSES, assert_close, examples, heard, log_values, perceptron
+from .calls import ESTIMATORS, EVERY, LOSSES, assert_close, examples, heard, log_values, perceptron
 
 pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
 

@@ -11,11 +11,20 @@ from torch import nn
 
 import qnorm_cuda as qn
 
-from ..models import ESTIMATORS, IN_A_BOX
-from .calls import EVERY, IN_A_BALL, assert_close, examples, heard, log_values, perceptron
+from ..models import IN_A_BOX
+from .calls import (
+    ESTIMATORS,
+    EVERY,
+    IN_A_BALL,
+    assert_close,
+    examples,
+    heard,
+    log_values,
+    perceptron,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
-ONE_ROW_EACH = ["paper", "pgd", "loss-worst"]
+ONE_ROW_EACH = ["paper", "pgd", "pgd-l2", "loss-worst"]
 
 
 class Gated(nn.Module):

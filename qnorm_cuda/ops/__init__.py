@@ -1,6 +1,21 @@
 """The operators in torch.ops.qnorm_cuda. Importing this package registers them all."""
 
-from . import added, anneal, ball, box, cross_entropy, hmc, normal, qnorm, tilt, walk, warp, worst
+from . import (
+    added,
+    anneal,
+    attack,
+    ball,
+    box,
+    cross_entropy,
+    hmc,
+    margin,
+    normal,
+    qnorm,
+    tilt,
+    walk,
+    warp,
+    worst,
+)
 from .operator import OPERATORS, Backend
 
 __all__ = [
@@ -8,10 +23,12 @@ __all__ = [
     "Backend",
     "added",
     "anneal",
+    "attack",
     "ball",
     "box",
     "cross_entropy",
     "hmc",
+    "margin",
     "normal",
     "qnorm",
     "tilt",

@@ -49,6 +49,8 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "step_size": lambda u: 0.1 + u,
     "counter": lambda u: u * 2**53,
     "labels": lambda u: u * 2,
+    "rivals": lambda u: u * 5 - 2,
+    "schedule": lambda u: u * _cycle(1, 30, 1)(u),
     "logits": lambda u: 60 * u,
     "q": _cycle(0.5, 3, 1000),
     "tilt": lambda u: (16 * u - 8).sinh() / 50,  # from nearly flat to steep

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops import anneal, box, hmc, tilt, walk
+from ..ops import anneal, attack, box, hmc, tilt, walk
 from .region import Batch, Region, kernel
 
 PUBLISHED_STEP = 0.25  # of the paper's random walk, as a share of a parameter's range
@@ -21,6 +21,7 @@ class Box(Region):
 
     draw_into = kernel(box.box_uniform)
     ascent_step = kernel(box.pgd_step)
+    attack_step = kernel(attack.attack_step)
     tilt_draw = kernel(tilt.tilt_draw)
     tilt_log_density = kernel(tilt.tilt_log_density)
     tilt_update = kernel(tilt.tilt_update)

@@ -122,6 +122,7 @@ class Region(abc.ABC):
         return self
 
     ascent_step: ClassVar[Callable[..., None]] = _lacks
+    attack_step: ClassVar[Callable[..., None]] = _lacks
 
     def stride(self, share: float) -> Tensor:
         """For `ascent_step`, so that each step covers this share of the radius."""

@@ -1,49 +1,102 @@
-// The attack's step in a box: follow the running mean of the gradients, through a tilt's noise.
+// The attack's step: follow the running mean of the gradients, through noise that fades.
 #pragma once
 
+#include "math/ball.h"
 #include "math/tilt.h"
 
 namespace qnorm {
 
-// One row of an (S, 3) schedule.
+// The row of an (S, 3) schedule that a counter has reached.
 template <class T>
 struct Pace {
   T rate, sharpness, noise;
 
-  QNORM_INLINE Pace(const T* schedule, int64_t steps, const Counter& counter) {
-    const T* now = schedule + 3 * (uint32_t(counter.step) % uint32_t(steps));
+  template <class Op>
+  QNORM_INLINE Pace(const Op& op, const Tile& tile) {
+    const T* now = op.schedule + 3 * (uint32_t(op.counter[tile.row].step) % uint32_t(op.steps));
     rate = now[0], sharpness = now[1], noise = now[2];
-  }
-
-  QNORM_INLINE T follow(T trend, T gradient, T width) const {
-    return trend + rate * (finite_or_zero(gradient) * width - trend);
   }
 };
 
+// Phase 0. `width(i)` turns a coordinate's gradient into one in units of the region.
+template <class T, class Op, class Team, class Width>
+QNORM_PHASE void follow_gradient(const Op& op, const Team& team, const Width width) {
+  const T *gradient = op.gradient + team.tile.at, rate = Pace<T>(op, team.tile).rate;
+  T* trend = op.trend + team.tile.at;
+  team.each([=](int i) { trend[i] += rate * (finite_or_zero(gradient[i]) * width(i) - trend[i]); });
+  team.post(op.sums, 0, [=](int i) { return std::fabs(trend[i]); });
+  team.post(op.sums, 1, [=](int i) { return T(trend[i] != 0); });
+}
+
+// The trend's mean size where it is not 0, so that masked coordinates do not sharpen the rest.
+template <class T, class Team>
+QNORM_PHASE T unit_of_trend(const double* sums, const Team& team) {
+  return larger(T(team.posted(sums, 0) / larger(team.posted(sums, 1), 1.0)), T(1e-30));
+}
+
 template <class T>
-struct AttackStep {
+struct BoxAttack {
   Shape shape;
   int64_t steps;
   T *trend, *position;
-  double *magnitude, *moving;
+  double* sums;
   const T *gradient, *lower, *upper, *schedule;
   const Counter* counter;
-  QNORM_ARGUMENTS(trend, position, magnitude, moving, gradient, lower, upper, schedule, counter);
+  QNORM_ARGUMENTS(trend, position, sums, gradient, lower, upper, schedule, counter);
 
-  QNORM_INLINE Pace<T> pace(const Tile& tile) const { return {schedule, steps, counter[tile.row]}; }
+  QNORM_INLINE Shape tiles() const { return shape; }
+  QNORM_INLINE Phases phases() const { return {0, 1}; }
+
+  template <class Team>
+  QNORM_PHASE void run(const Team& team, int phase) const {
+    const Tile tile = team.tile;
+    const T *low = lower + tile.box_at, *high = upper + tile.box_at, *leaning = trend + tile.at;
+    if (phase == 0) return follow_gradient<T>(*this, team, [=](int i) { return high[i] - low[i]; });
+
+    const Pace<T> pace(*this, tile);
+    const T unit = unit_of_trend<T>(sums, team);
+    const auto bits = team.bits(counter[tile.row]);
+    T* point = position + tile.at;
+    team.each([=, &bits](int i) {
+      const Tilt<T> tilt(pace.sharpness * (leaning[i] / unit));
+      const T uniform = to_uniform<T>(bits[i]);
+      const T mean = tilt.mean_depth(), drawn = tilt.quantile(uniform, 1 - uniform).depth;
+      point[i] = position_at(mean + pace.noise * (drawn - mean), tilt.a, low[i], high[i]);
+    });
+  }
 };
 
-// The trend's mean size where it is not 0, so that masked coordinates do not sharpen the rest.
 template <class T>
-QNORM_INLINE T unit_of_trend(double magnitude, double moving) {
-  return larger(T(magnitude / larger(moving, 1.0)), T(1e-30));
-}
+struct BallAttack {
+  Shape shape;
+  int64_t steps;
+  T *trend, *position;
+  double* sums;
+  const T *gradient, *centre, *radius, *lower, *upper, *schedule;
+  const Counter* counter;
+  QNORM_ARGUMENTS(trend, position, sums, gradient, centre, radius, lower, upper, schedule, counter);
 
-template <class T>
-QNORM_INLINE T attack_draw(T trend_in_units, const Pace<T>& pace, T uniform, T lower, T upper) {
-  const Tilt<T> tilt(pace.sharpness * trend_in_units);
-  const T mean = tilt.mean_depth(), drawn = tilt.quantile(uniform, 1 - uniform).depth;
-  return position_at(mean + pace.noise * (drawn - mean), tilt.a, lower, upper);
-}
+  QNORM_INLINE Shape tiles() const { return shape; }
+  QNORM_INLINE Phases phases() const { return {0, kProjectionRounds + 1}; }
+
+  template <class Team>
+  QNORM_PHASE void run(const Team& team, int phase) const {
+    const Tile tile = team.tile;
+    const T *x = centre + tile.box_at, *size = radius + tile.box_at, *leaning = trend + tile.at;
+    if (phase == 0) return follow_gradient<T>(*this, team, [=](int i) { return size[i]; });
+
+    if (phase == 1) {
+      const Pace<T> pace(*this, tile);
+      const T unit = unit_of_trend<T>(sums, team);
+      const auto bits = team.bits(counter[tile.row]);
+      T* point = position + tile.at;
+      team.each([=, &bits](int i) {
+        const T noise = pace.noise * (2 * to_uniform<T>(bits[i]) - 1);
+        point[i] = x[i] + size[i] * (pace.sharpness * (leaning[i] / unit) + noise);
+      });
+    }
+    project_to_ball<T>(*this, team, phase);
+  }
+};
 
 }  // namespace qnorm

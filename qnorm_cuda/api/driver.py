@@ -88,7 +88,7 @@ def finish(problem: Problem, outcomes: list[Outcome]) -> BatchResult:
         outcome.stderr = None if outcome.stderr is None else outcome.stderr.to(worst)
         outcome.flags["nan"] = problem.worst.saw_nan
         if problem.uses_gradient:
-            outcome.flags["no_gradient"] = problem.lacks_gradient()
+            outcome.flags.setdefault("no_gradient", problem.lacks_gradient())
     assert problem.clean
     losses = {
         "clean_loss": problem.clean.log_loss[:, 0].exp(),
@@ -123,7 +123,8 @@ def gather(
         diagnostics=join(lambda outcome: outcome.diagnostics),
         **concatenate([batch.losses for batch in batches]),
         worst_transform=concatenate([batch.worst_transform for batch in batches]),
-        passes=max(batch.passes for batch in batches),
+        passes=sum(b.passes * len(b.losses["clean_loss"]) for b in batches)
+        / max(1, len(session.x)),
         backend=session.backend,
         noise=request.perturbation.summary(settings["bounds"]),
         settings=settings,

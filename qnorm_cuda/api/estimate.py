@@ -62,7 +62,7 @@ class Estimate:
 
     @property
     def robust_accuracy(self) -> float | None:
-        """The share of examples that `pgd` never saw misclassified. None from other estimators."""
+        """The share of examples that `attack` or `pgd` did not break. None from the others."""
         robust = self.diagnostics.get("robust")
         return None if robust is None else float(robust.cpu().double().mean())
 

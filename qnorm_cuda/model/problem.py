@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from ..ops.cross_entropy import log_ce, log_cross_entropy
+from ..ops.margin import class_margins
 from ..ops.random import Streams
 from ..perturbations.region import Batch, Region
 from .backward import input_gradient
+from .margins import Margins
 from .model import Model, Route
 from .record import GradientWatch, Worst
 from .rivals import Duels, Hits
-from .state import Fresh, Meter, Scratch
+from .state import Fresh, Meter, Scratch, some_examples
 from .task import Task
 
 S = TypeVar("S")
@@ -57,6 +59,7 @@ class Problem:
     """
 
     host_only = ("x", "examples", "streams", "clean", "may_go_flat", "classes")
+    by_example = ("x", "y", "classes", "extra", "region", "worst", "gradients", "_worst_point")
 
     def __init__(
         self,
@@ -167,6 +170,27 @@ class Problem:
         other.region = region
         return other
 
+    def by_margin(self) -> "Problem":
+        """The same batch under the task `Margins`, with records of its own."""
+        assert self.clean
+        other = copy.copy(self)
+        other.task = Margins(self.task, self.x.dtype)
+        other.worst, other.gradients = Worst(self.backend, self.x), GradientWatch(self.x)
+        other._take_labels()
+        other._worst_point, other.may_go_flat = None, False
+        lead = other.task.log_loss(None, self.clean.logits[:, 0], other.y)[:, None]
+        other.clean = self.clean._replace(log_loss=lead, objective=lead)
+        return other
+
+    @contextlib.contextmanager
+    def only(self, rows: Tensor) -> Iterator["Problem"]:
+        """Some of the examples. What they meet joins these records, and their passes the mean."""
+        part, names = copy.copy(self), self.by_example
+        part.meter = Meter(lambda passes: self.meter.add(passes * len(rows) / len(self)))
+        with some_examples(tuple(vars(self)[name] for name in names), rows, len(self)) as own:
+            vars(part).update(zip(names, own, strict=True))
+            yield part
+
     def worst_point(self) -> Tensor:
         """(B, 1, P): a copy of each example's worst point so far, for the region `for_ascent`."""
         return (self._worst_point or self.worst).point[:, None].clone()
@@ -269,6 +293,13 @@ class Problem:
 
     def _score_fused(self, chunk: Chunk, duels: Duels | None, scratch: Scratch) -> None:
         y = self._labels(chunk)
+        if isinstance(self.task, Margins):
+            rivals = duels.rivals[chunk.rows] if duels else scratch("rivals", y).fill_(-1)
+            margin = chunk.objective if duels else scratch("margin", chunk.objective)
+            class_margins(
+                self.backend, chunk.logits, y, rivals, chunk.log_loss, margin, chunk.slope
+            )
+            return
         log_cross_entropy(self.backend, chunk.logits, y, chunk.log_loss, chunk.slope)
         if duels:
             narrowed = duels.narrow(chunk.logits, chunk.rows, scratch("narrowed", chunk.logits))

@@ -56,6 +56,10 @@ class GradientWatch:
         self._balance.add_(norm.div_(norm).nan_to_num_(-1))  # NaN where it is 0 or not finite
         torch.fmin(self._least, log_loss[:, 0], out=self._least)
 
+    def give_up(self) -> None:
+        """For a model that has no gradient at all."""
+        self._balance.fill_(-1)
+
     @property
     def were_unusable(self) -> Tensor:
         return self._balance < 0

@@ -24,7 +24,7 @@ class Duels:
     def __init__(self, classes: Tensor, rivals: Tensor, width: int) -> None:
         self.classes = classes[:, None].expand_as(rivals).flatten()
         rivals, every = rivals.flatten(), torch.arange(width, device=rivals.device)
-        self.has_rival = rivals >= 0
+        self.rivals, self.has_rival = rivals, rivals >= 0
         pair = (every == self.classes[:, None]) | (every == rivals[:, None])
         self._counts = pair | ~self.has_rival[:, None]
         self._absent = torch.full((), -math.inf, device=rivals.device)

@@ -1,51 +1,69 @@
-"""The attack's step in a box: follow the running mean of the gradients, through a tilt's noise."""
+"""The attack's step: follow the running mean of the gradients, through noise that fades.
+
+A row's counter picks its (rate, sharpness, noise) from the schedule. Its `trend` moves towards the
+gradient at that rate, and is then scaled so that its mean size is the sharpness.
+"""
 
 from typing import Annotated
 
-import torch
 from torch import Tensor
 
+from .ball import project_to_ball
 from .operator import Operator
 from .random import LOW, uniforms
-from .signature import Counters, Edge, PerTileOut, Rows, RowsOut, Spec
-from .tiles import tile_sums
+from .signature import Counters, Edge, Rows, RowsOut, Spec, Sums
 from .tilt import Tilt
 
 Schedule = Annotated[Tensor, Spec("S 3")]
 
 
-def schedule_now(schedule: Tensor, counter: Tensor) -> tuple[Tensor, ...]:
-    """Each row's (rate, sharpness, noise), as (B, K, 1). A counter's step picks among them."""
-    return schedule[(counter[..., 2] & LOW) % len(schedule)].split(1, dim=-1)
+def follow(
+    trend: Tensor, gradient: Tensor, width: Tensor, schedule: Tensor, counter: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Moves the trend. Returns it scaled, and the noise."""
+    rate, sharpness, noise = schedule[(counter[..., 2] & LOW) % len(schedule)].split(1, dim=-1)
+    trend.add_(rate * (gradient.nan_to_num(0, 0, 0) * width - trend))
+    moving = (trend != 0).sum(-1, keepdim=True).clamp_min(1)
+    unit = (trend.abs().double().sum(-1, keepdim=True) / moving).to(trend).clamp_min(1e-30)
+    return sharpness * (trend / unit), noise
 
 
 @Operator
-def attack_step(
+def box_attack(
     trend: RowsOut,
     position: RowsOut,
-    magnitude: PerTileOut,
-    moving: PerTileOut,
+    sums: Sums,
     gradient: Rows,
     lower: Edge,
     upper: Edge,
     schedule: Schedule,
     counter: Counters,
 ) -> None:
-    """Moves `trend` towards the gradient at the rate, and draws from the tilt that it points to.
-
-    That tilt is the trend, scaled so that its mean size over the `moving` coordinates is the
-    sharpness. Only a share, the noise, of the draw's distance from the tilt's mean is kept.
-    """
-    rate, sharpness, noise = schedule_now(schedule, counter)
+    """Draws from the scaled trend as a tilt, and keeps `noise` of the distance from its mean."""
     lower, upper = lower[:, None], upper[:, None]
-    trend.add_(rate * (gradient.nan_to_num(0, 0, 0) * (upper - lower) - trend))
-    magnitude.copy_(tile_sums(trend.abs()))
-    moving.copy_(tile_sums((trend != 0).to(trend)))
-
-    total, count = (sums.sum(-1, keepdim=True) for sums in (magnitude, moving))
-    unit = (total / count.clamp_min(1)).to(trend).clamp_min(1e-30)
-    tilt = Tilt(sharpness * (trend / unit), lower, upper)
-    uniform = uniforms(counter, trend.shape[-1], trend.dtype)
+    scaled, noise = follow(trend, gradient, upper - lower, schedule, counter)
+    tilt, uniform = Tilt(scaled, lower, upper), uniforms(counter, trend.shape[-1], trend.dtype)
     drawn = tilt.quantile(uniform, 1 - uniform)[0]
-    mean = torch.where(trend < 0, lower, upper) - tilt.sign * tilt.mean_depth() * tilt.half
+    mean = lower.where(scaled < 0, upper) - tilt.sign * tilt.mean_depth() * tilt.half
     position.copy_((mean + noise * (drawn - mean)).clamp(lower, upper))
+
+
+@Operator
+def ball_attack(
+    trend: RowsOut,
+    position: RowsOut,
+    sums: Sums,
+    gradient: Rows,
+    centre: Edge,
+    radius: Edge,
+    lower: Edge,
+    upper: Edge,
+    schedule: Schedule,
+    counter: Counters,
+) -> None:
+    """Goes as far as the ball and the box allow along the scaled trend plus uniform noise."""
+    centre, radius, lower, upper = (edge[:, None] for edge in (centre, radius, lower, upper))
+    scaled, noise = follow(trend, gradient, radius, schedule, counter)
+    uniform = uniforms(counter, trend.shape[-1], trend.dtype)
+    position.copy_(centre + radius * (scaled + noise * (2 * uniform - 1)))
+    project_to_ball(position, centre, radius, lower, upper)

@@ -35,7 +35,12 @@ def ball_step(
     has_room = torch.where(slope > 0, position < upper, position > lower)
     heading = slope.where(has_room, 0).double() * radius
     position.add_(stride[:, None] * (heading / dot(heading, heading).clamp_min(1e-300).sqrt()))
+    project_to_ball(position, centre, radius, lower, upper)
 
+
+def project_to_ball(
+    position: Tensor, centre: Tensor, radius: Tensor, lower: Tensor, upper: Tensor
+) -> None:
     offset = (position - centre).where(radius > 0, 0)
     room = torch.where(offset > 0, upper - centre, centre - lower).clamp_min(0)
     shrink = torch.zeros_like(position[..., :1])

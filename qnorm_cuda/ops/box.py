@@ -18,12 +18,12 @@ def box_uniform(position: RowsOut, lower: Edge, upper: Edge, counter: Counters) 
     position.copy_((lower + fraction * (upper - lower)).minimum(upper))
 
 
-def lots(backend: Backend, counter: Tensor) -> Tensor:
-    """One float64 uniform for each of (B, K, 3) counters."""
-    drawn = counter.new_empty(*counter.shape[:2], 1, dtype=torch.float64)
-    zero = drawn.new_zeros(len(drawn), 1)
+def lots(backend: Backend, counter: Tensor, count: int = 1) -> Tensor:
+    """(B, K × count) float64 uniforms from (B, K, 3) counters."""
+    drawn = counter.new_empty(*counter.shape[:2], count, dtype=torch.float64)
+    zero = drawn.new_zeros(len(drawn), count)
     box_uniform(backend, drawn, zero, zero + 1, counter)
-    return drawn[..., 0]
+    return drawn.flatten(1)
 
 
 @Operator

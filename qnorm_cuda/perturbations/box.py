@@ -21,7 +21,7 @@ class Box(Region):
 
     draw_into = kernel(box.box_uniform)
     ascent_step = kernel(box.pgd_step)
-    attack_step = kernel(attack.attack_step)
+    attack_step = kernel(attack.box_attack)
     tilt_draw = kernel(tilt.tilt_draw)
     tilt_log_density = kernel(tilt.tilt_log_density)
     tilt_update = kernel(tilt.tilt_update)

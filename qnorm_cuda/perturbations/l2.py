@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..messages import brief
+from ..ops.attack import ball_attack
 from ..ops.ball import ball_step
 from .added import Added, added_to
 from .inputs import Bounds, Inputs, PerChannel, clamping
@@ -68,6 +69,7 @@ class RoundBall(Region):
     points_are_inputs = True
 
     ascent_step = kernel(ball_step)
+    attack_step = kernel(ball_attack)
 
     def parameters(self) -> dict[str, Any]:
         return {"centre": self.centre, "radius": self.radius} | self.walls.parameters()

@@ -26,13 +26,15 @@ from .api import (
     ps_mh,
 )
 from .messages import QNormWarning
+from .workflows.evaluation.comparison import Comparison
 from .workflows.evaluation.evaluate import evaluate
 from .workflows.evaluation.evaluation import Evaluation
-from .workflows.evaluation.loading import load
+from .workflows.evaluation.loading import compare, load
 from .workflows.evaluation.summary import Mean
 
 __all__ = [
     "Adaptive",
+    "Comparison",
     "Estimate",
     "Evaluation",
     "Gaussian",
@@ -46,6 +48,7 @@ __all__ = [
     "Transform",
     "affine_warp",
     "attack",
+    "compare",
     "evaluate",
     "load",
     "mc",
@@ -58,6 +61,7 @@ __all__ = [
 pickles.settle(
     *(
         Adaptive,
+        Comparison,
         Estimate,
         Evaluation,
         Gaussian,

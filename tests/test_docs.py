@@ -17,7 +17,8 @@ PAGES = [
 
 @pytest.mark.filterwarnings("ignore:ps_.*rising")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page):
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})

@@ -8,8 +8,9 @@ from ..model.backward import NoGradient
 from ..model.batching import is_out_of_memory, usual_rows
 from ..model.graphs import Graphs
 from ..model.model import Forward, InOwnMode, Precision, check_shortcuts, without_collectives
-from ..model.outputs import OutputKind
+from ..model.outputs import OutputKind, find_scores, to_logits
 from ..model.probe import rounds_coarsely
+from ..model.task import LossFunction
 from ..ops.backend import BackendChoice
 from ..perturbations.affine import affine_warp
 from ..perturbations.gaussian import Gaussian

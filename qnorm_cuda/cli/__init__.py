@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ..messages import UsageError
 from ..workflows.interrupts import Stopped
 from . import compare, demo, doctor, evaluate, reproduce, train
+from .common import join_sizes
 
 COMMANDS = {
     "demo": demo,
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(join_sizes(sys.argv[1:] if argv is None else argv))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning

@@ -2,8 +2,15 @@
 
 import argparse
 import math
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from ..workflows.evaluation.table import SIZES
+
+SIZE_FLAGS = [f"--{name}" for name in SIZES]
+NUMBERS = re.compile(r"\.?\d[\d.,/eE+-]*")
 
 
 def count(text: str) -> int:
@@ -21,6 +28,41 @@ def fraction(text: str) -> float:
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"must be a number like 0.3 or 8/255, got {text!r}")
     return value
+
+
+def fractions(text: str) -> list[float]:
+    return [fraction(part) for part in text.split(",") if part] or [fraction(text)]
+
+
+def join_sizes(words: Sequence[str]) -> list[str]:
+    """Turns `--eps 1 2` into `--eps 1,2`. With nargs, a model's name could not follow the flag."""
+    joined: list[str] = []
+    for word in words:
+        if len(joined) > 1 and joined[-2] in SIZE_FLAGS and NUMBERS.fullmatch(word):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def sides(text: str) -> list[int]:
+    return [count(side) for side in text.lower().replace("×", "x").split("x")]
+
+
+def add_reading_arguments(add: Callable[..., object]) -> None:
+    """Adds the flags that say how to read a user's model and data."""
+    add("--labels", metavar="CSV", help="a table of files and labels; `none` to use predictions")
+    add("--classes", type=Path, metavar="FILE", help="the model's class names, one on each line")
+    add("--size", type=sides, help="as 224 or 1x28x28, for a model with no preprocessing")
+    add("--bounds", type=float, nargs=2, default=(0, 1), metavar=("LOW", "HIGH"), help="(0 1)")
+    add("--unbounded", dest="bounds", action="store_const", const=None, help="inputs of any range")
+    add("--outputs", choices=("logits", "probabilities"), default="logits", help="(logits)")
+    add("--loss", metavar="MODULE:FUNCTION", help="from (outputs, y) to a value for each example")
+
+
+def import_from_here() -> None:
+    """So that a user's module is found, as `python -m` would have it."""
+    sys.path.append(str(Path.cwd()))
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:

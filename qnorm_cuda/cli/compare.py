@@ -1,39 +1,45 @@
-"""Draw several evaluations on one curve."""
+"""Put several evaluations in one table, and on one plot."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from ..messages import UsageError, require_extra
-from ..workflows.evaluation.results import read_results
+from ..messages import UsageError, collected_warnings
+from ..workflows.evaluation.comparison import SUFFIXES
+from ..workflows.evaluation.loading import compare
+from ..workflows.evaluation.table import SIZES
 
-SUFFIXES = (".html", ".png", ".svg", ".pdf")
+DEFAULT_OUT = Path("comparison.html")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", help="the --out folders of `evaluate`")
-    parser.add_argument(
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", help="the --out folders of `evaluate`, or saved results")
+    add(
         "--out",
         type=Path,
-        default=Path("comparison.html"),
+        action="append",
         metavar="FILE",
-        help="a page, or the curve alone as .png, .svg or .pdf (%(default)s)",
+        help=f"a page ({DEFAULT_OUT}), the plot as .png, .svg or .pdf, or the table as .csv, .md "
+        "or .tex; give it again for more files",
     )
+    add("--against", choices=("q", *SIZES), help="(the size if a model has several, and else q)")
+    add("--show", metavar="FIGURE", help="to plot against the size, as Z_100 (robust_accuracy)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require_extra("evaluate", "jinja2", "matplotlib")
-    from ..workflows.evaluation.report import distinct_names, unlike, write_comparison
-
-    out = arguments.out
-    if out.suffix.lower() not in SUFFIXES or not out.parent.is_dir():
-        raise UsageError(
-            f"--out must be a file in an existing folder that ends in one of "
-            f"{', '.join(SUFFIXES)}, got {out}"
-        )
-    runs = [read_results(path) for path in arguments.runs]
-    for warning in unlike(runs):
-        print(f"qnorm-cuda: warning: {warning}", file=sys.stderr)
-    write_comparison(runs, distinct_names(runs, arguments.runs), out)
-    print(f"The comparison is {out}")
+    paths = arguments.out or [DEFAULT_OUT]
+    for path in paths:
+        if path.suffix.lower() not in SUFFIXES or not path.parent.is_dir():
+            raise UsageError(
+                f"--out must be a file in an existing folder that ends in one of "
+                f"{', '.join(SUFFIXES)}, got {path}"
+            )
+    with collected_warnings() as notices:
+        comparison = compare(*arguments.runs)
+    for notice in notices:
+        print(f"qnorm-cuda: warning: {notice.text}", file=sys.stderr)
+    for path in paths:
+        comparison.save(path, against=arguments.against, show=arguments.show)
+    print(f"{comparison}\n\nThe comparison is {' and '.join(map(str, paths))}")
     return 0

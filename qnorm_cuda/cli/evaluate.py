@@ -8,11 +8,7 @@ from pathlib import Path
 from ..api import Spatial
 from ..workflows.evaluation.evaluate import DRAWS, POWERS, STEPS, evaluate
 from ..zoo.model_names import FORMS
-from .common import add_device_arguments, count, fraction
-
-
-def sides(text: str) -> list[int]:
-    return [count(side) for side in text.lower().replace("×", "x").split("x")]
+from .common import add_device_arguments, add_reading_arguments, count, fractions, import_from_here
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="what the report calls the model")
 
     add = parser.add_argument_group("what is measured").add_argument
-    add("--eps", type=fraction, help="the radius of the noise in pixels of 0 to 1, as 4/255 (0.03)")
+    add("--eps", type=fractions, help="the noise's radius, as 4/255 (0.03); several make a sweep")
     add("--spatial", action="store_true", help="flip, scale, rotate and shift, in place of noise")
     add("--q", type=float, nargs="+", default=POWERS, help="(1 10 100 1000)")
     add("--budget", type=count, help="passes for each example and q (200; 1000 with --spatial)")
@@ -33,13 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="for the sample and the perturbations (0)")
 
     add = parser.add_argument_group("reading the model and the data").add_argument
-    add("--labels", metavar="CSV", help="a table of files and labels; `none` to use predictions")
-    add("--classes", type=Path, metavar="FILE", help="the model's class names, one on each line")
-    add("--size", type=sides, help="as 224 or 1x28x28, for a model with no preprocessing")
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint to load into the model")
+    add_reading_arguments(add)
     add("--data", dest="root", type=Path, metavar="DIR", help="mnist or cifar10; else downloaded")
     add("--split", choices=("test", "train"), default="test", help="(test)")
-    add("--bounds", type=float, nargs=2, default=(0, 1), metavar=("LOW", "HIGH"), help="(0 1)")
-    add("--outputs", choices=("logits", "probabilities"), default="logits", help="(logits)")
 
     add = parser.add_argument_group("running").add_argument
     add_device_arguments(add)
@@ -55,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     del options["run"]
     options["perturbation"] = Spatial() if options.pop("spatial") else None
     options["progress"] = not options.pop("quiet")
-    sys.path.append(str(Path.cwd()))  # for a factory, as `python -m` would have it
+    if sizes := options.pop("eps"):
+        options |= {"eps": sizes[0]} if len(sizes) == 1 else {"sweep": sizes}
+    import_from_here()
     is_first, out = os.environ.get("RANK", "0") == "0", arguments.out
     if out is None and options["progress"]:
         print("With no --out there is no report, and a stopped run is lost.", file=sys.stderr)
@@ -68,5 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
     if is_first:
         print(f"\n{evaluation}")
         if out is not None:
-            print(f"\nThe report is {out / 'report.html'}, beside results.json and examples.csv.")
+            others = "results.json and examples.csv"
+            if "sweep" in options:
+                others = "table.csv and a folder for each value"
+            print(f"\nThe report is {out / 'report.html'}, beside {others}.")
     return 0

@@ -5,7 +5,7 @@ import numbers
 import reprlib
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
 CHANNELS = (1, 3, 4)
 DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 SUM_TOLERANCE = 0.02  # of a row of probabilities, which may be rounded to bfloat16
+
+LabelReader = Callable[[Any, int, int], Sequence[Label | Tensor]]
 
 
 def read_labels(y: Any, count: int, first: int = 0) -> list[Label]:
@@ -55,6 +57,32 @@ def read_labels(y: Any, count: int, first: int = 0) -> list[Label]:
     return rows.argmax(1).tolist()
 
 
+def read_targets(y: Any, count: int, first: int = 0) -> Sequence[Label | Tensor]:
+    """`count` targets for the user's own loss. Numbers keep their shape, and text is a label."""
+    if not isinstance(y, Tensor):
+        try:
+            y = np.asarray(y)
+        except ValueError:
+            raise UsageError(f"from row {first}, the targets differ in shape: pad them") from None
+        if y.dtype.kind in "US":
+            return read_labels(y, count, first)
+        if y.dtype.kind not in "buif":
+            raise UsageError(f"from row {first}, the targets are not one array of numbers")
+        y = _as_target(y)
+    if y.dim() == 0 or len(y) != count:
+        raise UsageError(
+            f"{count} inputs need {count} targets, but from row {first} these have shape "
+            f"{tuple(y.shape)}"
+        )
+    return y.detach().to("cpu", copy=True).unbind()
+
+
+def _as_target(values: np.ndarray) -> Tensor:
+    """NumPy's default float becomes torch's, which the model's outputs will have."""
+    target = torch.from_numpy(np.array(values, values.dtype.newbyteorder("=")))
+    return target.to(torch.get_default_dtype()) if target.is_floating_point() else target
+
+
 def _require(is_valid: np.ndarray, labels: np.ndarray, first: int, fault: str) -> None:
     if not is_valid.all():
         row = int(is_valid.argmin())
@@ -77,10 +105,10 @@ def _read_text(label: object, row: int) -> LabelCell:
 class Arrays(Examples):
     """The rows of an array of inputs, with their labels if `y` is not None."""
 
-    def __init__(self, x: Any, y: Any, description: str) -> None:
+    def __init__(self, x: Any, y: Any, description: str, read: LabelReader = read_labels) -> None:
         self.description, self.count, self._x = description, len(x), x
-        self._labels = None if y is None else read_labels(y, len(x))
-        self.labels = set(self._labels or ())
+        self._labels = None if y is None else read(y, len(x), 0)
+        self.labels = {label for label in self._labels or () if not isinstance(label, Tensor)}
 
     def read(self, index: int) -> Example:
         return Example(self._input(index), None if self._labels is None else self._labels[index])
@@ -96,7 +124,7 @@ class Arrays(Examples):
 class Npz(Arrays):
     """The arrays of an .npz file. Its images may be (N, H, W), (N, H, W, C) or (N, C, H, W)."""
 
-    def __init__(self, path: Path, split: str) -> None:
+    def __init__(self, path: Path, split: str, read: LabelReader = read_labels) -> None:
         try:
             archive = zipfile.ZipFile(path)
             members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
@@ -111,7 +139,7 @@ class Npz(Arrays):
                 "numpy.savez(path, x=images, y=labels)"
             ) from error
         try:
-            super().__init__(x, y, printable(str(path)))
+            super().__init__(x, y, printable(str(path)), read)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
         self._sums = [archive.getinfo(members[name]).CRC for name in (inputs, labels) if name]
@@ -125,6 +153,14 @@ class Npz(Arrays):
             return row[None]
         is_last = row.dim() == 3 and row.shape[2] in CHANNELS and row.shape[0] not in CHANNELS
         return row.permute(2, 0, 1) if is_last else row
+
+
+def has_both_splits(path: Path) -> bool:
+    """Whether a sound .npz file names training arrays, and others for testing."""
+    with zipfile.ZipFile(path) as archive:
+        names = {name.removesuffix(".npy").lower() for name in archive.namelist()}
+    tests = {form for name in INPUT_NAMES for form in (f"{name}_test", f"test_{name}")}
+    return bool(names & tests)
 
 
 def _choose(path: Path, names: list[str], split: str) -> tuple[str, str | None]:

@@ -3,6 +3,7 @@
 import argparse
 import pickle
 import re
+import textwrap
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ..files import check_format
 from ..messages import UsageError
-from .examples import checksum, some
+from .examples import checksum, printable, some
 from .networks import MnistCnn, PreActResNet
 
 FORMAT, VERSION = "qnorm-cuda checkpoint", 1
@@ -22,6 +23,8 @@ WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")  # from DataParallel an
 FIRST_LAYERS = ("net.0.weight", "layer1.0.conv1.weight")  # by which our two networks are known
 # Where training scripts keep the network itself, beside its average or its optimiser.
 USUAL_KEYS = re.compile(r"(model|net|network)?[_.]?(state|state_?dict|weights)?", re.IGNORECASE)
+LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its names
+OWN_NETWORK = "own_network"  # the key of its name, in a checkpoint of a user's network
 DEEPEST_WEIGHTS = 3  # as in {"state": {"model": {"state_dict": weights}}}
 # Scripts also save their flags, and NumPy numbers, which NumPy 1 pickled under another name.
 _scalar: Any = np.float64(0).__reduce__()[0]
@@ -104,6 +107,20 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in weights.items()}
 
 
+def load_weights(network: nn.Module, path: Path) -> None:
+    """Under the names that the file has, if they are the network's, and else without prefixes."""
+    stored = read_checkpoint(path)["model"]
+    try:
+        is_exact = stored.keys() == network.state_dict().keys()
+        network.load_state_dict(stored if is_exact else read_weights(path))
+    except RuntimeError as error:
+        cause = textwrap.shorten(str(error).partition("\n")[2], LONGEST_CAUSE)
+        raise UsageError(
+            f"{path} holds another network: match the model, or a recipe's data set, --widths and "
+            f"--blocks. {cause}"
+        ) from error
+
+
 def weights_checksum(path: Path) -> str:
     return checksum(read_weights(path).values())
 
@@ -114,6 +131,11 @@ def is_for_mnist(weights: Mapping[str, Tensor]) -> bool:
 
 def load_network(path: Path) -> nn.Module:
     """The network whose shape the weights have, in float32 and eval mode."""
+    if isinstance(name := read_checkpoint(path).get(OWN_NETWORK), str):
+        raise UsageError(
+            f"{path} holds the weights of {printable(name)}, and no code is run on a file's word: "
+            f"give that name as the model, with --weights {path} (--init, to train)"
+        )
     weights = read_weights(path)
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -122,7 +144,7 @@ def load_network(path: Path) -> nn.Module:
     except (RuntimeError, IndexError, TypeError) as error:
         raise UsageError(
             f"{path} does not hold the paper's MNIST CNN or a PreAct ResNet. For another network, "
-            "write a function that builds and loads it, and name it as package.module:function"
+            "write a function that builds it, name it as package.module:function, and add --weights"
         ) from error
     return network.eval()
 

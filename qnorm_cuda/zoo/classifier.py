@@ -34,6 +34,11 @@ class Classifier:
     shape: tuple[int, ...] | None = None
     classes: Sequence[str] | None = None
 
+    @property
+    def bare(self) -> Forward:
+        """The network as its maker gave it, without the normalising of their transform."""
+        return self.network if self.transform is None else self.network.network  # type: ignore[attr-defined]
+
     def to_input(self, image: Any) -> Tensor:
         """The network's input for a PIL image, a tensor or an array. Raises `Unreadable`."""
         if isinstance(image, np.ndarray):

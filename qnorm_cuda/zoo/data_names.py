@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..files import PathLike
 from ..messages import UsageError, require_choice, require_extra
-from .arrays import Arrays, Npz
+from .arrays import Arrays, LabelReader, Npz, read_labels, read_targets
 from .datasets import CLASSES, load_dataset
 from .examples import Examples, is_image
 from .image_folder import ImageFolder
@@ -19,7 +19,15 @@ from .loaders import is_dataset, open_loader
 NO_LABELS = "none"
 
 
-def open_data(data: Any, labels: PathLike | None, root: PathLike | None, split: str) -> Examples:
+def open_data(
+    data: Any,
+    labels: PathLike | None,
+    root: PathLike | None,
+    split: str,
+    has_own_loss: bool = False,
+) -> Examples:
+    """With the user's own loss, numbers are its targets, and are not read as classes."""
+    read: LabelReader = read_targets if has_own_loss else read_labels
     require_choice("split", split, ("test", "train"))
     table = None if labels in (None, NO_LABELS) else Path(labels or "")
     is_named = isinstance(data, str) and data in CLASSES
@@ -41,8 +49,8 @@ def open_data(data: Any, labels: PathLike | None, root: PathLike | None, split: 
     if table is not None:
         raise UsageError("a CSV file of labels needs a folder of images: leave --labels out here")
     if path is not None:
-        return Npz(path, split)
-    return _open_named(data, root, split) if is_named else _open_object(data)
+        return Npz(path, split, read)
+    return _open_named(data, root, split) if is_named else _open_object(data, read)
 
 
 def _open_named(name: str, root: PathLike | None, split: str) -> Examples:
@@ -52,15 +60,16 @@ def _open_named(name: str, root: PathLike | None, split: str) -> Examples:
     return examples
 
 
-def _open_object(data: Any) -> Examples:
+def _open_object(data: Any, read: LabelReader) -> Examples:
     if isinstance(data, Tensor | np.ndarray):
         return Arrays(data, None, "an array")
     is_pair = isinstance(data, tuple | list) and len(data) == 2
-    # A pair may also be two batches of images.
-    if is_pair and isinstance(data[0], Tensor | np.ndarray) and not _is_like(*data):
-        return Arrays(data[0], data[1], "arrays")
+    # A pair may also be two batches of images, unless the second may be targets.
+    is_pair = is_pair and isinstance(data[0], Tensor | np.ndarray)
+    if is_pair and (read is read_targets or not _is_like(*data)):
+        return Arrays(data[0], data[1], "arrays", read)
     if is_dataset(data) or (isinstance(data, Iterable) and not isinstance(data, Mapping)):
-        return open_loader(data)
+        return open_loader(data, read)
     raise UsageError(
         f"data must be a loader, a data set, (x, y), a path or a name, got {type(data).__name__}"
     )

@@ -37,8 +37,8 @@ PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 class Images(NamedTuple):
     """Labelled images that are all held in memory."""
 
-    pixels: Tensor  # (N, C, H, W) uint8
-    labels: Tensor  # (N,) int64
+    pixels: Tensor  # (N, C, H, W) uint8, or a user's floats in any shape
+    labels: Tensor  # (N,) int64, or the targets of a user's loss
 
     def take(self, chosen: slice | Tensor) -> "Images":
         return Images(self.pixels[chosen], self.labels[chosen])
@@ -48,7 +48,7 @@ class Images(NamedTuple):
 
     def examples(self) -> tuple[Tensor, Tensor]:
         """The images as floats in [0, 1], and their labels."""
-        return self.pixels / 255, self.labels
+        return self.pixels if self.pixels.is_floating_point() else self.pixels / 255, self.labels
 
     def fingerprint(self) -> str:
         """A checksum that tells one copy of a data set from another, wherever each is kept."""

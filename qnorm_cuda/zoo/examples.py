@@ -22,8 +22,8 @@ SUFFIXES = (
 Label = int | str  # an index, or text that is still to be matched with the model's classes
 NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|\d(\.\d*)?[eE]\+\d\d")  # 3 may be saved as 3.0 or 3E+00
 OTHER_TASKS = (
-    "evaluate takes one class label for each example. For several tags or real-valued targets, "
-    "call the estimators, such as ps_hmc, with loss="
+    "each example needs one class label. For several tags, masks or real-valued targets, give "
+    "loss= (--loss)"
 )
 
 
@@ -45,7 +45,7 @@ def quote(label: Label) -> str:
 
 class Example(NamedTuple):
     image: "Tensor | Image"
-    label: Label | None
+    label: Label | Tensor | None  # a tensor is a target for the user's own loss
 
 
 class Unreadable(Exception):

@@ -9,23 +9,23 @@ from torch import Tensor
 from torch.utils import data
 
 from ..messages import UsageError
-from .arrays import INPUT_NAMES, LABEL_NAMES, read_labels
+from .arrays import INPUT_NAMES, LABEL_NAMES, LabelReader
 from .examples import Example, Examples, Unreadable, checksum, printable
 
 IMAGE_FOLDER = "torchvision.datasets.folder.ImageFolder"
 HEAD = 16  # the first examples, which stand for data that is too costly to read twice
 
 
-def open_loader(loader: Any) -> Examples:
+def open_loader(loader: Any, read: LabelReader) -> Examples:
     """A loader's examples, read from its data set where possible, so that shuffling is undone."""
     if isinstance(loader, data.DataLoader):
         if (positions := _positions(loader)) is not None:
-            return IndexedDataset(loader.dataset, positions, loader.collate_fn)
+            return IndexedDataset(loader.dataset, positions, loader.collate_fn, read)
     elif isinstance(loader, data.IterableDataset):
-        return BatchStream(data.DataLoader(loader))
+        return BatchStream(data.DataLoader(loader), read)
     elif is_dataset(loader):
-        return IndexedDataset(loader, range(len(loader)), None)
-    return BatchStream(loader)
+        return IndexedDataset(loader, range(len(loader)), None, read)
+    return BatchStream(loader, read)
 
 
 def is_dataset(value: object) -> bool:
@@ -51,8 +51,13 @@ class IndexedDataset(Examples):
     """The examples at `positions` in a data set, each through a loader's `collate` if any."""
 
     def __init__(
-        self, dataset: Any, positions: Sequence[int], collate: Callable[[list[Any]], Any] | None
+        self,
+        dataset: Any,
+        positions: Sequence[int],
+        collate: Callable[[list[Any]], Any] | None,
+        read: LabelReader,
     ) -> None:
+        self._read_labels = read
         self.description, self.count = type(dataset).__name__, len(positions)
         self._dataset, self._positions, self._collate = dataset, positions, collate
         while isinstance(dataset, data.Subset):
@@ -68,10 +73,10 @@ class IndexedDataset(Examples):
         except OSError as error:
             raise Unreadable(str(error)) from error
         if self._collate is not None:
-            return next(_examples_of(self._collate([item]), position))
+            return next(_examples_of(self._collate([item]), position, self._read_labels))
         x, y = _split(item)
         labels = y[None] if isinstance(y, Tensor) else [y]
-        return Example(x, None if y is None else read_labels(labels, 1, position)[0])
+        return Example(x, None if y is None else self._read_labels(labels, 1, position)[0])
 
     def name(self, index: int) -> str:
         position = self._positions[index]
@@ -86,9 +91,9 @@ class IndexedDataset(Examples):
 class BatchStream(Examples):
     """The examples of an iterable of batches. It is read once, and only its first are kept."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Any], read: LabelReader) -> None:
         self.description = type(batches).__name__
-        self._rest = _all_examples(batches)
+        self._rest = _all_examples(batches, read)
         self._head = list(itertools.islice(self._rest, HEAD))
         self._next = len(self._head)
         self.count = self._next if self._next < HEAD else None
@@ -118,20 +123,20 @@ def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:
         yield y
 
 
-def _all_examples(batches: Iterable[Any]) -> Iterator[Example]:
+def _all_examples(batches: Iterable[Any], read: LabelReader) -> Iterator[Example]:
     """The examples in all the batches, none of which is held while the next is fetched."""
     count = 0
 
     def unpack(batch: Any) -> list[Example]:
         nonlocal count
-        examples = list(_examples_of(batch, count))
+        examples = list(_examples_of(batch, count, read))
         count += len(examples)
         return examples
 
     return itertools.chain.from_iterable(map(unpack, batches))
 
 
-def _examples_of(batch: Any, first: int) -> Iterator[Example]:
+def _examples_of(batch: Any, first: int, read: LabelReader) -> Iterator[Example]:
     """The examples in a batch whose first is row `first` of the data."""
     x, y = _split(batch)
     try:
@@ -141,7 +146,7 @@ def _examples_of(batch: Any, first: int) -> Iterator[Example]:
         raise UsageError(
             f"each batch must be (x, y), x alone or a dict of them, but x is a {type(x).__name__}"
         ) from None
-    labels = [None] * count if y is None else read_labels(y, count, first)
+    labels = [None] * count if y is None else read(y, count, first)
     return map(Example, x.clone(), labels)  # a loader may refill its buffer
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..api import without_collectives
+from ..api import LossFunction, without_collectives
+from ..files import PathLike
 from ..messages import UsageError, require_extra, require_whole
-from .checkpoints import load_network
+from .checkpoints import LONGEST_CAUSE, load_network, load_weights
 from .classifier import Classifier
 from .datasets import CLASSES, SHAPES
 from .examples import printable
@@ -24,16 +25,25 @@ from .networks import MnistCnn, place
 FACTORY = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 USUAL_SHAPE = (3, 224, 224)  # on which to try a network that takes any size
 LONGEST_SIDE = 16_384
-LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its models
 FORMS = "timm:NAME, hf:NAME, torchvision:NAME, package.module:function, or a checkpoint file"
 
 
-def open_model(model: Any, size: int | Sequence[int] | None, device: torch.device) -> Classifier:
+def open_model(
+    model: Any,
+    size: int | Sequence[int] | None,
+    device: torch.device,
+    weights: PathLike | None = None,
+) -> Classifier:
     """The classifier for a name, which goes to `device`, or an object, which stays where it is."""
     if isinstance(model, str | os.PathLike):
         classifier = _load(os.fspath(model), device)
     else:
         classifier = _wrap(model, None)
+    if weights is not None:
+        if not isinstance(model, str | os.PathLike) or not isinstance(classifier.bare, nn.Module):
+            raise UsageError("weights are loaded only into a module that is given by its name")
+        load_weights(classifier.bare, Path(weights).expanduser())
+        classifier = replace(classifier, name=printable(f"{classifier.name} ({weights})"))
     if size is None:
         return classifier
     if classifier.transform or classifier.shape:
@@ -92,21 +102,38 @@ def _place_if_it_runs(network: nn.Module, shape: tuple[int, ...], device: torch.
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
 
+def open_loss(loss: Any) -> LossFunction | None:
+    """The user's loss, which may be given by its name."""
+    if isinstance(loss, str) and FACTORY.fullmatch(loss):
+        module, _, name = loss.partition(":")
+        loss = _imported(module, name, "A loss must be package.module:function")
+    if loss is not None and (not callable(loss) or isinstance(loss, type)):
+        raise UsageError(
+            "the loss must be a function (outputs, y) -> one value an example, or its name as "
+            f"package.module:function, got {loss!r}"
+        )
+    return loss
+
+
 def _call_factory(module_name: str, function: str) -> Any:
-    """What the user's function returns. Errors in their own code keep their tracebacks."""
+    factory = _imported(module_name, function, f"A model must be {FORMS}")
+    return factory if isinstance(factory, nn.Module) or not callable(factory) else factory()
+
+
+def _imported(module_name: str, name: str, advice: str) -> Any:
+    """Errors in the user's own code keep their tracebacks."""
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
         raise UsageError(
-            f"there is no module {module_name!r} here or on PYTHONPATH. A model must be {FORMS}"
+            f"there is no module {module_name!r} here or on PYTHONPATH. {advice}"
         ) from None
     try:
-        factory = operator.attrgetter(function)(module)
+        return operator.attrgetter(name)(module)
     except AttributeError:
-        raise UsageError(f"the module {module_name} has no {function!r}") from None
-    return factory if isinstance(factory, nn.Module) or not callable(factory) else factory()
+        raise UsageError(f"the module {module_name} has no {name!r}") from None
 
 
 def _wrap(model: Any, name: str | None) -> Classifier:

@@ -142,15 +142,15 @@ def test_runs_share_a_curve_and_unlike_ones_are_pointed_out(tmp_path, capsys):
     out = tmp_path / "curve.svg"
     assert main(["compare", str(FROZEN), str(tmp_path), "--out", str(out)]) == 0
     assert "different values of eps" in capsys.readouterr().err
-    assert ">Colours<" in out.read_text()
-    assert ">_other<" in out.read_text()
+    assert ">Colours, ε = 0.03<" in out.read_text()
+    assert ">_other, ε = 0.3<" in out.read_text()
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (None, "finished evaluation"),
-        ('{"format": "qnorm-cuda results", "version": 2}', "upgrade qnorm_cuda"),
+        ('{"format": "qnorm-cuda results", "version": 3}', "upgrade qnorm_cuda"),
         ('{"format": "qnorm-cuda results", "version": 1}', "is damaged"),
     ],
 )

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from ...api import (
     MH_METHOD,
     BackendChoice,
     Bounds,
+    LossFunction,
     OutputKind,
     PerChannel,
     Perturbation,
@@ -30,14 +31,14 @@ from ...files import PathLike
 from ...messages import UsageError, require_extra
 from ...zoo.class_names import read_class_file
 from ...zoo.data_names import NO_LABELS, open_data
-from ...zoo.examples import printable
-from ...zoo.model_names import open_model
+from ...zoo.loaders import BatchStream
+from ...zoo.model_names import open_loss, open_model
+from ..feed import Feed
 from ..ranks import choose_device, join_ranks
-from .evaluation import Evaluation
-from .feed import Feed
 from .job import Job
 from .protocol import Protocol, finite_powers
 from .run import run_job
+from .sweeps import Noise, read_sweep_values, run_sweep
 
 POWERS = (1, 10, 100, 1000)
 DRAWS = STEPS = 100
@@ -50,6 +51,9 @@ def evaluate(
     *,
     eps: PerChannel | None = None,
     perturbation: Perturbation | None = None,
+    sweep: Iterable[Noise] | None = None,
+    loss: LossFunction | str | None = None,
+    weights: PathLike | None = None,
     out: PathLike | None = None,
     limit: int | None = None,
     labels: PathLike | None = None,
@@ -72,9 +76,10 @@ def evaluate(
     compile: bool = False,
     precision: Precision = "full",
     progress: bool = True,
-) -> Evaluation:
-    """A classifier's loss and accuracy on a data set: clean, at each q, and in the worst case.
+) -> Any:
+    """A model's loss and accuracy on a data set: clean, at each q, and in the worst case.
 
+    Returns an `Evaluation`, or with `sweep` a `Comparison` that holds one for each value.
     Under torchrun, every rank makes the same call and gets the same result.
 
     Args:
@@ -85,6 +90,11 @@ def evaluate(
             .npz file, "mnist" or "cifar10".
         eps: The radius of the ℓ∞ ball, 0.03 unless there is a `perturbation`.
         perturbation: `Spatial(...)` or a `Transform`, in place of the ball.
+        sweep: Several radii or perturbations to measure at, in place of those two. (A list given
+            as `eps` has a value for each channel.)
+        loss: `(outputs, y) -> (B,)`, or its name as "module:function". The data's targets reach
+            it as they are, and there are then no accuracies.
+        weights: A checkpoint to load into a model that is given by its name.
         out: A folder for results.json, examples.csv and report.html. Work is saved there as it
             is done, and the same call resumes it.
         limit: The size of a random sample to measure. Of a stream, it takes the first so many.
@@ -105,12 +115,10 @@ def evaluate(
 
     The other arguments are those that `ps_hmc` describes.
     """
-    in_ball = perturbation is None
-    protocol = Protocol(
+    make_protocol = functools.partial(
+        Protocol,
         q=finite_powers(q),
-        eps=DEFAULT_EPS if eps is None and in_ball else eps,
-        perturbation=perturbation,
-        budget=(HMC_METHOD if in_ball else MH_METHOD).budget if budget is None else budget,
+        loss=open_loss(loss),
         draws=draws,
         steps=steps,
         bounds=bounds,
@@ -123,6 +131,25 @@ def evaluate(
         compile=compile,
         precision=precision,
     )
+
+    def protocol_for(eps: PerChannel | None, perturbation: Perturbation | None) -> Protocol:
+        in_ball = perturbation is None
+        return make_protocol(
+            eps=DEFAULT_EPS if eps is None and in_ball else eps,
+            perturbation=perturbation,
+            budget=(HMC_METHOD if in_ball else MH_METHOD).budget if budget is None else budget,
+        )
+
+    protocol, members = protocol_for(eps, perturbation), {}
+    if sweep is not None:
+        if eps is not None or perturbation is not None:
+            raise UsageError("a sweep takes the place of eps and of a perturbation: give only one")
+        if isinstance(data, Iterator):
+            raise UsageError("a sweep reads the data again for each value: give a list or a loader")
+        members = {
+            member: protocol_for(v, None) if isinstance(v, float) else protocol_for(None, v)
+            for member, v in read_sweep_values(sweep).items()
+        }
     if out is not None:
         require_extra("evaluate", "jinja2", "matplotlib", "PIL")
     if isinstance(classes, str | os.PathLike):
@@ -133,25 +160,29 @@ def evaluate(
         if out is None and ranks.size > 1:
             raise UsageError("several ranks need a folder that they all can reach: give --out")
 
+        classifier = functools.cache(lambda: open_model(model, size, ranks.device, weights))
+
         @functools.cache
         def open_feed() -> Feed:
-            examples = open_data(data, labels, root, split)
-            return Feed(open_model(model, size, ranks.device), examples, limit, seed)
+            examples = open_data(data, labels, root, split, has_own_loss=loss is not None)
+            return Feed(classifier(), examples, limit, seed)
+
+        def make_job(protocol: Protocol) -> Job:
+            if isinstance((feed := open_feed()).examples, BatchStream):
+                open_feed.cache_clear()  # this job uses it up
+            place = ranks.device if chosen else None
+            return Job(feed, protocol, place, names, use_labels=labels != NO_LABELS)
 
         if isinstance(data, str):
             ranks.on_first(open_feed)  # so that one rank downloads, and the others find the files
         names = None if classes is None else [str(name) for name in classes]
-        place = ranks.device if chosen else None
-        job = Job(open_feed(), protocol, place, names, use_labels=labels != NO_LABELS)
         folder = scratch.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        return run_job(
-            job,
-            Path(folder).expanduser(),
-            ranks,
-            name=printable(name or job.feed.classifier.name),
-            keep=out is not None,
-            progress=progress,
-        )
+        folder, keep = Path(folder).expanduser(), out is not None
+        if members:
+            return run_sweep(
+                members, make_job, folder, ranks, name=name, keep=keep, progress=progress
+            )
+        return run_job(make_job(protocol), folder, ranks, name=name, keep=keep, progress=progress)
 
 
 def _device_for(model: Any, device: str | torch.device | None) -> str | torch.device | None:

@@ -1,53 +1,100 @@
-"""The report's two plots."""
+"""The plots of evaluations. Each draws on axes, and returns what a legend should list."""
 
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
-from .evaluation import Evaluation
+from ...api import mark_flagged, q_axis, use_log_scale
+from ...messages import UsageError
+from .summary import interval_of
+from .table import SIZES, Measured, Size, measured, size_of
+
+if TYPE_CHECKING:
+    from .evaluation import Evaluation
 
 MARKERS = "osD^vPX"
-MOST_DOTS = 200
+MOST_DOTS, MOST_BANDS, MOST_TICKS, LONGEST_NAME = 200, 4, 8, 56
+
+Entries = list[tuple[Artist, str]]
 
 
-def curve(evaluations: Sequence[Evaluation], names: Sequence[str]) -> Figure:
+def against_q(axes: Axes, runs: Sequence["Evaluation"], names: Sequence[str]) -> Entries:
     """Each run's mean loss, from the clean input through every q to the worst case."""
-    powers = sorted({q for evaluation in evaluations for q in evaluation.z})
-    axes, places = _axes(powers, "mean loss", extra_height=0.22 * len(names) * (len(names) > 1))
-    handles = []
-    for number, evaluation in enumerate(evaluations):
-        means = [evaluation.clean_loss, *evaluation.z.values(), evaluation.adversarial_loss]
-        values, sampling, dataset = np.array(means, dtype=float).T
+    curves = [_curve(run) for run in runs]
+    places, entries, rings = q_axis(axes, (q for curve in curves for q in curve)), Entries(), []
+    for curve, name in zip(curves, names, strict=True):
+        values, sampling, dataset = np.array([m.mean for m in curve.values()], dtype=float).T
         values = np.where(np.isfinite(values) & (values > 0), values, np.nan)
-        x = [places[q] for q in (0, *evaluation.z, math.inf)]
-        colour, marker = f"C{number}", MARKERS[number % len(MARKERS)]
+        x, is_end = np.array([places[q] for q in curve]), np.isin(list(curve), (0, math.inf))
+        marker = MARKERS[len(entries) % len(MARKERS)]
+        (line,) = axes.plot(x[~is_end], values[~is_end], marker=marker)
+        colour = line.get_color()
         axes.plot(x, values, ":", color=colour, linewidth=1)
-        handles += axes.plot(x[1:-1], values[1:-1], color=colour, marker=marker)
-        axes.plot(x[:: len(x) - 1], values[:: len(x) - 1], marker, color=colour, mfc="white")
+        axes.plot(x[is_end], values[is_end], marker, color=colour, mfc="white")
         axes.vlines(x, *_around(values, sampling), color=colour)
-        axes.fill_between(x, *_around(values, dataset), color=colour, alpha=0.15, linewidth=0)
-    if len(names) > 1:
-        legend = axes.figure.legend(handles, names, loc="outside lower center", frameon=False)
-        for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set(
-                text=name if len(name) <= 56 else f"{name[:27]}…{name[-28:]}", parse_math=False
-            )
-    return _finished(axes)
+        if len(runs) <= MOST_BANDS:
+            axes.fill_between(x, *_around(values, dataset), color=colour, alpha=0.15, linewidth=0)
+        rings += _ring(axes, x, values, list(curve.values()))
+        entries.append((line, name))
+    _style(axes, "mean loss")
+    use_log_scale(axes)
+    return [*entries, *rings[:1]]
 
 
-def spread(evaluation: Evaluation) -> Figure:
+def against_size(
+    axes: Axes, runs: Sequence["Evaluation"], names: Sequence[str], key: str
+) -> Entries:
+    """One figure against ε or σ. Runs that share a name make one line."""
+    lines: dict[str, list[tuple[Size, Measured, int]]] = {}
+    for run, name in zip(runs, names, strict=True):
+        size, figures = size_of(run.settings), {m.key: m for m in measured(run)}
+        if size is None:
+            raise UsageError(f"no one number gives the size of {name}'s noise: plot against q")
+        if key not in figures:
+            raise UsageError(f"{name} has no figure {key!r} to show: it has {', '.join(figures)}")
+        lines.setdefault(name, []).append((size, figures[key], run.count))
+    entries, rings = Entries(), []
+    for name, points in lines.items():
+        sizes, found, counts = zip(*sorted(points, key=lambda point: point[0].value), strict=True)
+        x = np.array([size.value for size in sizes])
+        values, _, dataset = np.array([m.mean for m in found], dtype=float).T
+        if found[0].is_share:
+            low, high = np.array(list(map(interval_of, (m.mean for m in found), counts))).T
+        else:
+            values = np.where(np.isfinite(values) & (values > 0), values, np.nan)
+            low, high = _around(values, dataset)
+        (line,) = axes.plot(x, values, marker=MARKERS[len(entries) % len(MARKERS)])
+        axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+        rings += _ring(axes, x, values, found)
+        entries.append((line, name))
+    ticks = sorted({size for points in lines.values() for size, _, _ in points})
+    if len(ticks) <= MOST_TICKS:
+        axes.set_xticks([size.value for size in ticks], [size.number for size in ticks])
+    axes.set_xlabel(" or ".join(dict.fromkeys(SIZES[size.name] for size in ticks)))
+    _style(axes, f"mean $Z_{{{key[2:]}}}$" if key.startswith("Z_") else found[0].title)
+    if found[0].is_share:
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        use_log_scale(axes)
+    return [*entries, *rings[:1]]
+
+
+def spread(axes: Axes, evaluation: "Evaluation") -> Entries:
     """The examples' own losses at each point of the curve."""
-    examples, powers = evaluation.examples, list(evaluation.z)
-    axes, places = _axes(powers, "loss of an example")
+    examples, places = evaluation.examples, q_axis(axes, _curve(evaluation))
     columns = [examples["clean_loss"], *examples["log_value"].exp(), examples["worst_loss"]]
     width = 0.5 * min(np.diff(list(places.values())))
-    for place, column in zip(places.values(), columns, strict=True):
+    for place, column in zip(places.values(), columns, strict=False):  # it may lack a worst case
         values = column[column.isfinite() & (column > 0)].numpy()
         dots = values[:: max(1, -(-len(values) // MOST_DOTS))]
         jitter = np.arange(len(dots)) * 0.618 % 1 - 0.5 * (len(dots) > 1)
@@ -63,12 +110,27 @@ def spread(evaluation: Evaluation) -> Figure:
                 manage_ticks=False,
                 medianprops={"color": "C1", "linewidth": 2},
             )
-    return _finished(axes)
+    _style(axes, "loss of an example")
+    use_log_scale(axes)
+    return []
 
 
-def render(figure: Figure, kind: str) -> bytes:
-    """The same figure gives the same bytes. In an SVG, the browser's fonts draw the text."""
-    content = io.BytesIO()
+def add_legend(owner: Axes | Figure, entries: Entries, place: Any = "best") -> None:
+    """Names are shown as they are, even with a dollar sign or a leading underscore."""
+    handles, names = zip(*entries, strict=True)
+    legend = owner.legend(handles, [" "] * len(names), loc=place, frameon=False)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        half = LONGEST_NAME // 2
+        short = name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
+        text.set(text=short, parse_math=False)
+
+
+def render(draw: Callable[[Axes], Entries], kind: str) -> bytes:
+    """The same plot gives the same bytes. In an SVG, the browser's fonts draw the text."""
+    figure, content = Figure(layout="constrained"), io.BytesIO()
+    if entries := draw(figure.subplots()):
+        add_legend(figure, entries, "outside lower center")
+    figure.set_size_inches(5.4, 3.4 + 0.22 * len(entries))
     style = matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "qnorm"})
     with style, warnings.catch_warnings():
         if kind == "svg":
@@ -78,31 +140,27 @@ def render(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
-def _axes(
-    powers: Sequence[float], label: str, extra_height: float = 0
-) -> tuple[Axes, dict[float, float]]:
-    """q runs on a log scale, between places for the clean input (0) and the worst case (inf)."""
-    logs = [math.log10(q) for q in powers]
-    gap = max((logs[-1] - logs[0]) / 3, 0.3)
-    places = {0: logs[0] - gap, **dict(zip(powers, logs, strict=True)), math.inf: logs[-1] + gap}
-    axes = Figure(figsize=(5.4, 3.4 + extra_height), layout="constrained").subplots()
-    axes.set_xticks(list(places.values()), ["clean", *(f"{q:g}" for q in powers), "worst"])
-    axes.set(xlabel="q", ylabel=label, xlim=(places[0] - gap / 2, places[math.inf] + gap / 2))
+def _curve(evaluation: "Evaluation") -> dict[float, Measured]:
+    """By q, where 0 stands for the clean input."""
+    found = {m.key: m for m in measured(evaluation)}
+    keys = {0: "clean_loss", **{q: f"Z_{q:g}" for q in evaluation.z}, math.inf: "adversarial_loss"}
+    return {q: found[key] for q, key in keys.items() if key in found}
+
+
+def _ring(axes: Axes, x: np.ndarray, values: np.ndarray, found: Sequence[Measured]) -> Entries:
+    flagged = np.array([bool(m.flags) for m in found])
+    rings = mark_flagged(axes, x[flagged], values[flagged])
+    return [(ring, "some examples flagged") for ring in rings]
+
+
+def _style(axes: Axes, label: str) -> None:
+    axes.set_ylabel(label)
     axes.grid(color="0.92")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
-    return axes, places
 
 
 def _around(values: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An error either side, as a factor, since a log scale has no room for one that reaches 0."""
     factor = np.exp(np.minimum(np.nan_to_num(errors / values), 3))
     return values / factor, values * factor
-
-
-def _finished(axes: Axes) -> Figure:
-    # Every loss may be zero, or NaN.
-    if any((np.asarray(line.get_ydata()) > 0).any() for line in axes.lines):
-        axes.set_yscale("log")
-    assert isinstance(axes.figure, Figure)
-    return axes.figure

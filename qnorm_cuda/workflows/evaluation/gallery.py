@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ..journal import Row
-from .protocol import Protocol
 
 SHOWN = 6
 LARGEST_SIDE = 256
@@ -24,7 +23,7 @@ def fragility(row: Row) -> Fragility:
     """
     height = float(sum(row["log_value"]))
     height = -math.inf if math.isnan(height) else height
-    return row["predicted"] == row["label"], not row["robust"], height, -row["index"]
+    return row.get("predicted") == row.get("label"), not row.get("robust"), height, -row["index"]
 
 
 def most_fragile(rows: Iterable[Row]) -> list[Row]:
@@ -37,8 +36,7 @@ class Gallery:
     Those include the most fragile of the whole run, and their number grows as its logarithm.
     """
 
-    def __init__(self, protocol: Protocol) -> None:
-        self._shows_change = protocol.perturbation is None
+    def __init__(self) -> None:
         self._leaders: list[Fragility] = []
 
     def illustrate(self, rows: list[Row], x: Tensor, worst_input: Tensor) -> None:
@@ -47,13 +45,13 @@ class Gallery:
         self._leaders = heapq.nlargest(SHOWN, [*self._leaders, *map(fragility, rows)])
         for row, clean, worst in zip(rows, x.cpu().float(), worst_input.cpu().float(), strict=True):
             if fragility(row) in self._leaders:
-                row["pictures"] = self._pictures(clean, worst)
+                row["pictures"] = self._pictures(clean, worst, not row["worst_transform"])
 
-    def _pictures(self, clean: Tensor, worst: Tensor) -> dict[str, str]:
+    def _pictures(self, clean: Tensor, worst: Tensor, shows_change: bool) -> dict[str, str]:
         black, white = min(float(clean.min()), 0), max(float(clean.max()), 1)
         images = {"clean": clean, "worst": worst}
         images = {name: (image - black) / (white - black) for name, image in images.items()}
-        if self._shows_change:
+        if shows_change:
             change = worst - clean
             images["change"] = 0.5 + 0.5 * change / change.abs().max().clamp_min(1e-12)
         return {name: _encode(image) for name, image in images.items()}

@@ -1,21 +1,24 @@
 """One model on one data set. Making a job tries it out, so that faults show before any work."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...api import Estimate, NoGradient, rounds_coarsely, usual_rows
 from ...messages import Notice, UsageError, collected_warnings, warn
-from ...zoo.class_names import Classes
 from ...zoo.classifier import require_unit_scale
-from ...zoo.examples import Label, checksum
+from ...zoo.examples import checksum
+from ..feed import Feed
 from ..journal import Row
 from ..sweep import to_rows
-from .feed import Feed
+from ..targets import Targets
+from ..wording import counted
 from .gallery import Gallery
 from .protocol import Protocol
 
@@ -43,7 +46,7 @@ class Job:
     ) -> None:
         """With no `device`, the model runs where its data is, or on torch's default one."""
         self.feed, self.protocol = feed, protocol
-        self.model, self.gallery = feed.classifier.network, Gallery(protocol)
+        self.model, self.gallery = feed.classifier.network, Gallery()
         sample = feed.sample()
         first = sample.inputs[0]
         self.device = device = device or (
@@ -51,23 +54,33 @@ class Job:
         )
         x = torch.stack(sample.inputs).to(device)
         self._probe_index, self._probe = sample.indices[0], x[:1].clone()
-        logits = self._first_logits(sample.indices, x)
-        self.classes = Classes(logits.shape[1], class_names or feed.classifier.classes)
+        self.dimensions, self.notes = x.dim(), _per_channel(protocol.eps, x)
         self.is_labelled = use_labels and sample.labels[0] is not None
-        if self.is_labelled:
-            self.classes.learn(feed.examples.labels, feed.examples.classes)
-        predicted, labels = logits.argmax(1), self._indices(sample.labels)
-        labels = predicted if labels is None else labels
-        self.sample_offsets = labels - predicted
+        first_logits = functools.cache(lambda: self._first_logits(sample.indices, x))
+        has_own_loss = protocol.loss is not None
+        self._targets = Targets(
+            feed,
+            class_names,
+            lambda: first_logits().shape[1],
+            is_labelled=self.is_labelled,
+            has_own_loss=has_own_loss,
+        )
+        self.classes = self._targets.classes
+        labels = self._targets.of(sample.labels) if self.is_labelled else first_logits().argmax(1)
+        self.sample_offsets = None if has_own_loss else labels - first_logits().argmax(1)
 
         self._probe_label = labels[:1]
-        with collected_warnings() as notices, self._blaming([self._probe_index]):
+        first_call = (
+            feed.blaming_the_model(x, with_loss=True) if has_own_loss else contextlib.nullcontext()
+        )
+        with collected_warnings() as notices, first_call, self._blaming([self._probe_index]):
             trial = self._rehearse(copies=1, effort=1)
         chosen = [number % len(x) for number in range(WITNESSES)]
         witnesses = [sample.indices[number] for number in chosen]
         with collected_warnings() as more, self._blaming(witnesses):
             figures = self._protocol(witnesses, x).behaviour(self.model, x[chosen], labels[chosen])
-        is_exact = device.type == "cpu" and not rounds_coarsely(logits)
+        outputs = trial.worst_loss if has_own_loss else first_logits()
+        is_exact = device.type == "cpu" and not rounds_coarsely(outputs)
         self._behaviour: Row = {"logs": figures, "drift": EXACT_DRIFT if is_exact else ROUGH_DRIFT}
         self._is_behaviour_saved = False
         if feed.is_rescaled:
@@ -83,12 +96,13 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """What a resumed run must share. Paths may change, so contents stand for them."""
         examples, indices = self.feed.examples, self.feed.indices
-        return self.protocol.settings(self._probe.dim()) | {
+        mapping = self.classes.mapping if self.classes else []
+        return self.protocol.settings(self.dimensions) | {
             "examples": None if indices is None else len(indices),
             "shape": list(self._probe.shape[1:]),
             "model_checksum": self.feed.classifier.fingerprint(),
             "data_checksum": examples.fingerprint(indices or ()),
-            "label_checksum": checksum(self.classes.mapping) if self.is_labelled else None,
+            "label_checksum": checksum(mapping) if self.is_labelled else None,
         }
 
     def require_same_behaviour(self, rows: Iterator[Row]) -> None:
@@ -130,7 +144,8 @@ class Job:
         if batch.indices:
             x = torch.stack(batch.inputs).to(self.device)
             with collected_warnings() as notices, self._blaming(batch.indices):
-                y, index = self._indices(batch.labels), torch.tensor(batch.indices, device="cpu")
+                y = self._targets.of(batch.labels) if self.is_labelled else None
+                index = torch.tensor(batch.indices, device="cpu")
                 protocol = self._protocol(batch.indices, x)
                 columns, worst_input = protocol.measure(self.model, x, y, index)
             measured = to_rows(batch.indices, columns)
@@ -161,23 +176,8 @@ class Job:
 
     def _first_logits(self, indices: list[int], x: Tensor) -> Tensor:
         protocol = self._protocol(indices, x)
-        try:
+        with self.feed.blaming_the_model(x):
             return protocol.logits(self.model, x)
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-            raise UsageError(
-                f"{self.feed.classifier.name} failed on inputs of shape {tuple(x.shape)}, with "
-                f"{type(error).__name__}: {str(error).rstrip('.')}. If it takes another size, give "
-                "that, as in --size 224 or --size 1x28x28. If it needs data for each example, "
-                "such as a mask, pass that as extra="
-            ) from error
-
-    def _indices(self, labels: list[Label | None]) -> Tensor | None:
-        if not self.is_labelled:
-            return None
-        if None in labels:
-            raise UsageError("some examples have labels and others have none: label all or none")
-        indices = [self.classes.index(label) for label in labels if label is not None]
-        return torch.tensor(indices, device="cpu")
 
     @contextlib.contextmanager
     def _blaming(self, indices: list[int]) -> Iterator[None]:
@@ -189,6 +189,18 @@ class Job:
         except ValueError as error:
             names = dict.fromkeys(self.feed.examples.name(i) for i in (indices[0], indices[-1]))
             raise UsageError(f"{error} (at example {' to '.join(names)})") from error
+
+
+def _per_channel(eps: Any, x: Tensor) -> list[str]:
+    """A note on a plain list of radii, since it may have been meant as a sweep."""
+    if not isinstance(eps, list | tuple | np.ndarray) or np.ndim(eps[:1]) != 1 or len(eps) < 2:
+        return []
+    advice = "To measure at each of several radii, give them as sweep="
+    if len(eps) != x.shape[1]:
+        raise UsageError(
+            f"eps has {len(eps)} values, for {counted(x.shape[1], 'channel')}. {advice}"
+        )
+    return [f"eps has a value for each channel. {advice}."]
 
 
 def _require_close(what: str, log_before: float, log_now: float, drift: float) -> None:

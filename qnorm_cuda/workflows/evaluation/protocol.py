@@ -16,6 +16,7 @@ from ...api import (
     Estimate,
     Forward,
     Graphs,
+    LossFunction,
     MonteCarlo,
     OutputKind,
     PerChannel,
@@ -23,8 +24,8 @@ from ...api import (
     Pgd,
     Powers,
     Precision,
-    Transform,
     check_shortcuts,
+    describe,
     mc,
     pgd,
     predict,
@@ -35,6 +36,7 @@ from ...api import (
 from ...messages import MOST_PASSES, UsageError, brief, require_choice, require_count, require_whole
 from ...zoo.examples import checksum
 from ..sweep import Columns
+from .table import SIZES
 
 FLAGS_OF_THE_MODEL = ("nan", "no_gradient")  # which no budget would clear
 
@@ -71,6 +73,7 @@ class Protocol:
     backend: BackendChoice
     batch_size: int | None
     extra: Mapping[str, Tensor] = field(default_factory=dict)
+    loss: LossFunction | None = None  # with one, there are no classes and no accuracies
     graphs: Graphs | None = None  # shared by all the batches
     compile: bool = False
     precision: Precision = "full"
@@ -123,8 +126,10 @@ class Protocol:
         return {
             "extra": extra or None,
             "q": list(self.q),
-            "perturbation": "linf" if in_ball else _describe(self.perturbation),
+            "perturbation": "linf" if in_ball else describe(self.perturbation),
             "eps": _plain(short.eps),
+            "size": _size(self.perturbation),
+            "loss": None if self.loss is None else describe(self.loss),
             "budget": int(self.budget),
             "draws": int(self.draws),
             "steps": int(self.steps) if in_ball else None,
@@ -135,12 +140,19 @@ class Protocol:
         }
 
     @property
+    def has_worst_case(self) -> bool:
+        """Unbounded noise has none, and so no adversarial loss or robust accuracy."""
+        return getattr(self.perturbation, "has_worst_case", True)
+
+    @property
     def passes(self) -> int:
         """The most that one example costs."""
         in_ball = self.perturbation is None
-        norms = Adaptive(self.budget).passes(len(self.q) + (not in_ball), in_ball)
+        norms = Adaptive(self.budget).passes(
+            len(self.q) + (not in_ball and self.has_worst_case), in_ball
+        )
         attack = Pgd(self.steps).passes(1, True) + (self.precision != "full") / 2 if in_ball else 0
-        answers = 1  # at the clean and the worst input
+        answers = self.loss is None  # at the clean and the worst input
         return math.ceil(norms + attack + MonteCarlo(self.draws).passes(1, False) + answers)
 
     def logits(self, model: Forward, x: Tensor) -> Tensor:
@@ -166,61 +178,67 @@ class Protocol:
             "clean loss": drawn.clean_loss.log(),
             "perturbation's size": distance.log(),
         }
+        if self.loss is not None:
+            del logs["clean loss"]  # that of a close fit is all rounding
         return {name: values.tolist() for name, values in logs.items()}
 
     def measure(
         self, model: Forward, x: Tensor, y: Tensor | None, index: Tensor
     ) -> tuple[Columns, Tensor]:
         """Each example's results, and its worst input. With no y, the prediction is the label."""
-        predicted = self.logits(model, x).argmax(1)
+        predicted = self.logits(model, x).argmax(1) if self.loss is None else None
         y = predicted if y is None else y
-        options, method = self._options(index), Adaptive(self.budget)
-        noise = mc(
-            model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=self.draws, **options
-        )
-        options["precision"] = self.precision  # of no use to mc
-        random_accuracy = noise.diagnostics["accuracy"].cpu()
-        robust = (predicted == y) & (random_accuracy == 1)
-        if self.perturbation is None:
-            assert self.eps is not None
-            norms = ps_hmc(model, x, y, self.q, eps=self.eps, method=method, **options)
-            attack = pgd(model, x, y, eps=self.eps, steps=self.steps, **options)
-            robust &= attack.diagnostics["robust"].cpu()
-            searches = [noise, norms, attack]
-        else:
-            powers = (*self.q, math.inf)
-            norms = ps_mh(
-                model, x, y, powers, perturbation=self.perturbation, method=method, **options
-            )
-            searches = [noise, norms]
-
+        assert y is not None
+        noise, norms, attack = self._estimates(model, x, y, index)
+        searches = [found for found in (noise, norms, attack) if found is not None]
         worst_loss, winners = torch.stack([found.worst_loss.cpu() for found in searches]).max(0)
         best = [(searches[winner], row) for row, winner in enumerate(winners.tolist())]
         worst_input = torch.stack([found.worst_input[row] for found, row in best])
-        worst_predicted = self.logits(model, worst_input).argmax(1)
         assert norms.stderr is not None
-        columns: Columns = {
-            "label": y,
-            "predicted": predicted,
+        columns: dict[str, Any] = {
             "clean_loss": noise.clean_loss,
-            "random_accuracy": random_accuracy,
             "log_value": norms.log_value[: len(self.q)].T,
             "stderr": norms.stderr[: len(self.q)].T,
             "flags": _flag_names(norms, searches, len(self.q)),
             "worst_loss": worst_loss,
-            "worst_predicted": worst_predicted,
             "worst_transform": [
                 {name: values[row].tolist() for name, values in found.worst_transform.items()}
                 for found, row in best
             ],
-            "robust": robust & (worst_predicted == y),
         }
+        if predicted is not None:
+            share = noise.diagnostics["accuracy"].cpu()
+            worst_predicted = self.logits(model, worst_input).argmax(1)
+            columns |= {"label": y, "predicted": predicted, "worst_predicted": worst_predicted}
+            columns["random_accuracy"] = share
+            if self.has_worst_case:
+                columns["robust"] = (predicted == y) & (share == 1) & (worst_predicted == y)
+                if attack is not None:
+                    columns["robust"] &= attack.diagnostics["robust"].cpu()
         return columns, worst_input
+
+    def _estimates(
+        self, model: Forward, x: Tensor, y: Tensor, index: Tensor
+    ) -> tuple[Estimate, Estimate, Estimate | None]:
+        """Plain draws, the norms, and the attack if there is one apart from the norms."""
+        options = self._options(index)
+        noise = mc(
+            model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=self.draws, **options
+        )
+        options["precision"], method = self.precision, Adaptive(self.budget)  # of no use to mc
+        if self.perturbation is None:
+            assert self.eps is not None
+            norms = ps_hmc(model, x, y, self.q, eps=self.eps, method=method, **options)
+            return noise, norms, pgd(model, x, y, eps=self.eps, steps=self.steps, **options)
+        powers = (*self.q, math.inf) if self.has_worst_case else self.q
+        norms = ps_mh(model, x, y, powers, perturbation=self.perturbation, method=method, **options)
+        return noise, norms, None
 
     def _options(self, index: Tensor | None) -> dict[str, Any]:
         return {
             "bounds": self.bounds,
             "outputs": self.outputs,
+            "loss": self.loss,
             "extra": self.extra,
             "seed": self.seed,
             "index": index,
@@ -258,9 +276,7 @@ def _plain(value: PerChannel | None) -> Any:
     return numbers.tolist() if numbers.isfinite().all() else str(numbers.tolist())
 
 
-def _describe(perturbation: object) -> str:
-    if not isinstance(perturbation, Transform):
-        return repr(perturbation)
-    function = perturbation.function  # whose repr holds an address, which no rerun would repeat
-    name = getattr(function, "__name__", type(function).__name__)
-    return f"Transform({name}, dimensions={perturbation.dimensions})"
+def _size(perturbation: Perturbation | None) -> list[Any] | None:
+    """The name and value of its argument, if one number says how large it is."""
+    sizes = ((name, getattr(perturbation, name, None)) for name in SIZES)
+    return next(([name, float(v)] for name, v in sizes if isinstance(v, int | float)), None)

@@ -1,16 +1,21 @@
-"""results.json, which stores an evaluation."""
+"""results.json, which stores an evaluation, and sweep.json, which lists a sweep's folders."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...files import read_json, write_json
-from ...messages import UsageError
+from ...messages import UsageError, warn
+from . import examples_csv
 from .evaluation import Evaluation
-from .summary import Mean
+from .summary import Mean, summarise
+from .table import LOSSES, SHARES
 
-FORMAT, VERSION, RESULTS = "qnorm-cuda results", 1, "results.json"
-MEANS = ("clean_loss", "clean_accuracy", "random_accuracy", "adversarial_loss", "robust_accuracy")
+FORMAT, VERSION, RESULTS = "qnorm-cuda results", 2, "results.json"
+SWEEP_FORMAT, SWEEP_VERSION, SWEEP = "qnorm-cuda sweep", 1, "sweep.json"
+# Version 2 lets these be null. A run that has them all is still written as version 1.
+ALWAYS_IN_VERSION_1 = ("clean_accuracy", "random_accuracy", "adversarial_loss", "robust_accuracy")
 PLAIN = (
     *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
     *("settings", "versions"),
@@ -24,13 +29,14 @@ def write_results(evaluation: Evaluation, folder: Path) -> None:
         }
 
     plain = {name: getattr(evaluation, name) for name in PLAIN}
-    means = {name: stored(getattr(evaluation, name)) for name in MEANS}
+    means = {name: (mean := getattr(evaluation, name)) and stored(mean) for name in LOSSES + SHARES}
     z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
-    write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
+    version = 1 if all(means[name] for name in ALWAYS_IN_VERSION_1) else VERSION
+    write_json(folder / RESULTS, {"format": FORMAT, "version": version, **plain, **means, "z": z})
 
 
 def read_results(path: Path) -> Evaluation:
-    """From results.json or its folder, without the figures for each example."""
+    """From results.json or its folder, with the figures in any examples.csv beside it."""
 
     def mean(stored: dict[str, Any]) -> Mean:
         value, *errors = (stored[name] for name in Mean._fields)
@@ -42,10 +48,39 @@ def read_results(path: Path) -> Evaluation:
     document = read_json(path, FORMAT, VERSION)
     try:
         fields = {name: document[name] for name in PLAIN}
-        fields |= {name: mean(document[name]) for name in MEANS}
+        fields |= {name: mean(document[name]) for name in LOSSES + SHARES if document.get(name)}
         z = {entry["q"]: mean(entry) for entry in document["z"]}
-        return Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
+        found = Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"{path} is damaged ({error!r}): run its evaluation again, which will rewrite it"
         ) from error
+    table = path.with_name(examples_csv.FILE)
+    return _with_examples(found, table) if path.name == RESULTS and table.exists() else found
+
+
+def _with_examples(evaluation: Evaluation, table: Path) -> Evaluation:
+    powers = tuple(evaluation.z)
+    try:
+        rows = examples_csv.read_examples(table, powers)
+        found = summarise(rows, powers, evaluation.settings["draws"])
+        if found["count"] != evaluation.count:
+            raise ValueError(f"it has {found['count']} examples of {evaluation.count}")
+    except examples_csv.DAMAGE as error:
+        warn(
+            f"{table} is damaged or was edited ({error!r}), so only the means were read: run its "
+            "evaluation again, which will rewrite it."
+        )
+        return evaluation
+    return replace(evaluation, examples=found["examples"], example_names=found["example_names"])
+
+
+def write_sweep(members: list[str], folder: Path) -> None:
+    write_json(folder / SWEEP, {"format": SWEEP_FORMAT, "version": SWEEP_VERSION, "runs": members})
+
+
+def read_sweep(folder: Path) -> list[Evaluation]:
+    members = read_json(folder / SWEEP, SWEEP_FORMAT, SWEEP_VERSION).get("runs")
+    if not members or not isinstance(members, list):
+        raise UsageError(f"{folder / SWEEP} is damaged: run its sweep again, which will rewrite it")
+    return [read_results(folder / Path(str(member)).name / RESULTS) for member in members]

@@ -6,10 +6,13 @@ import platform
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ... import __version__
 from ...api import NO_GRADIENT_ADVICE
 from ...messages import UsageError, warn
+from ...zoo.examples import printable
+from ..feed import SAMPLE
 from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
@@ -29,11 +32,9 @@ UNLABELLED = (
 )
 
 
-def run_job(
-    job: Job, folder: Path, ranks: Ranks, *, name: str, keep: bool, progress: bool
-) -> Evaluation:
-    """With `keep` off, the folder is scratch and gets only the journal."""
-    settings, journal = job.settings(), Journal(folder / "journal")
+def shared_settings(job: Job, ranks: Ranks) -> dict[str, Any]:
+    """The job's settings, if every rank has the same."""
+    settings = job.settings()
     if differing := {
         k for other in ranks.gather(settings) for k in other if other[k] != settings[k]
     }:
@@ -41,6 +42,14 @@ def run_job(
             f"the ranks differ in their {' and '.join(sorted(differing))}: give each the same "
             "model and all the data, in the same order. They share it out themselves"
         )
+    return settings
+
+
+def run_job(
+    job: Job, folder: Path, ranks: Ranks, *, name: str | None, keep: bool, progress: bool
+) -> Evaluation:
+    """With `keep` off, the folder is scratch and gets only the journal."""
+    settings, journal = shared_settings(job, ranks), Journal(folder / "journal")
     with ranks.claim(folder, FORMAT, VERSION, settings):
         ranks.on_first(lambda: job.require_same_behaviour(journal.rows()))
         _give(job.warnings + _early_warnings(job), ranks)
@@ -55,7 +64,7 @@ def run_job(
             batch_size=batch_size,
             progress="evaluating" if progress else None,
         )
-        evaluation = _conclude(job, journal, name, settings)
+        evaluation = _conclude(job, journal, printable(name or job.feed.classifier.name), settings)
         if keep:
             ranks.on_first(lambda: _write_files(evaluation, job, journal, folder))
     _give([text for text in evaluation.warnings if text not in job.given], ranks)
@@ -70,9 +79,11 @@ def _give(messages: Iterable[str], ranks: Ranks) -> None:
 def _early_warnings(job: Job) -> list[str]:
     """So that a long run with wrong labels can be stopped. A short one warns at its end."""
     indices = job.feed.indices
-    if indices is not None and len(indices) <= 2 * len(job.sample_offsets):
+    if indices is not None and len(indices) <= 2 * SAMPLE:
         return []
-    found = near_chance(job.sample_offsets, job.classes.count)
+    found = []
+    if job.classes and job.sample_offsets is not None:
+        found = near_chance(job.sample_offsets, job.classes.count)
     found += [f"an example {NO_GRADIENT_ADVICE}."] * job.lacks_gradient
     return [f"In a first sample: {message}" for message in found]
 
@@ -97,11 +108,15 @@ def _forecast(job: Job, journal: Journal, batch_size: int, ranks: Ranks) -> str:
 def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]) -> Evaluation:
     found = summarise(journal.rows(), job.protocol.q, job.protocol.draws)
     examples, count, skipped = job.feed.examples, found["count"], len(found["skipped"])
-    notes = [*([] if job.is_labelled else [UNLABELLED]), *job.classes.notes, *examples.notes]
+    notes = [*([] if job.is_labelled else [UNLABELLED]), *job.notes]
+    notes += [*(job.classes.notes if job.classes else ()), *examples.notes]
     if examples.count is not None and count + skipped < examples.count:
         notes.append(f"This is a random sample of the {counted(examples.count)}.")
-    offsets = found["examples"]["label"] - found["examples"]["predicted"]
-    late = near_chance(offsets, job.classes.count)
+    late = []
+    if job.classes and "predicted" in (columns := found["examples"]):
+        late = near_chance(columns["label"] - columns["predicted"], job.classes.count)
+    if not job.protocol.has_worst_case:
+        del found["adversarial_loss"]
     if not job.is_labelled:
         found["clean_accuracy"] = Mean(1.0, None, None)
     if skipped:

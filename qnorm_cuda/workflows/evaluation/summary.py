@@ -23,6 +23,7 @@ COLUMNS = {
 }
 BY_Q = {"log_value": torch.float64, "stderr": torch.float64, "flagged": torch.bool}
 NEAR_CHANCE = 0.15  # of the way from chance to a perfect score
+Z_95 = 1.96  # standard errors either side
 BACKGROUND = "add 1 to each, since the model's first class may be a background"
 
 
@@ -64,12 +65,24 @@ def share_of(values: Tensor, errors: Tensor | None = None) -> Mean:
     return mean._replace(dataset_error=math.sqrt(scatter + 0.25) / (count + 1))
 
 
+def interval_of(share: Mean, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a `share_of` so many examples, with its sampling error added."""
+    p, z2 = share.value, Z_95**2
+    if share.dataset_error is None:
+        return (p, p) if count > 1 else (p / (1 + z2), (p + z2) / (1 + z2))
+    scatter = max(((count + 1) * share.dataset_error) ** 2 - 0.25, 0)
+    scatter += (count * (share.sampling_error or 0)) ** 2
+    centre, half = count * p + z2 / 2, Z_95 * math.sqrt(scatter + z2 / 4)
+    return max((centre - half) / (count + z2), 0.0), min((centre + half) / (count + z2), 1.0)
+
+
 def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dict[str, Any]:
-    """The fields of an `Evaluation` that come from the rows."""
+    """The fields of an `Evaluation` that come from the rows, and from the columns they have."""
     # Packed, so that an example costs a few dozen bytes.
     packed = {name: array("d") for name in COLUMNS | BY_Q}
     flags, skipped = [Counter[str]() for _ in powers], []
     warnings: dict[str, None] = {}
+    example_names = []
     for row in rows:
         if "skipped" in row:
             skipped.append({"name": row["name"], "cause": row["skipped"]})
@@ -77,30 +90,39 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
         warnings |= dict.fromkeys(row.get("warnings", ()))
         row["flagged"] = map(bool, row["flags"])
         for name, column in packed.items():
-            column.extend(row[name] if name in BY_Q else [row[name]])
+            if name in row:
+                column.extend(row[name] if name in BY_Q else [row[name]])
+        example_names.append(row["name"])
         for counter, names in zip(flags, row["flags"], strict=True):
             counter.update(names)
     examples = {
         name: torch.frombuffer(packed[name], dtype=torch.float64).to(dtype, copy=True)
         for name, dtype in (COLUMNS | BY_Q).items()
+        if packed[name]
     }
     examples |= {name: examples[name].view(-1, len(powers)).T for name in BY_Q}
 
-    values, share = examples["log_value"].exp(), examples["random_accuracy"]
+    values = examples["log_value"].exp()
     errors = (values * examples["stderr"]).where(values != 0, 0)
-    return {
-        "count": len(share),
+    means = {
         "clean_loss": mean_of(examples["clean_loss"]),
-        "clean_accuracy": share_of(examples["predicted"] == examples["label"]),
-        "random_accuracy": share_of(share, (share * (1 - share) / (draws - 1)).sqrt()),
-        "z": {q: mean_of(values[row], errors[row]) for row, q in enumerate(powers)},
         "adversarial_loss": mean_of(examples["worst_loss"]),
-        "robust_accuracy": share_of(examples["robust"]),
+    }
+    if "predicted" in examples:
+        share = examples["random_accuracy"]
+        means["clean_accuracy"] = share_of(examples["predicted"] == examples["label"])
+        means["random_accuracy"] = share_of(share, (share * (1 - share) / (draws - 1)).sqrt())
+    if "robust" in examples:
+        means["robust_accuracy"] = share_of(examples["robust"])
+    return means | {
+        "count": len(example_names),
+        "z": {q: mean_of(values[row], errors[row]) for row, q in enumerate(powers)},
         "flagged": int(examples["flagged"].any(0).sum()),
         "flags": {q: dict(sorted(found.items())) for q, found in zip(powers, flags, strict=True)},
         "skipped": skipped,
         "warnings": list(warnings),
         "examples": examples,
+        "example_names": example_names,
     }
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ..ranks import Ranks
 from .settings import Settings
 
 FLIP_AND_CROP = Spatial(rotation=0, scale=0, shift=4 / 32)
-ORDER, AUGMENTATION, ATTACK = range(3)  # what a seed is for
+ORDER, AUGMENTATION, ATTACK, NETWORK = range(4)  # what a seed is for
 
 
 class Splits(NamedTuple):
@@ -53,6 +54,13 @@ def split(settings: Settings, train: Images, test: Images) -> Splits:
 def seed_for(settings: Settings, purpose: int, number: int) -> int:
     words = np.random.SeedSequence([settings.seed, purpose, number]).generate_state(1, np.uint64)
     return int(words[0]) >> 1
+
+
+def seed_generators(seed: int) -> None:
+    """All that a user's network may draw from, as it is built and in its dropout."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 class Batches:

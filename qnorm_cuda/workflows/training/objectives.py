@@ -2,34 +2,63 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ...api import (
     Adaptive,
+    Bounds,
     Graphs,
     InOwnMode,
+    LossFunction,
     MonteCarlo,
+    OutputKind,
     Paper,
     QNormLoss,
     Spatial,
+    find_scores,
     pgd,
+    to_logits,
     without_collectives,
 )
 from .settings import Settings
 
 
+class Scoring(NamedTuple):
+    """How a network's inputs and outputs are read. The estimators take the same arguments."""
+
+    loss: LossFunction | None = None
+    outputs: OutputKind = "logits"
+    bounds: Bounds = (0, 1)
+
+    def logits(self, model: nn.Module, x: Tensor) -> Tensor:
+        return to_logits(find_scores(model(x), len(x)), self.outputs)
+
+    def clean_loss(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
+        if self.loss is not None:
+            return self.loss(model(x), y).reshape(len(x))
+        return cross_entropy(self.logits(model, x), y, reduction="none")
+
+    def is_right(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
+        return self.logits(model, x).argmax(1) == y
+
+
 class CleanLoss(nn.Module):
-    def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
-        return cross_entropy(model(x), y, reduction="none")
+    def __init__(self, scoring: Scoring) -> None:
+        super().__init__()
+        self.forward = scoring.clean_loss
 
 
 class ReleasedAttackLoss(nn.Module):
     """The authors' adversarial training, whose attack runs in the model's own mode."""
 
-    def __init__(self, settings: Settings, seed: Callable[[], int], graphs: bool) -> None:
+    def __init__(
+        self, settings: Settings, scoring: Scoring, seed: Callable[[], int], graphs: bool
+    ) -> None:
         super().__init__()
+        self.scoring = scoring
         self.settings, self.seed, self.graphs = settings, seed, graphs and Graphs()
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
@@ -44,18 +73,23 @@ class ReleasedAttackLoss(nn.Module):
             index=index,
             batch_size=self.settings.chunk or len(x),
             graphs=self.graphs,
+            **self.scoring._asdict(),
         )
-        return cross_entropy(model(attacked.worst_input), y, reduction="none")
+        return self.scoring.clean_loss(model, attacked.worst_input, y, index=index)
 
 
 def make_objective(
-    settings: Settings, q: Callable[[], float], seed: Callable[[], int], graphs: bool = False
+    settings: Settings,
+    scoring: Scoring,
+    q: Callable[[], float],
+    seed: Callable[[], int],
+    graphs: bool = False,
 ) -> nn.Module:
     """`q` and `seed` give their values at the current step."""
     if settings.objective == "standard":
-        return CleanLoss()
+        return CleanLoss(scoring)
     if settings.objective == "pgd" and settings.attack == "released":
-        return ReleasedAttackLoss(settings, seed, graphs)
+        return ReleasedAttackLoss(settings, scoring, seed, graphs)
     in_ball = settings.perturbation == "linf"
     return QNormLoss(
         math.inf if settings.objective == "pgd" else lambda calls: q(),
@@ -66,6 +100,7 @@ def make_objective(
         seed=settings.seed,
         batch_size=settings.chunk,
         graphs=graphs,
+        **scoring._asdict(),
     )
 
 

@@ -13,17 +13,18 @@ from tqdm.auto import tqdm
 from ...api import is_out_of_memory
 from ...files import write_atomically
 from ...messages import UsageError, warn
-from ...zoo.checkpoints import DamagedCheckpoint, read_checkpoint, read_weights, weights_checksum
+from ...zoo.checkpoints import DamagedCheckpoint, load_weights, read_checkpoint, weights_checksum
 from ..folders import require_same
 from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
 from .data import Splits
-from .settings import Settings
+from .own import OwnNetwork
+from .settings import OF_THE_PAPERS_NETWORKS, Settings
 from .trainer import EpochMetrics, Trainer
 
 FORMAT, VERSION = "qnorm-cuda training run", 1
 CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
-SOURCES = ("training_images", "initial_weights")  # checksums, stored beside the settings
+SOURCES = ("training_images", "initial_weights", "own_network")  # stored beside the settings
 SAVE_EVERY = 60.0  # seconds
 START_AGAIN = "remove it to train from the start"
 
@@ -37,18 +38,20 @@ def train(
     init: Path | None = None,
     save_every: float = SAVE_EVERY,
     graphs: bool = False,
+    own: OwnNetwork | None = None,
 ) -> Path:
     """Trains, or goes on from what `folder` holds. Returns the trained model's file."""
-    sources = (splits.train.fingerprint(), init and weights_checksum(init))
+    sources = (splits.train.fingerprint(), init and weights_checksum(init), own and own.identity)
     identity = asdict(settings) | dict(zip(SOURCES, sources, strict=True))
+    identity = {k: v for k, v in identity.items() if not (own and k in OF_THE_PAPERS_NETWORKS)}
     with ranks.claim(folder, FORMAT, VERSION, identity):
         if any(ranks.gather(is_finished(folder, ranks))):
             return folder / MODEL
-        trainer = Trainer(settings, splits, ranks, graphs)
+        trainer = Trainer(settings, splits, ranks, graphs, own)
         if any(ranks.gather((folder / CHECKPOINT).exists())):
             resume_from(folder / CHECKPOINT, trainer)
         elif init:
-            start_from(init, trainer)
+            load_weights(trainer.bare, init)
         try:
             run_steps(trainer, folder, save_every)
         except (RuntimeError, MemoryError) as error:
@@ -87,15 +90,6 @@ def resume_from(path: Path, trainer: Trainer) -> None:
         raise DamagedCheckpoint(path, "it holds only weights", START_AGAIN)
     require_same(checkpoint.get("settings", {}), asdict(trainer.settings), path)
     trainer.resume(checkpoint)
-
-
-def start_from(path: Path, trainer: Trainer) -> None:
-    try:
-        trainer.network.load_state_dict(read_weights(path))
-    except RuntimeError as error:
-        raise UsageError(
-            f"{path} holds another network: match its data set, --widths and --blocks"
-        ) from error
 
 
 def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:

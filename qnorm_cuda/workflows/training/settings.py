@@ -14,6 +14,7 @@ MOST = dict.fromkeys(("epochs", "budget", "m", "L", "steps"), 10**6)
 MOST |= {"widths": 16_384, "blocks": 1000, "seed": 2**64 - 1}
 MOST_OF_OTHERS = 2**63 - 1  # a limit or a batch size past the data's size costs nothing
 MOST_PASSES, MOST_STAGES, MOST_WEIGHTS = 10**7, 64, 2 * 10**9
+OF_THE_PAPERS_NETWORKS = ("dataset", "widths", "blocks")
 LARGEST_FLOAT = sys.float_info.max
 
 

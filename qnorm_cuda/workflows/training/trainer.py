@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...messages import UsageError
-from ...zoo.checkpoints import FORMAT, VERSION
+from ...zoo.checkpoints import FORMAT, OWN_NETWORK, VERSION
 from ...zoo.datasets import Images
 from ...zoo.networks import MnistCnn, PreActResNet, place
 from ..ranks import Ranks
-from .data import ATTACK, Batches, Splits, seed_for
-from .objectives import CleanLoss, make_objective
+from .data import ATTACK, NETWORK, Batches, Splits, seed_for, seed_generators
+from .objectives import Scoring, make_objective
+from .own import OwnNetwork
 from .schedules import learning_rate, q_at
 from .settings import Settings
 
@@ -40,17 +41,26 @@ class Progress:
 
 class Trainer:
     def __init__(
-        self, settings: Settings, splits: Splits, ranks: Ranks, graphs: bool = False
+        self,
+        settings: Settings,
+        splits: Splits,
+        ranks: Ranks,
+        graphs: bool = False,
+        own: OwnNetwork | None = None,
     ) -> None:
+        """`own` takes the place of the network that the settings describe."""
+        self.own, self.scoring = own, own.scoring if own else Scoring()
         self.settings, self.ranks, self.progress = settings, ranks, Progress()
         self.splits = Splits(*(images.to(ranks.device) for images in splits))
         self.batches = Batches(settings, self.splits.train)
         self.total_steps = settings.epochs * self.batches.per_epoch
-        self.network = place(make_network(settings), ranks.device)
+        self.network = own.network.train() if own else place(make_network(settings), ranks.device)
+        self.bare = own.bare if own else self.network  # whose weights are saved
         self.model = DistributedDataParallel(self.network) if ranks.size > 1 else self.network
         self.optimiser = make_optimiser(settings, self.network)
         self.objective = make_objective(
             settings,
+            self.scoring,
             q=lambda: q_at(settings, self.progress.step / self.batches.per_epoch),
             seed=lambda: seed_for(settings, ATTACK, self.progress.step),
             graphs=graphs,
@@ -59,6 +69,8 @@ class Trainer:
     def step(self) -> float:
         """Returns the batch's mean loss, which is the same on every rank."""
         step, ranks = self.progress.step, self.ranks
+        if self.own:
+            seed_generators(seed_for(self.settings, NETWORK, step * ranks.size + ranks.rank))
         batch = self.batches.index(step)
         share = batch[ranks.rank :: ranks.size]
         index = share if len(share) else batch[:1]  # DDP needs a backward from every rank
@@ -85,12 +97,16 @@ class Trainer:
             "seconds": round(progress.seconds, 1),
             "lr": self.optimiser.param_groups[0]["lr"],
             "train_loss": progress.loss_sum / len(train.labels),
-            "test_loss": self._mean(CleanLoss(), test),
-            "test_accuracy": self._mean(is_right, test),
         }
+        if len(test.labels):
+            row["test_loss"] = self._mean(self.scoring.clean_loss, test)
+            if self.scoring.loss is None:
+                row["test_accuracy"] = self._mean(self.scoring.is_right, test)
         if len(validation.labels):
             # The same noise at every epoch, so that the comparison is between the weights.
-            objective = make_objective(self.settings, lambda: self.settings.q, lambda: 0)
+            objective = make_objective(
+                self.settings, self.scoring, lambda: self.settings.q, lambda: 0
+            )
             row["validation_loss"] = loss = self._mean(objective, validation)
             if progress.best is None or loss < progress.best["loss"]:
                 progress.best = {"epoch": row["epoch"], "loss": loss, "model": self._weights()}
@@ -109,7 +125,7 @@ class Trainer:
         }
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
-        self.network.load_state_dict(checkpoint["model"])
+        self.bare.load_state_dict(checkpoint["model"])
         self.optimiser.load_state_dict(checkpoint["opt"])
         self.objective.load_state_dict(checkpoint["objective"])
         self.progress = Progress(**checkpoint["progress"])
@@ -122,12 +138,14 @@ class Trainer:
 
     def _described(self, epoch: int, weights: dict[str, Tensor]) -> dict[str, Any]:
         stamp = {"format": FORMAT, "version": VERSION, "settings": asdict(self.settings)}
+        if self.own and type(self.bare) not in (MnistCnn, PreActResNet):
+            stamp[OWN_NETWORK] = self.own.name
         return stamp | {"epoch": epoch, "model": weights}
 
     def _weights(self) -> dict[str, Tensor]:
         return {
             name: weight.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, weight in self.network.state_dict().items()
+            for name, weight in self.bare.state_dict().items()
         }
 
     def _autocast(self) -> torch.autocast:
@@ -144,10 +162,6 @@ class Trainer:
                 total += score(self.network, *images.take(index).examples(), index=index).sum()
         self.network.train()
         return ranks.sum(total).item() / len(positions)
-
-
-def is_right(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
-    return model(x).argmax(1) == y
 
 
 def make_network(settings: Settings) -> nn.Module:

@@ -1,16 +1,17 @@
-"""The data in the form that the model takes: inputs of one shape, and class indices."""
+"""The data in the form that the model takes: inputs of one shape, with their labels."""
 
+import contextlib
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...messages import UsageError, require_whole
-from ...zoo.classifier import Classifier, is_rescaled
-from ...zoo.examples import Examples, Label, Unreadable, printable
-from ...zoo.loaders import HEAD
+from ..messages import UsageError, require_whole
+from ..zoo.classifier import Classifier, is_rescaled
+from ..zoo.examples import Examples, Label, Unreadable, printable
+from ..zoo.loaders import HEAD
 
 SAMPLE = 64
 
@@ -18,7 +19,7 @@ SAMPLE = 64
 class Readings(NamedTuple):
     indices: list[int]
     inputs: list[Tensor]
-    labels: list[Label | None]
+    labels: list[Label | Tensor | None]
     skipped: dict[int, str]  # why each of the others could not be read
 
 
@@ -40,6 +41,8 @@ class Feed:
                 if (example := self.examples.read(index)) is None:
                     break
                 x = self.classifier.to_input(example.image)
+                if isinstance(example.label, Tensor) and example.label.isnan().any():
+                    raise Unreadable("its target contains NaN")
             except Unreadable as fault:
                 batch.skipped[index] = printable(str(fault))
                 continue
@@ -65,6 +68,22 @@ class Feed:
             f"{self.examples.description} has no example that can be read"
             + "".join(f"\n  {cause}" for cause in causes[:5])
         )
+
+    @contextlib.contextmanager
+    def blaming_the_model(self, x: Tensor, with_loss: bool = False) -> Iterator[None]:
+        """For the model's first call, whose failure most often means that it takes other inputs."""
+        try:
+            yield
+        except UsageError:
+            raise
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+            culprit = self.classifier.name + " or the loss" * with_loss
+            raise UsageError(
+                f"{culprit} failed on inputs of shape {tuple(x.shape)}, with "
+                f"{type(error).__name__}: {str(error).rstrip('.')}. If it takes another size, give "
+                "that, as in --size 224 or --size 1x28x28. If it needs data for each example, "
+                "such as a mask, pass that as extra="
+            ) from error
 
     def _check_shape(self, name: str, shape: torch.Size) -> None:
         self._first = first, expected = self._first or (name, shape)

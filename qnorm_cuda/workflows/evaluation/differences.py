@@ -1,0 +1,77 @@
+"""What differs between evaluations, for legends, tables and a warning."""
+
+from collections.abc import Callable, Sequence
+
+from .evaluation import Evaluation
+from .table import perturbation_of, size_of
+
+# Runs that differ in these do not measure the same thing.
+COMPARABLE = {
+    "data_checksum": "examples",
+    "examples": "examples",
+    "budget": "budgets",
+    "precision": "precisions",
+    "loss": "losses",
+    "bounds": "bounds",
+}
+
+
+def _noise(run: Evaluation) -> str:
+    """The perturbation, apart from its size."""
+    text, size = perturbation_of(run.settings), size_of(run.settings)
+    if size is None:
+        return text
+    argument = f"{size.name}={size.value!r}"
+    for mention in (f", {size}", f"{argument}, ", f"({argument})"):
+        text = text.replace(mention, "")
+    return text
+
+
+def _setting(name: str) -> Callable[[Evaluation], str]:
+    return lambda run: "" if run.settings.get(name) is None else f"{name} {run.settings[name]}"
+
+
+ASPECTS: tuple[Callable[[Evaluation], str], ...] = (
+    _noise,
+    lambda run: run.data,
+    lambda run: "" if run.labels else "unlabelled",
+    *map(_setting, ("examples", "loss", "bounds", "budget", "draws", "steps", "precision", "seed")),
+)
+
+
+def contexts(runs: Sequence[Evaluation]) -> list[str]:
+    """For each run, what sets it apart beside its model and its size. It may be empty."""
+    differing = [aspect for aspect in ASPECTS if len(set(map(aspect, runs))) > 1]
+    return [", ".join(filter(None, (aspect(run) for aspect in differing))) for run in runs]
+
+
+def series(runs: Sequence[Evaluation]) -> list[str]:
+    """Names that are the same for the runs that differ in size alone."""
+    pairs = zip(runs, contexts(runs), strict=True)
+    return [f"{run.name}, {context}" if context else run.name for run, context in pairs]
+
+
+def titles(runs: Sequence[Evaluation]) -> list[str]:
+    sizes = [size_of(run.settings) for run in runs]
+    pairs = zip(series(runs), sizes, strict=True)
+    return [f"{name}, {size}" if size and len(set(sizes)) > 1 else name for name, size in pairs]
+
+
+def unlike(runs: Sequence[Evaluation]) -> list[str]:
+    """A warning, unless every model was measured in the same ways."""
+    found = [
+        words
+        for name, words in COMPARABLE.items()
+        if any(run.settings.get(name) != runs[0].settings.get(name) for run in runs)
+    ]
+    for words, aspect in (("perturbations", _noise), ("values of eps", _size)):
+        by_model = ({aspect(run) for run in runs if run.name == one.name} for one in runs)
+        if len(set(map(frozenset, by_model))) > 1:
+            found.append(words)
+    if len({run.labels is None for run in runs}) > 1:
+        found.append("labels (true, or predicted)")
+    return [f"These runs have different {' and '.join(dict.fromkeys(found))}."] if found else []
+
+
+def _size(run: Evaluation) -> str:
+    return str(size_of(run.settings))

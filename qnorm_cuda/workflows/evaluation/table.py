@@ -1,0 +1,163 @@
+"""An evaluation's figures and sentences, which the terminal, notebooks and reports share."""
+
+import html
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...api import html_table
+from ...messages import brief
+from ..wording import counted
+from .summary import Mean, interval_of
+
+if TYPE_CHECKING:
+    from .evaluation import Evaluation
+
+# The fields of an Evaluation that are means, in the order shown. Z_q follows the first.
+LOSSES = ("clean_loss", "adversarial_loss")
+SHARES = ("clean_accuracy", "random_accuracy", "robust_accuracy")
+FROM_THE_ATTACK = ("adversarial_loss", "robust_accuracy")
+SIZES = {"eps": "ε", "sigma": "σ"}  # the arguments that say how large a perturbation is
+
+HEADINGS = ("", "mean", "sampling error", "data-set error", "flags")
+SHARE_HEADINGS = ("", "share", "95% interval", "flags")
+MOST_LISTED = 10
+FLAG_MEANINGS = {
+    "rising": "A longer search would probably have found higher losses, so the value may read low.",
+    "disagree": "Independent draws were far apart, so the value is rougher than its error says.",
+    "nan": "The loss was NaN somewhere, and those inputs were given no weight. Check the model.",
+    "no_gradient": (
+        "The model gave no gradient to follow, so the losses may be far too low and the robust "
+        "accuracy too high."
+    ),
+}
+
+
+class Measured(NamedTuple):
+    """One figure. Its `key` is its field's name, or like "Z_100"."""
+
+    key: str
+    mean: Mean
+    flags: dict[str, int]
+
+    @property
+    def title(self) -> str:
+        return self.key if self.key.startswith("Z_") else self.key.replace("_", " ")
+
+    @property
+    def is_share(self) -> bool:
+        return self.key in SHARES
+
+    @property
+    def value(self) -> str:
+        return f"{self.mean.value:{'.1%' if self.is_share else '.4g'}}"
+
+    @property
+    def errors(self) -> list[str]:
+        form = ".1%" if self.is_share else ".2g"
+        return ["" if error is None else f"± {error:{form}}" for error in self.mean[1:]]
+
+    @property
+    def counts(self) -> str:
+        return ", ".join(f"{count} {name}" for name, count in self.flags.items())
+
+    def interval(self, examples: int) -> str:
+        if self.mean.dataset_error is None and examples > 1:
+            return ""  # it is so by definition
+        return "{:.1%} to {:.1%}".format(*interval_of(self.mean, examples))
+
+
+class Size(NamedTuple):
+    name: str
+    value: float
+
+    @property
+    def number(self) -> str:
+        levels = self.value * 255
+        is_levels = 0 < self.value < 0.2 and math.isclose(levels, round(levels))
+        return f"{levels:.0f}/255" if is_levels else f"{self.value:g}"
+
+    def __str__(self) -> str:
+        return f"{SIZES[self.name]} = {self.number}"
+
+
+def measured(evaluation: "Evaluation") -> list[Measured]:
+    # The attack rests on the gradient too, and each q has the same count of those without one.
+    blind = {k: n for k, n in next(iter(evaluation.flags.values())).items() if k == "no_gradient"}
+    clean, *others = (
+        Measured(key, mean, blind if key in FROM_THE_ATTACK else {})
+        for key in (*LOSSES, *SHARES)
+        if (mean := getattr(evaluation, key)) is not None
+    )
+    norms = (Measured(f"Z_{q:g}", mean, evaluation.flags[q]) for q, mean in evaluation.z.items())
+    return [clean, *norms, *others]
+
+
+def size_of(settings: dict[str, Any]) -> Size | None:
+    """None unless one number gives the perturbation's size."""
+    if isinstance(settings["eps"], float):
+        return Size("eps", settings["eps"])
+    return Size(*settings["size"]) if settings.get("size") else None
+
+
+def perturbation_of(settings: dict[str, Any]) -> str:
+    if (eps := settings["eps"]) is None:
+        return settings["perturbation"]
+    return f"ℓ∞ noise, {size_of(settings) or f'ε = {eps if isinstance(eps, str) else brief(eps)}'}"
+
+
+def scope_of(evaluation: "Evaluation") -> str:
+    source = f"{counted(evaluation.count)} from {evaluation.data}"
+    if loss := evaluation.settings.get("loss"):
+        return f"{source}, scored by the loss {loss}"
+    return f"{source}, with labels from " + (evaluation.labels or "the model's own predictions")
+
+
+def flag_meanings(evaluation: "Evaluation") -> dict[str, str]:
+    """Of the flags that it has."""
+    kinds = sorted({name for counts in evaluation.flags.values() for name in counts})
+    return {kind: FLAG_MEANINGS.get(kind, "The value may be inexact.") for kind in kinds}
+
+
+def flags_of(evaluation: "Evaluation") -> str:
+    sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged."
+    if flag_meanings(evaluation).keys() - {"nan", "no_gradient"}:
+        budget = 5 * evaluation.settings["budget"]
+        sentence += f" Flagged values may read low: raise the budget, as in --budget {budget}."
+    return sentence
+
+
+def _remarks(evaluation: "Evaluation") -> list[str]:
+    meanings = (f"{kind}: {meaning}" for kind, meaning in flag_meanings(evaluation).items())
+    return [flags_of(evaluation), *meanings, *evaluation.notes]
+
+
+def _heading(evaluation: "Evaluation") -> str:
+    return f"{evaluation.name} under {perturbation_of(evaluation.settings)}"
+
+
+def as_text(evaluation: "Evaluation") -> str:
+    rows = [HEADINGS, *((m.title, m.value, *m.errors, m.counts) for m in measured(evaluation))]
+    table = [f"{a:<17}{b:>10}{c:>16}{d:>16}   {e}".rstrip() for a, b, c, d, e in rows]
+    sentences = [textwrap.fill(text, 100) for text in _remarks(evaluation)]
+    if skipped := evaluation.skipped:
+        sentences.append(f"{counted(len(skipped))} skipped:")
+        sentences += [f"  {entry['name']}: {entry['cause']}" for entry in skipped[:MOST_LISTED]]
+        if len(skipped) > MOST_LISTED:
+            sentences.append(f"  and {len(skipped) - MOST_LISTED:,} more, which results.json lists")
+    return "\n".join([_heading(evaluation), scope_of(evaluation), "", *table, "", *sentences])
+
+
+def as_html(evaluation: "Evaluation") -> str:
+    def cells(m: Measured) -> tuple[str, ...]:
+        interval = m.interval(evaluation.count) if m.is_share else ""
+        return m.title, m.value, *(("", "") if m.is_share else m.errors), interval, m.counts
+
+    headings = (*HEADINGS[:-1], *SHARE_HEADINGS[2:])
+    caption = f"{_heading(evaluation)}: {scope_of(evaluation)}"
+    remarks = [*(f"Warning. {text}" for text in evaluation.warnings), *_remarks(evaluation)]
+    return html_table(caption, headings, map(cells, measured(evaluation))) + paragraphs(remarks)
+
+
+def paragraphs(texts: list[str]) -> str:
+    return "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(t)}</p>' for t in texts)

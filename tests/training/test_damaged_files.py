@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import qnorm_cuda as qn
+from qnorm_cuda.files import parse
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.files import parse
 from qnorm_cuda.workflows.journal import Journal
 from qnorm_cuda.zoo.checkpoints import load_network, read_weights
 from qnorm_cuda.zoo.networks import PreActResNet

@@ -142,7 +142,7 @@ class Protocol:
     @property
     def has_worst_case(self) -> bool:
         """Unbounded noise has none, and so no adversarial loss or robust accuracy."""
-        return getattr(self.perturbation, "has_worst_case", True)
+        return self.perturbation is None or self.perturbation.has_worst_case
 
     @property
     def passes(self) -> int:

@@ -1,14 +1,24 @@
 """Measure a model's robustness on a data set, and write a report."""
 
 import argparse
+import functools
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
-from ..api import Spatial
+from ..api import DEFAULT_EPS, Gaussian, L2Ball, LinfBall, Spatial
+from ..messages import UsageError
 from ..workflows.evaluation.evaluate import DRAWS, POWERS, STEPS, evaluate
 from ..zoo.model_names import FORMS
 from .common import add_device_arguments, add_reading_arguments, count, fractions, import_from_here
+
+NOISES: dict[str, Any] = {
+    "linf": float,
+    "linf-clamped": functools.partial(LinfBall, clamp=True),
+    "l2": L2Ball,
+    "gaussian": Gaussian,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("what is measured").add_argument
     add("--eps", type=fractions, help="the noise's radius, as 4/255 (0.03); several make a sweep")
+    add("--sigma", type=fractions, help="the deviation of Gaussian noise; several make a sweep")
+    add("--noise", choices=NOISES, help="(linf, or gaussian with --sigma)")
     add("--spatial", action="store_true", help="flip, scale, rotate and shift, in place of noise")
     add("--q", type=float, nargs="+", default=POWERS, help="(1 10 100 1000)")
     add("--budget", type=count, help="passes for each example and q (200; 1000 with --spatial)")
@@ -43,13 +55,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="print neither the cost nor the progress")
 
 
+def noise_options(
+    noise: str | None, eps: list[float] | None, sigma: list[float] | None, spatial: bool
+) -> dict[str, Any]:
+    if spatial:
+        if noise or eps or sigma:
+            raise UsageError("give eps or sigma for noise, or --spatial in its place, but not both")
+        return {"perturbation": Spatial()}
+    noise = noise or ("gaussian" if sigma else "linf")
+    flag, sizes, stray = ("--sigma", sigma, eps) if noise == "gaussian" else ("--eps", eps, sigma)
+    if stray or not (sizes or noise.startswith("linf")):
+        raise UsageError(f"give the size of {noise} noise with {flag} alone, as in {flag} 0.25")
+    first, *others = values = [NOISES[noise](size) for size in sizes or [DEFAULT_EPS]]
+    return {"sweep": values} if others else {"eps" if noise == "linf" else "perturbation": first}
+
+
 def run(arguments: argparse.Namespace) -> int:
     options = dict(vars(arguments))
     del options["run"]
-    options["perturbation"] = Spatial() if options.pop("spatial") else None
+    options |= noise_options(*map(options.pop, ("noise", "eps", "sigma", "spatial")))
     options["progress"] = not options.pop("quiet")
-    if sizes := options.pop("eps"):
-        options |= {"eps": sizes[0]} if len(sizes) == 1 else {"sweep": sizes}
     import_from_here()
     is_first, out = os.environ.get("RANK", "0") == "0", arguments.out
     if out is None and options["progress"]:

@@ -98,3 +98,14 @@ def test_a_used_folder_notices_a_change_of_two_percent(arguments, tmp_path):
     with pytest.raises(UsageError, match="another folder"):
         quick(data=(X, Y), out=tmp_path, **arguments(1.02))
     assert quick(data=(X, Y), out=tmp_path, batch_size=2, **arguments(1.0)).z == first.z
+
+
+@pytest.mark.filterwarnings("ignore:ps_hmc")
+@pytest.mark.parametrize("noise", [qn.Gaussian, qn.L2Ball])
+def test_another_noises_size_may_differ_by_example(noise):
+    perturbation = noise(torch.linspace(0, 0.3, 9).view(9, 1, 1, 1))
+    found = quick(Colours(), (X, Y), perturbation=perturbation, limit=7, batch_size=4).examples
+    norms = qn.ps_hmc(
+        Colours(), X, Y, [1, 100], perturbation=perturbation, method=qn.Adaptive(5), seed=0
+    )
+    torch.testing.assert_close(found["log_value"].float(), norms.log_value[:, found["index"]])

@@ -3,7 +3,7 @@
 import csv
 import re
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import qnorm_cuda as qn
 from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.perturbations.region import Perturbation
 from qnorm_cuda.workflows.evaluation import exports
 from qnorm_cuda.workflows.evaluation.summary import Mean
 
@@ -69,17 +68,27 @@ def test_each_value_gets_the_whole_of_a_list_of_batches():
     ]
 
 
-def test_any_perturbation_with_a_size_can_be_swept():
-    @dataclass(frozen=True)
-    class Tint(Perturbation):
-        sigma: float
+@pytest.mark.parametrize(
+    ("flags", "symbol", "shown"),
+    [
+        (["--sigma"], "σ", "mean $Z_{100}$"),
+        (["--noise", "l2", "--eps"], "ε", "robust accuracy"),
+        (["--noise", "linf-clamped", "--eps"], "ε", "robust accuracy"),
+    ],
+)
+def test_other_noises_are_swept_too(tmp_path, flags, symbol, shown):
+    photos, out = save_images(tmp_path / "photos", ["0/a.png", "1/b.png"]), tmp_path / "run"
+    words = [MODEL, photos, *flags, 0.1, 0.2, "--out", out, *QUICK_FLAGS]
+    assert main(["evaluate", *map(str, words)]) == 0
+    axes = qn.load(out).plot()
+    assert (axes.get_xlabel(), axes.get_ylabel(), legend(axes)) == (symbol, shown, [MODEL])
+    assert axes.lines[0].get_xdata().tolist() == [0.1, 0.2]
 
-        def place(self, inputs):
-            return qn.Transform(lambda x, p: x + self.sigma * p[..., None, None], 3).place(inputs)
 
-    found = quick(Colours(), DATA, sweep=[Tint(0.1), Tint(0.2)])
-    assert found.to_frame()["sigma"].tolist() == [0.1, 0.2]
-    assert (found.plot().get_xlabel(), legend(found.plot())) == ("σ", ["Colours"])
+@pytest.mark.parametrize("flags", [["--noise", "l2"], ["--sigma", "1", "--eps", "1"]])
+def test_a_noise_needs_its_own_size(flags, capsys):
+    assert main(["evaluate", MODEL, "photos", *flags]) == 2
+    assert "give the size of" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

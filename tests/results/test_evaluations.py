@@ -78,11 +78,7 @@ def test_an_interval_holds_its_share_and_stays_between_0_and_1(shares):
 
 
 def test_noise_with_no_worst_case_has_no_such_rows(tmp_path):
-    class Unbounded(qn.Transform):
-        has_worst_case = False
-
-    noise = Unbounded(lambda x, p: x + 0.1 * p[:, :, None, None], 3)
-    found = quick(Colours(), tinted(3), perturbation=noise, out=tmp_path)
+    found = quick(Colours(), tinted(3), perturbation=qn.Gaussian(0.1), out=tmp_path)
     assert found.adversarial_loss is found.robust_accuracy is None
     assert qn.load(tmp_path).random_accuracy == found.random_accuracy
     assert [text.get_text() for text in found.plot().get_xticklabels()] == ["clean", "1", "100"]

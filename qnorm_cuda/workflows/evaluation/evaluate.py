@@ -36,7 +36,7 @@ from ...zoo.model_names import open_loss, open_model
 from ..feed import Feed
 from ..ranks import choose_device, join_ranks
 from .job import Job
-from .protocol import Protocol, finite_powers
+from .protocol import Protocol, finite_powers, uses_gradient
 from .run import run_job
 from .sweeps import Noise, read_sweep_values, run_sweep
 
@@ -89,7 +89,7 @@ def evaluate(
         data: A loader or any iterable of batches, a data set, `(x, y)`, a folder of images, an
             .npz file, "mnist" or "cifar10".
         eps: The radius of the ℓ∞ ball, 0.03 unless there is a `perturbation`.
-        perturbation: `Spatial(...)` or a `Transform`, in place of the ball.
+        perturbation: In place of that ball: `Gaussian`, `L2Ball`, `Spatial` or another.
         sweep: Several radii or perturbations to measure at, in place of those two. (A list given
             as `eps` has a value for each channel.)
         loss: `(outputs, y) -> (B,)`, or its name as "module:function". The data's targets reach
@@ -103,9 +103,9 @@ def evaluate(
         size: What to resize and crop to, if the model does not say: a side, (H, W) or (C, H, W).
         root: Where "mnist" or "cifar10" is kept. With None it is downloaded.
         split: "test" or "train", of those two or of an .npz file that has both.
-        budget: Passes for each example and q: 200 in the ball, and otherwise 1,000.
+        budget: Passes for each example and q: 200, or 1,000 where no gradient is followed.
         draws: Random perturbations of each example, for the accuracy under them.
-        steps: Of the attack in the ball.
+        steps: Of the attack in a ball.
         extra: The model's side inputs, with a row for each example of the data, in its order.
             `eps` and `bounds` may have such rows too.
         name: What the results call the model.
@@ -133,11 +133,16 @@ def evaluate(
     )
 
     def protocol_for(eps: PerChannel | None, perturbation: Perturbation | None) -> Protocol:
-        in_ball = perturbation is None
+        if not isinstance(perturbation, Perturbation | None):
+            raise UsageError(
+                f"perturbation must be one such as Gaussian(0.25), got {perturbation!r}. "
+                "Give several as sweep="
+            )
+        method = HMC_METHOD if uses_gradient(perturbation) else MH_METHOD
         return make_protocol(
-            eps=DEFAULT_EPS if eps is None and in_ball else eps,
+            eps=DEFAULT_EPS if eps is None and perturbation is None else eps,
             perturbation=perturbation,
-            budget=(HMC_METHOD if in_ball else MH_METHOD).budget if budget is None else budget,
+            budget=method.budget if budget is None else budget,
         )
 
     protocol, members = protocol_for(eps, perturbation), {}

@@ -16,6 +16,8 @@ from ...api import (
     Estimate,
     Forward,
     Graphs,
+    L2Ball,
+    LinfBall,
     LossFunction,
     MonteCarlo,
     OutputKind,
@@ -51,6 +53,10 @@ def finite_powers(q: Powers) -> tuple[float, ...]:
     if not powers:
         raise UsageError("q must include a finite number; the worst case is measured in any case")
     return tuple(sorted(powers))
+
+
+def uses_gradient(perturbation: Perturbation | None) -> bool:
+    return perturbation is None or perturbation.has_gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,23 +108,25 @@ class Protocol:
             return rows[indices]
 
         return replace(
-            self._with_each_side(lambda v: pick("eps or bounds", _numbers(v)), x.dim()),
+            self._with_each_side(lambda v: pick("eps, sigma or bounds", _numbers(v)), x.dim()),
             extra={name: pick(f"extra[{name!r}]", rows) for name, rows in self.extra.items()},
         )
 
     def _with_each_side(self, change: Callable[[Any], Any], dimensions: int) -> "Protocol":
-        """Changes whichever of eps and the bounds differ by example."""
+        """Changes whichever of eps, sigma and the bounds differ by example."""
 
         def changed(value: Any) -> Any:
             shape = [] if value is None else list(_numbers(value).shape)
             return change(value) if len(shape) == dimensions and shape[0] > 1 else value
 
         bounds: Any = self.bounds if self.bounds is None else tuple(map(changed, self.bounds))
-        return replace(self, eps=changed(self.eps), bounds=bounds)
+        noise: Any = self.perturbation
+        if sizes := {name: changed(getattr(noise, name)) for name in SIZES if hasattr(noise, name)}:
+            noise = replace(noise, **sizes)
+        return replace(self, eps=changed(self.eps), perturbation=noise, bounds=bounds)
 
     def settings(self, dimensions: int) -> dict[str, Any]:
         """All that changes the results of inputs with so many dimensions, as JSON can hold it."""
-        in_ball = self.perturbation is None
         short = self._with_each_side(
             lambda v: f"{brief(v)} ({checksum([_numbers(v)])})", dimensions
         )
@@ -126,13 +134,13 @@ class Protocol:
         return {
             "extra": extra or None,
             "q": list(self.q),
-            "perturbation": "linf" if in_ball else describe(self.perturbation),
+            "perturbation": "linf" if self.perturbation is None else describe(short.perturbation),
             "eps": _plain(short.eps),
-            "size": _size(self.perturbation),
+            "size": size_argument(self.perturbation),
             "loss": None if self.loss is None else describe(self.loss),
             "budget": int(self.budget),
             "draws": int(self.draws),
-            "steps": int(self.steps) if in_ball else None,
+            "steps": int(self.steps) if self.is_ball else None,
             "bounds": None if short.bounds is None else [_plain(side) for side in short.bounds],
             "outputs": self.outputs,
             "precision": self.precision,
@@ -145,13 +153,19 @@ class Protocol:
         return self.perturbation is None or self.perturbation.has_worst_case
 
     @property
+    def is_ball(self) -> bool:
+        """Whether the attack can search it. Elsewhere q = inf stands in for the attack."""
+        return self.perturbation is None or isinstance(self.perturbation, LinfBall | L2Ball)
+
+    @property
+    def powers(self) -> tuple[float, ...]:
+        return (*self.q, math.inf) if self.has_worst_case and not self.is_ball else self.q
+
+    @property
     def passes(self) -> int:
         """The most that one example costs."""
-        in_ball = self.perturbation is None
-        norms = Adaptive(self.budget).passes(
-            len(self.q) + (not in_ball and self.has_worst_case), in_ball
-        )
-        attack = Pgd(self.steps).passes(1, True) + (self.precision != "full") / 2 if in_ball else 0
+        norms = Adaptive(self.budget).passes(len(self.powers), uses_gradient(self.perturbation))
+        attack = self.is_ball * (Pgd(self.steps).passes(1, True) + (self.precision != "full") / 2)
         answers = self.loss is None  # at the clean and the worst input
         return math.ceil(norms + attack + MonteCarlo(self.draws).passes(1, False) + answers)
 
@@ -162,16 +176,15 @@ class Protocol:
         """A short run of the same kind, to find faults and to time a pass."""
         options = self._options(None)
         options["compile"] = False  # these shapes would not come again
-        if self.perturbation is None:
-            assert self.eps is not None
-            return pgd(model, x, y, eps=self.eps, steps=effort, precision=self.precision, **options)
-        options |= {"method": Adaptive(LEAST_BUDGET), "precision": self.precision}
-        return ps_mh(model, x, y, 1, perturbation=self.perturbation, **options)
+        options["precision"] = self.precision
+        if self.is_ball:
+            return pgd(model, x, y, steps=effort, **options)
+        return self._estimator(model, x, y, 1, method=Adaptive(LEAST_BUDGET), **options)
 
     def behaviour(self, model: Forward, x: Tensor, y: Tensor) -> dict[str, list[float]]:
         """The loss at one fixed draw of each example, and how far that draw lies from it."""
         options: dict[str, Any] = self._options(None) | {"compile": False, "graphs": False}
-        drawn = mc(model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=1, **options)
+        drawn = mc(model, x, y, 1, m=1, **options)
         distance = (drawn.worst_input - x.to(drawn.worst_input)).abs().flatten(1).mean(1)
         logs = {
             "loss": drawn.log_value,
@@ -222,20 +235,22 @@ class Protocol:
     ) -> tuple[Estimate, Estimate, Estimate | None]:
         """Plain draws, the norms, and the attack if there is one apart from the norms."""
         options = self._options(index)
-        noise = mc(
-            model, x, y, 1, eps=self.eps, perturbation=self.perturbation, m=self.draws, **options
-        )
-        options["precision"], method = self.precision, Adaptive(self.budget)  # of no use to mc
-        if self.perturbation is None:
-            assert self.eps is not None
-            norms = ps_hmc(model, x, y, self.q, eps=self.eps, method=method, **options)
-            return noise, norms, pgd(model, x, y, eps=self.eps, steps=self.steps, **options)
-        powers = (*self.q, math.inf) if self.has_worst_case else self.q
-        norms = ps_mh(model, x, y, powers, perturbation=self.perturbation, method=method, **options)
-        return noise, norms, None
+        noise = mc(model, x, y, 1, m=self.draws, **options)
+        options["precision"] = self.precision  # of no use to mc
+        norms = self._estimator(model, x, y, self.powers, method=Adaptive(self.budget), **options)
+        attack = pgd(model, x, y, steps=self.steps, **options) if self.is_ball else None
+        return noise, norms, attack
+
+    @property
+    def _estimator(self) -> Callable[..., Estimate]:
+        return ps_hmc if uses_gradient(self.perturbation) else ps_mh
 
     def _options(self, index: Tensor | None) -> dict[str, Any]:
+        noise = (
+            {"eps": self.eps} if self.perturbation is None else {"perturbation": self.perturbation}
+        )
         return {
+            **noise,
             "bounds": self.bounds,
             "outputs": self.outputs,
             "loss": self.loss,
@@ -276,7 +291,7 @@ def _plain(value: PerChannel | None) -> Any:
     return numbers.tolist() if numbers.isfinite().all() else str(numbers.tolist())
 
 
-def _size(perturbation: Perturbation | None) -> list[Any] | None:
+def size_argument(perturbation: Perturbation | None) -> list[Any] | None:
     """The name and value of its argument, if one number says how large it is."""
     sizes = ((name, getattr(perturbation, name, None)) for name in SIZES)
     return next(([name, float(v)] for name, v in sizes if isinstance(v, int | float)), None)

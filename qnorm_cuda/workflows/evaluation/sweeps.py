@@ -17,7 +17,7 @@ from ..ranks import Ranks
 from .comparison import Comparison
 from .evaluation import Evaluation
 from .job import Job
-from .protocol import Protocol
+from .protocol import Protocol, size_argument
 from .results import SWEEP_FORMAT, SWEEP_VERSION, write_sweep
 from .run import run_job, shared_settings
 from .table import perturbation_of
@@ -39,7 +39,8 @@ def read_sweep_values(sweep: Any) -> dict[str, Noise]:
     for value in values:
         value = value.tolist() if isinstance(value, Tensor) else value
         if isinstance(value, Perturbation):
-            name = f"{type(value).__name__.lower()}-{checksum([describe(value)])}"
+            size = f"-{argument[1]:g}" if (argument := size_argument(value)) else ""
+            name = f"{type(value).__name__.lower()}{size}-{checksum([describe(value)])}"
         elif isinstance(value, Real) and 0 <= float(value) < math.inf:
             value = float(value)
             name = f"eps-{value:g}"

@@ -22,7 +22,7 @@
 
 namespace qnorm {
 
-constexpr int kSlots = 7;  // sums that a workspace holds for each tile: `Sums` in ops/signature.py
+constexpr int kSlots = 10;  // sums that a workspace holds for each tile: SLOTS in ops/tiles.py
 
 struct Phases {
   int first, last;

@@ -78,22 +78,6 @@ QNORM_INLINE Quad<T> normals(const Counter& counter, uint32_t quad) {
   return {{one.cos, one.sin, two.cos, two.sin}};
 }
 
-// The standard normal's inverse CDF, for a result of `to_uniform`. The polynomials are those of
-// Giles's single-precision erfinv, and a Newton step takes them to double precision.
-template <class T>
-QNORM_INLINE T normal_quantile(T uniform) {
-  const T tail = smaller(uniform, 1 - uniform), w = -log(4 * tail * (1 - tail));
-  const T central =
-      polynomial(w - T(2.5), 1.50140941, 0.246640727, -0.00417768164, -0.00125372503, 0.00021858087,
-                 -4.39150654e-06, -3.5233877e-06, 3.43273939e-07, 2.81022636e-08);
-  const T outer = polynomial(std::sqrt(larger(w, T(5))) - 3, 2.83297682, 1.00167406, 0.00943887047,
-                             -0.0076224613, 0.00573950773, -0.00367342844, 0.00134934322,
-                             0.000100950558, -0.000200214257);
-  T z = T(M_SQRT2) * (1 - 2 * tail) * (w < 5 ? central : outer);
-  if constexpr (sizeof(T) == 8) z += (normal_tail(z) - tail) * exp(z * z / 2) * 2.5066282746310002;
-  return uniform < T(0.5) ? -z : z;
-}
-
 // The Metropolis test. Its uniform comes from a quad that no coordinate has. NaN is rejected.
 QNORM_INLINE bool metropolis_accepts(const Counter& counter, double energy_change) {
   return energy_change <= 0 || log(uniforms<double>(counter, 0xFFFFFFFFu)[0]) < -energy_change;

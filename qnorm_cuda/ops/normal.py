@@ -1,11 +1,15 @@
 """The standard normal distribution and the unit sphere, with their tilts.
 
-A tilt shifts the normal's mean. With `on_sphere` a point is the direction of such a draw, which is
-close to the sphere's exponential tilt (von Mises-Fisher) and far easier to draw. Only coordinates
-where `free` is 1 take part, and `dimensions` counts them. Each operator keeps the meaning of its
-counterpart in tilt.py or anneal.py. csrc/math/normal.h explains the numerics.
+A tilt multiplies the normal's density by exp(tilt · z), which shifts its mean. Where `hinge` is 1
+or -1 it leaves out the negative or the positive z: for an input that lies on a bound those are
+clamped away, and a shift would pay for moving them. With `on_sphere` a point is the direction of
+such a draw, which is close to the sphere's own exponential tilt and far easier to draw.
+
+Only coordinates where `free` is 1 take part, and `dimensions` counts them. Each operator keeps the
+meaning of its counterpart in tilt.py or anneal.py. csrc/math/normal.h explains the numerics.
 """
 
+import math
 from typing import Annotated
 
 import torch
@@ -26,12 +30,63 @@ from .signature import (
     Spec,
     Sums,
 )
+from .tiles import tile_sums
 from .tilt import Choices, Components
 
 PerExample = Annotated[Tensor, Spec("B")]
 
 LENGTH_NODES, NODES_BELOW_PEAK = 48, 32
-LONGEST_SHIFT = 1  # what a step may add to the tilt, in standard deviations; see bench/noises.py
+LONGEST_SHIFT = 0.2  # what a step may add to the tilt, in standard deviations; see bench/noises.py
+LEAST_HINGED_TILT = -6  # towards the clamp; a steeper one would underflow
+FARTHEST_LATENT = 8
+
+
+def below(z: Tensor) -> Tensor:
+    return (-z / math.sqrt(2)).erfc() / 2
+
+
+class Shift:
+    """Tilts `a`, each mirrored so that what its hinge leaves out is the negative side.
+
+    The density is then that of N(a, 1) over `mass`, but below a hinge that of N(0, 1) times
+    `flat` over `mass`.
+    """
+
+    def __init__(self, a: Tensor, hinge: Tensor) -> None:
+        self.is_hinged, self.sign = hinge[:, None] != 0, torch.where(hinge[:, None] < 0, -1, 1)
+        self.a = a = torch.where(self.is_hinged, (self.sign * a).clamp_min(LEAST_HINGED_TILT), a)
+        self.flat = (-a * a / 2).exp().where(self.is_hinged, 0)
+        self.kept, self.cut = below(a).where(self.is_hinged, 1), below(-a).where(self.is_hinged, 0)
+        self.mass, self.tilt = self.kept + self.flat / 2, self.sign * a
+
+    def acts_at(self, position: Tensor) -> Tensor:
+        return ~self.is_hinged | (self.sign * position > 0)
+
+    def slope_at(self, position: Tensor) -> Tensor:
+        """Of the log-density, before any scaling onto the sphere."""
+        return self.tilt * self.acts_at(position)
+
+    def log_normaliser(self) -> Tensor:
+        return (self.a * self.a / 2 + self.mass.log()).sum(-1, keepdim=True, dtype=torch.float64)
+
+    def mean(self) -> Tensor:
+        """Of a draw, where those that a hinge leaves out count as 0."""
+        return self.sign * (self.a * self.kept + self.flat / math.sqrt(2 * math.pi)) / self.mass
+
+    def quantile(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """The draw with these two tails, and its slope in the lower over sqrt(2 pi)."""
+        lower, upper = lower * self.mass, upper * self.mass
+        is_flat = lower < self.flat / 2
+        lower = torch.where(is_flat, lower / self.flat, lower - self.flat / 2 + self.cut)
+        is_low = is_flat | (lower < upper)
+        z = torch.special.ndtri(lower.where(is_low, upper).clamp_min(1e-30))
+        z = z.where(is_low, -z)
+        slope = (z * z / 2).exp() * self.mass / self.flat.where(is_flat, 1)
+        return self.sign * z.where(is_flat, z + self.a), self.sign * slope
+
+    def draw(self, words: Tensor, free: Tensor) -> Tensor:
+        uniform = to_uniform(words, free.dtype)
+        return free[:, None] * self.quantile(uniform, 1 - uniform)[0]
 
 
 def dot(one: Tensor, other: Tensor) -> Tensor:
@@ -46,8 +101,12 @@ def noise_from(words: Tensor, free: Tensor) -> Tensor:
     return free[:, None] * torch.special.ndtri(to_uniform(words, free.dtype))
 
 
+def shrinkage(drawn: Tensor, on_sphere: int) -> Tensor | float:
+    return dot(drawn, drawn).clamp_min(1e-30).rsqrt().to(drawn) if on_sphere else 1
+
+
 def as_point(drawn: Tensor, on_sphere: int) -> Tensor:
-    return drawn * dot(drawn, drawn).clamp_min(1e-30).rsqrt().to(drawn) if on_sphere else drawn
+    return drawn * shrinkage(drawn, on_sphere)
 
 
 def pull_of(gradient: Tensor, power: Tensor | float = 1) -> Tensor:
@@ -65,15 +124,19 @@ def length_spread(peak: Tensor, n: Tensor) -> Tensor:
     return width * (n * (x - x.expm1()) - (peak * x.expm1()) ** 2 / 2).exp().sum(-1, keepdim=True)
 
 
-def shifted_log_density(tilt: Tensor, position: Tensor, n: Tensor, on_sphere: int) -> Tensor:
+def lean_of(shift: Shift, position: Tensor, on_sphere: int) -> Tensor:
+    """tilt · position. A point that rounding took off the sphere is put back on it."""
+    along = dot(shift.slope_at(position), position)
+    return along / dot(position, position).clamp_min(1e-30).sqrt() if on_sphere else along
+
+
+def log_density_of(shift: Shift, lean: Tensor, n: Tensor, on_sphere: int) -> Tensor:
     """On the sphere, the draw's length is integrated out."""
-    along, square = dot(tilt, position), dot(tilt, tilt)
     if not on_sphere:
-        return along - square / 2
-    along = along / dot(position, position).clamp_min(1e-30).sqrt()
-    peak, plain = likeliest_length(along, n), n.sqrt()
+        return lean - shift.log_normaliser()
+    peak, plain = likeliest_length(lean, n), n.sqrt()
     spread = length_spread(peak, n) / length_spread(plain, n)
-    return (peak * along - square) / 2 + n * (peak / plain).log() + spread.log()
+    return peak * lean / 2 + n * (peak / plain).log() + spread.log() - shift.log_normaliser()
 
 
 @Operator
@@ -81,6 +144,7 @@ def normal_plain(
     position: RowsOut,
     sums: Sums,
     free: Edge,
+    hinge: Edge,
     dimensions: PerExample,
     counter: Counters,
     on_sphere: int,
@@ -96,6 +160,7 @@ def normal_draw(
     tilts: Components,
     component: Choices,
     free: Edge,
+    hinge: Edge,
     dimensions: PerExample,
     counter: Counters,
     point: Choices,
@@ -105,7 +170,7 @@ def normal_draw(
     """As `tilt_draw`."""
     chosen = tilts.take_along_dim(component.clamp(0, tilts.shape[1] - 1)[..., None], dim=1)
     words = on_lattice(random_words(counter, free.shape[1]), point[..., None], points)
-    position.copy_(as_point(chosen + noise_from(words, free), on_sphere))
+    position.copy_(as_point(Shift(chosen, hinge).draw(words, free), on_sphere))
 
 
 @Operator
@@ -113,15 +178,18 @@ def normal_log_density(
     tilts: Components,
     position: Rows,
     free: Edge,
+    hinge: Edge,
     dimensions: PerExample,
     log_density: Annotated[Tensor, Spec("B M K T", torch.float64, written=True)],
-    sums: Annotated[Tensor, Spec("B M K T 7", torch.float64, written=True, is_workspace=True)],
+    sums: Annotated[Tensor, Spec("B M K T 10", torch.float64, written=True, is_workspace=True)],
     on_sphere: int,
 ) -> None:
     """As `tilt_log_density`."""
     n = dimensions.double()[:, None, None]
     for component, tilt in enumerate(tilts.split(1, dim=1)):
-        set_rows(log_density[:, component], shifted_log_density(tilt, position, n, on_sphere))
+        shift = Shift(tilt, hinge)
+        lean = lean_of(shift, position, on_sphere)
+        set_rows(log_density[:, component], log_density_of(shift, lean, n, on_sphere))
 
 
 @Operator
@@ -136,37 +204,38 @@ def normal_update(
     sums: Sums,
     gradient: Rows,
     free: Edge,
+    hinge: Edge,
     dimensions: PerExample,
     power: PerRow,
     rate: PerRow,
     counter: Counters,
     on_sphere: int,
 ) -> None:
-    """As `tilt_update`. What moves towards the pull is the slope of the tilt's log-density.
+    """As `tilt_update`. On the sphere, the slope of the log-density is the tilt times the length.
 
-    On the sphere that is the tilt times a draw's usual length, and `gain` and `divergence` are
-    right to about one part in `dimensions`.
+    A draw that a hinge leaves out says nothing: its tilt stays, and stands in for its gradient in
+    `gain`. On the sphere, `gain` and `divergence` are right to about one part in `dimensions`.
     """
     n, pull = dimensions.double()[:, None, None], pull_of(gradient, power[..., None])
-    square, pull_tilt, pull_pull = dot(tilt, tilt), dot(pull, tilt), dot(pull, pull)
-    length = (n + square).sqrt() if on_sphere else 1
-    slope_slope, pull_slope = length**2 * square, length * pull_tilt
-    steps = (pull_pull - 2 * pull_slope + slope_slope).clamp_min(0)
-    longest = LONGEST_SHIFT * (n if on_sphere else n.sqrt()) + slope_slope.sqrt()
-    share = (longest / steps.sqrt()).fmin(rate[..., None])
-    rest = 1 - share
-    moved = (rest**2 * slope_slope + 2 * rest * share * pull_slope + share**2 * pull_pull).relu()
-    after = ((n + (n**2 + 4 * moved).sqrt()) / 2).sqrt() if on_sphere else torch.ones_like(n)
-    keep, take = rest * length / after, share / after
+    old = Shift(tilt.clone(), hinge)
+    lean, acts, square = lean_of(old, position, on_sphere), old.acts_at(position), dot(tilt, tilt)
+    length = likeliest_length(lean, n) if on_sphere else torch.ones_like(lean)
+    longest = (LONGEST_SHIFT * n.sqrt() + square.sqrt()) * length
+    share = (longest / dot(pull, pull).sqrt()).fmin(rate[..., None]).to(tilt)
+    aim, chance = (pull / length.to(tilt)).where(acts, old.tilt), old.kept / old.mass
+    step = (aim - old.tilt) / (chance + share * (1 - chance))
+    new = Shift(old.tilt + share * step, hinge)
+    along = dot(new.tilt, new.mean())
+    after = (n + along).clamp_min(1).sqrt() if on_sphere else 1
+    level = along / 2 + n / 2 * (after**2 / n).log() if on_sphere else along
 
-    set_rows(log_density, shifted_log_density(tilt, position, n, on_sphere))
-    set_rows(step_squares, steps)
+    set_rows(log_density, log_density_of(old, lean, n, on_sphere))
+    step_squares.copy_(tile_sums(step.square()))
     set_rows(tilt_squares, square)
-    set_rows(gain, (keep * pull_tilt + take * pull_pull) / after - dot(pull, position))
-    set_rows(divergence, n / 2 * (after**2 / n).log() if on_sphere else moved / 2)
-    tilt.mul_(keep.to(tilt)).add_(take.to(tilt) * pull)
-    noise = noise_from(random_words(counter, free.shape[1]), free)
-    position.copy_(as_point(tilt + noise, on_sphere))
+    set_rows(gain, length * dot(aim, new.mean()) / after - dot(pull * acts, position))
+    set_rows(divergence, level - new.log_normaliser())
+    tilt.copy_(new.tilt)
+    position.copy_(as_point(new.draw(random_words(counter, free.shape[1]), free), on_sphere))
 
 
 @Operator
@@ -187,6 +256,7 @@ def normal_turn(
     proposal_residual: PerRow,
     tilt: Rows,
     free: Edge,
+    hinge: Edge,
     dimensions: PerExample,
     power: PerRow,
     step_size: PerRow,
@@ -197,25 +267,24 @@ def normal_turn(
     counter: Counters,
     on_sphere: int,
 ) -> None:
-    """As `anneal_turn`, where `position` is made from tilt + `proposal`.
-
-    `slope` is left holding the force on the proposal that was judged.
-    """
-    uphill, drawn = pull_of(gradient), tilt + proposal
+    """As `anneal_turn`. On the sphere, `slope` holds the scaling onto it too."""
+    shift, uphill = Shift(tilt, hinge), pull_of(gradient)
+    of_tilt, outward = 1 / power[..., None], torch.zeros_like(power[..., None])
     if on_sphere:
-        square, along = dot(drawn, drawn).clamp_min(1e-30), dot(tilt, drawn)
-        shrink, n = square.rsqrt(), dimensions.double()[:, None, None]
-        of_tilt = likeliest_length(along * shrink, n) * shrink / power[..., None]
-        outward = (shrink * dot(uphill, drawn) - of_tilt * along) / square
-        slope.copy_(shrink * uphill - of_tilt * tilt - outward * drawn)
-    else:
-        slope.copy_(uphill - tilt / power[..., None])
+        lean, n = lean_of(shift, position, on_sphere), dimensions.double()[:, None, None]
+        of_tilt = likeliest_length(lean, n) / power[..., None]
+        outward = dot(uphill, position) - of_tilt * lean
+    across = uphill - of_tilt.to(tilt) * shift.slope_at(position) - outward.to(tilt) * position
     judge_and_turn(
         (latent, momentum, force, residual),
-        (proposal, proposal_momentum, slope.nan_to_num_(0, 0, 0), proposal_residual),
+        (proposal, proposal_momentum, (across * slope).nan_to_num(0, 0, 0), proposal_residual),
         (accepted, kinetic, energy_change),
         (step_size, temperature, next_step_size, next_temperature, persistence),
         counter,
         noise_from(random_words(counter, free.shape[1]), free),
     )
-    position.copy_(as_point(tilt + proposal, on_sphere))
+    z = proposal.clamp(-FARTHEST_LATENT, FARTHEST_LATENT)
+    drawn, steepness = (free[:, None] * part for part in shift.quantile(below(z), below(-z)))
+    shrink = shrinkage(drawn, on_sphere)
+    position.copy_(drawn * shrink)
+    slope.copy_(steepness * (-z * z / 2).exp() * shrink)

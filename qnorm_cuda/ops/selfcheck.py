@@ -60,6 +60,7 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "power": lambda u: 1 + 9 * u,
     "rate": lambda u: u * 0.9,
     "free": lambda u: u > 0.1,
+    "hinge": lambda u: (3 * u).floor() - 1,
     "dimensions": lambda u: 3 + 1000 * u**4,
     "radius": lambda u: 20 * u * (u > 0.3),
     "cube": lambda u: u,

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 TILE_SIZE = 1024  # kTileSize in csrc/math/tile.h
-FIXED_SIZES = {"2": 2, "3": 3, "5": 5, "7": 7}
+FIXED_SIZES = {"2": 2, "3": 3, "5": 5, "10": 10}
 
 
 def tiles_of(size: int) -> int:
@@ -44,7 +44,7 @@ PerRow = Annotated[Tensor, Spec("B K")]
 PerRowOut = Annotated[Tensor, Spec("B K", written=True)]
 CountsOut = Annotated[Tensor, Spec("B K", torch.int64, written=True)]
 PerTileOut = Annotated[Tensor, Spec("B K T", torch.float64, written=True)]
-Sums = Annotated[Tensor, Spec("B K T 7", torch.float64, written=True, is_workspace=True)]
+Sums = Annotated[Tensor, Spec("B K T 10", torch.float64, written=True, is_workspace=True)]
 Edge = Annotated[Tensor, Spec("B D")]
 Counters = Annotated[Tensor, Spec("B K 3", torch.int64)]
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .signature import TILE_SIZE, tiles_of
 
-SLOTS = 7  # kSlots in csrc/math/phases.h
+SLOTS = 10  # kSlots in csrc/math/phases.h
 
 
 def per_tile_shape(rows: Tensor) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ from ..ops.added import add_noise, noise_gradient
 from .inputs import Inputs, rows_of
 from .region import Batch, Region
 
+ON_A_BOUND = 0.25  # an input this few standard deviations from a bound counts as lying on it
+
 
 @dataclass(frozen=True, kw_only=True)
 class Added(Region):
@@ -39,3 +41,10 @@ def added_to(batch: Batch, inputs: Inputs, scale: Tensor) -> dict[str, Tensor]:
         name: rows_of(values, batch.examples, batch.x).expand_as(centre).contiguous()
         for name, values in spread.items()
     }
+
+
+def open_side(fields: dict[str, Tensor], deviation: Tensor) -> Tensor:
+    """1 where the clamp undoes all negative noise of this size, -1 for positive, and else 0."""
+    centre, near = fields["centre"], ON_A_BOUND * deviation
+    on_lowest, on_highest = centre - fields["lowest"] < near, fields["highest"] - centre < near
+    return on_lowest.to(centre) - on_highest.to(centre)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..messages import brief
-from .added import Added, added_to
+from .added import Added, added_to, open_side
 from .inputs import Bounds, Inputs, PerChannel, clamping
 from .normal import Normal
 from .region import Batch, Perturbation
@@ -32,8 +32,8 @@ class Gaussian(Perturbation):
 
         def around(batch: Batch) -> AddedNormal:
             fields = added_to(batch, inputs, sigma)
-            free = fields["scale"].sign()
-            return AddedNormal(batch.backend, free, free.sum(1), **fields)
+            free, hinge = fields["scale"].sign(), open_side(fields, fields["scale"])
+            return AddedNormal(batch.backend, free, hinge, free.sum(1), **fields)
 
         return around
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from ..messages import brief
 from ..ops.attack import ball_attack
 from ..ops.ball import ball_step
-from .added import Added, added_to
+from .added import Added, added_to, open_side
 from .inputs import Bounds, Inputs, PerChannel, clamping
 from .linf import CutBall, cut_ball
 from .normal import Sphere
@@ -45,7 +45,10 @@ class L2Ball(Perturbation):
         def around(batch: Batch) -> AddedSphere:
             fields = added_to(batch, inputs, eps)
             free = pad(fields["scale"].sign(), (0, HIDDEN_COORDINATES), value=1)
-            return AddedSphere(batch.backend, free, free.sum(1), **fields)
+            dimensions = free.sum(1)
+            hinge = open_side(fields, fields["scale"] / dimensions.sqrt()[:, None])
+            hinge = pad(hinge, (0, HIDDEN_COORDINATES))
+            return AddedSphere(batch.backend, free, hinge, dimensions, **fields)
 
         return around
 

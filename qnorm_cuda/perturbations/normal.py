@@ -17,6 +17,7 @@ class Normal(Region):
     """Points are standard normal where the (B, P) mask `free` is 1, and 0 elsewhere."""
 
     free: Tensor
+    hinge: Tensor  # 1 or -1 where only that sign of a coordinate matters, and else 0
     dimensions: Tensor  # (B,): how many are free
 
     on_sphere: ClassVar[bool] = False
@@ -28,7 +29,8 @@ class Normal(Region):
     anneal_turn = kernel(normal.normal_turn)
 
     def parameters(self) -> dict[str, Any]:
-        return {"free": self.free, "dimensions": self.dimensions, "on_sphere": int(self.on_sphere)}
+        tensors = {"free": self.free, "hinge": self.hinge, "dimensions": self.dimensions}
+        return tensors | {"on_sphere": int(self.on_sphere)}
 
     def new_points(self, count: int) -> Tensor:
         return self.free.new_empty(len(self.free), count, self.free.shape[1])

@@ -51,8 +51,10 @@ def mark_flagged(axes: "Axes", x: np.ndarray, y: np.ndarray) -> "list[Artist]":
 
 
 def use_log_scale(axes: "Axes") -> None:
-    """Unless every value is zero, or NaN."""
-    if any((np.asarray(line.get_ydata()) > 0).any() for line in axes.lines):
+    """Where the values span more than a factor of ten. Its ticks are hard to read otherwise."""
+    values = np.array([y for line in axes.lines for y in np.ravel(line.get_ydata())], dtype=float)
+    values = values[np.isfinite(values) & (values > 0)]
+    if len(values) and values.max() > 10 * values.min():
         axes.set_yscale("log", nonpositive="mask")
 
 

@@ -85,3 +85,25 @@ def test_the_commands_evaluate_and_compare(gpu, tmp_path, capsys):
     page = tmp_path / "comparison.html"
     assert main(["compare", *(str(tmp_path / name) for name in runs), "--out", str(page)]) == 0
     assert all(f"on-{name}" in page.read_text("utf-8") for name in runs)
+
+
+def test_a_sweep_with_the_users_loss_is_shown_and_saved(gpu, tmp_path):
+    def loss(outputs, y):
+        return (outputs - y).square().sum(1)
+
+    with plain_cpu():
+        data = tinted(3)[0], torch.eye(3)
+        (expected,) = quick(Colours(), data, loss=loss, sweep=[0.1])
+    quick(Colours().to(gpu), data, loss=loss, sweep=[0.1]).save(tmp_path / "a.npz")
+    (found,) = qn.load(tmp_path / "a.npz")
+    assert_agree(found, expected)
+    assert len(found.to_frame()) == 6
+
+
+def test_a_users_network_trains_there(gpu, tmp_path, capsys):
+    with plain_cpu():
+        images = save_images(tmp_path / "images", [f"{n % 3}/{n}.png" for n in range(6)])
+    flags = ["--epochs", "1", "--budget", "3", "--validation", "2", "--out", str(tmp_path / "run")]
+    assert main(["train", f"{Colours.__module__}:Colours", str(images), *flags]) == 0
+    assert "on 1 × cuda" in capsys.readouterr().out
+    assert torch.load(tmp_path / "run/model.pth")["model"]["sharpness"] > 10

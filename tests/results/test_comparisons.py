@@ -20,6 +20,7 @@ from qnorm_cuda.workflows.evaluation.summary import Mean
 from ..evaluation.helpers import QUICK_FLAGS, Colours, quick, same_examples, save_images, tinted
 from ..evaluation.test_long_runs import journalled
 from ..evaluation.test_outputs import FROZEN, MARKUP, MODEL, Page
+from ..processes import command, exit_codes, start_ranks
 
 SWEEP = Path(__file__).parent / "frozen/sweep-1"
 DATA = tinted(3)
@@ -58,6 +59,15 @@ def test_a_sweep_is_its_single_runs_and_resumes(tmp_path):
         assert same_examples(run, stored)
     with pytest.raises(UsageError, match="model_checksum was"):
         quick(blunt(), DATA, sweep=[0.3], out=tmp_path)
+
+
+@pytest.mark.xdist_group("processes")
+def test_two_ranks_share_a_sweep(tmp_path):
+    photos = save_images(tmp_path / "photos", [f"{n % 3}/{n}.png" for n in range(4)])
+    words = ["evaluate", MODEL, photos, "--eps", 0.1, 0.2, "--out", tmp_path / "run", *QUICK_FLAGS]
+    assert exit_codes(*start_ranks(2, command, *words)) == [0, 0]
+    assert journalled(tmp_path / "run/eps-0.2") == [[0, 1], [2, 3]]
+    assert [run.count for run in qn.load(tmp_path / "run")] == [4, 4]
 
 
 def test_each_value_gets_the_whole_of_a_list_of_batches():

@@ -126,7 +126,7 @@ class LinearRivals:
             if isinstance(noise, qn.Gaussian):
                 return -square / 2 - rank / 2 * math.log(2 * math.pi)
             ratio = math.lgamma(size / 2 + 1) - math.lgamma((size - rank) / 2 + 1)
-            inside = (size - rank) / 2 * (1 - square).clamp_min(0).log()
+            inside = torch.xlogy((size - rank) / 2, 1 - square).where(square < 1, -math.inf)
             return ratio - rank / 2 * math.log(math.pi) + inside
 
         def integral(margins: Tensor) -> Tensor:

@@ -171,7 +171,7 @@ def require_ball(estimator: str, perturbation: Perturbation) -> None:
 
 
 def require_suited(
-    perturbation: Perturbation, q: float | tuple[float, ...], method: object, uses_gradient: bool
+    perturbation: Perturbation, q: object, method: object, uses_gradient: bool
 ) -> None:
     """Refuses the questions and methods that make no sense under this perturbation."""
     if math.inf in (q if isinstance(q, tuple) else [q]):

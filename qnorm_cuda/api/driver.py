@@ -35,14 +35,19 @@ class Request(NamedTuple):
 
     estimator: str
     perturbation: Perturbation
-    q: float | tuple[float, ...]
-    method: Method
+    asked: float | tuple[float, ...] | Question  # q, or a question that has none
+    method: Method[Any]
     settings: dict[str, Any]  # the estimator's own arguments, `bounds` among them
     uses_gradient: bool = False
 
     @property
+    def q(self) -> float | tuple[float, ...] | None:
+        return None if isinstance(self.asked, Question) else self.asked
+
+    @property
     def questions(self) -> list[Question]:
-        return [q_norm(q) for q in (self.q if isinstance(self.q, tuple) else [self.q])]
+        each = self.asked if isinstance(self.asked, tuple) else [self.asked]
+        return [asked if isinstance(asked, Question) else q_norm(asked) for asked in each]
 
 
 class BatchResult(NamedTuple):
@@ -72,20 +77,21 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         for attempt in session.model.batching.attempts(len(x)):
             with attempt as examples:
                 problem = session.open(examples, uses_gradient)
-                batches.append(finish(problem, method.run(problem, questions)))
+                batches.append(finish(problem, method.run(problem, questions), questions[0]))
         result = gather(request, batches or [no_examples(request, session)], session, settings)
     warn_of_flags(result, {"nan": NAN_ADVICE} | method.advice())
     warn_of_flags(result, {"no_gradient": NO_GRADIENT_ADVICE})  # apart, so that no filter hides it
     return result
 
 
-def finish(problem: Problem, outcomes: list[Outcome]) -> BatchResult:
+def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchResult:
     problem.task.check_losses()
     worst = problem.worst.log_loss
     for outcome in outcomes:
-        # An infinite loss anywhere makes every norm infinite, whichever draw met it.
-        outcome.log_value = outcome.log_value.to(worst).masked_fill(worst == math.inf, math.inf)
-        outcome.stderr = None if outcome.stderr is None else outcome.stderr.to(worst)
+        if kind.is_loss:  # a probability stays in float64, since it can be far below 1e-38
+            # An infinite loss anywhere makes every norm infinite, whichever draw met it.
+            outcome.log_value = outcome.log_value.to(worst).masked_fill(worst == math.inf, math.inf)
+            outcome.stderr = None if outcome.stderr is None else outcome.stderr.to(worst)
         outcome.flags["nan"] = problem.worst.saw_nan
         if problem.uses_gradient:
             outcome.flags.setdefault("no_gradient", problem.lacks_gradient())

@@ -37,7 +37,7 @@ class Estimate:
     """
 
     estimator: str
-    q: float | tuple[float, ...]
+    q: float | tuple[float, ...] | None
     log_value: Tensor
     stderr: Tensor | None = None
     flags: dict[str, Tensor] = field(default_factory=dict)

@@ -5,15 +5,20 @@ from typing import Unpack
 
 from torch import Tensor
 
+from ..messages import require_positive
+from ..methods.adaptive.method import Adaptive
 from ..methods.attack.method import Attack
+from ..methods.monte_carlo import MonteCarlo
+from ..methods.tails.method import RareEvents
 from ..model.model import Forward
 from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.region import Perturbation
+from ..questions.tails import Cvar, Failure, TailQuestion
 from .arguments import Options, noise_settings, read_noise, require_ball
 from .driver import Request, estimate
 from .estimate import Estimate
 
-ATTACK_BUDGET = 1000
+ATTACK_BUDGET, TAIL_METHOD = 1000, Adaptive(budget=2000)
 
 
 def attack(
@@ -38,3 +43,78 @@ def attack(
     settings = noise_settings(eps, perturbation) | {"bounds": bounds, "budget": budget}
     request = Request("attack", ball, math.inf, Attack(budget), settings, uses_gradient=True)
     return estimate(request, model, x, y, options)
+
+
+def failure_probability(
+    model: Forward,
+    x: Tensor,
+    y: Tensor,
+    *,
+    eps: PerChannel | None = None,
+    perturbation: Perturbation | None = None,
+    threshold: float | None = None,
+    method: Adaptive | MonteCarlo = TAIL_METHOD,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Each example's chance of a wrong class, or of a loss above `threshold`, however small.
+
+    `value` is unbiased, and `stderr` is its relative error. `lower_bound` and `upper_bound` hold
+    whatever the model is. Where no failure was found, `value` is 0, the flag "no_failure" is set,
+    and `upper_bound` is all that is known. Takes the arguments that `ps_hmc` describes.
+    """
+    if threshold is not None:
+        require_positive("threshold", threshold)
+    elif options.get("loss") is not None:
+        raise ValueError(
+            "loss= needs threshold=, the loss above which an input counts as a failure. For the "
+            "chance of a wrong class, leave both out"
+        )
+    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "threshold": threshold}
+    choices = read_noise(eps, perturbation), Failure(threshold), method
+    return estimate(tail_request("failure_probability", *choices, settings), model, x, y, options)
+
+
+def cvar(
+    model: Forward,
+    x: Tensor,
+    y: Tensor,
+    alpha: float = 0.05,
+    *,
+    eps: PerChannel | None = None,
+    perturbation: Perturbation | None = None,
+    method: Adaptive | MonteCarlo = TAIL_METHOD,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Each example's mean loss over the worst share `alpha` of its perturbations.
+
+    `diagnostics["quantile"]` is the loss at which that share begins. Takes the arguments that
+    `ps_hmc` describes.
+    """
+    require_positive("alpha", alpha)
+    if alpha >= 1:
+        raise ValueError(
+            f"alpha is the worst share, below 1, as 0.05 is the worst 5%; got {alpha}. The mean "
+            "over all perturbations is mc with q=1"
+        )
+    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "alpha": alpha}
+    choices = read_noise(eps, perturbation), Cvar(float(alpha)), method
+    return estimate(tail_request("cvar", *choices, settings), model, x, y, options)
+
+
+def tail_request(
+    estimator: str,
+    noise: Perturbation,
+    question: TailQuestion,
+    method: Adaptive | MonteCarlo,
+    settings: dict[str, object],
+) -> Request:
+    settings = settings | {"method": method}
+    if isinstance(method, MonteCarlo):
+        return Request(estimator, noise, question, method, settings)
+    if not isinstance(method, Adaptive):
+        raise TypeError(f"method must be Adaptive(budget) or MonteCarlo(m), got {method!r}")
+    return Request(
+        estimator, noise, question, RareEvents(method.budget), settings, noise.has_gradient
+    )

@@ -2,18 +2,25 @@
 
 import abc
 import math
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..model.problem import Problem
+from ..model.state import some_examples
 from ..ops import Backend
 from ..ops.qnorm import log_qnorm
+from ..questions.qnorm import QNorm
 from ..questions.question import Outcome, Question
 
+Q = TypeVar("Q", bound=Question)
+S = TypeVar("S")
 
-class Method(abc.ABC):
+
+class Method(abc.ABC, Generic[Q]):
     """A way to answer questions. Its fields are its settings, and it keeps no state."""
 
     has_stderr: ClassVar[bool] = False
@@ -24,7 +31,7 @@ class Method(abc.ABC):
         """The most that so many questions cost an example, with the check of the model."""
 
     @abc.abstractmethod
-    def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
+    def run(self, problem: Problem, questions: Sequence[Q]) -> list[Outcome]:
         """An outcome for each question, in their order."""
 
     def check(self, uses_gradient: bool) -> None:  # noqa: B027 (most settings suit any problem)
@@ -33,6 +40,25 @@ class Method(abc.ABC):
     def advice(self) -> dict[str, str]:
         """For each flag that is worth a warning, the end of the sentence "2 of 8 examples ..."."""
         return {}
+
+
+def by_case(
+    problem: Problem, state: S, *cases: tuple[Tensor, Callable[[Problem, S], Outcome]]
+) -> Outcome:
+    """Answers each example in the one way whose (B,) mask holds it, from its rows of `state`.
+
+    Each way has random numbers of its own, so no example depends on which the others took.
+    """
+    parts = []
+    for mask, answer in cases:
+        rows = mask.nonzero()[:, 0]
+        streams = problem.streams.branch(rows)
+        if len(rows):
+            with problem.only(rows) as part, some_examples(state, rows, len(problem)) as own:
+                part.streams = streams
+                parts.append((rows, vars(answer(part, own))))
+    order = torch.cat([rows for rows, _ in parts]).argsort()
+    return Outcome(**tree_map(lambda *each: torch.cat(each)[order], *(named for _, named in parts)))
 
 
 class Draws(NamedTuple):
@@ -46,16 +72,16 @@ class Draws(NamedTuple):
         return cls(inputs, inputs.new_zeros(inputs.shape[:2]))
 
 
-class TrainingMethod(Method):
+class TrainingMethod(Method[QNorm]):
     """A method that `QNormLoss` can use too."""
 
     samples_with_model: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def training_draws(self, problem: Problem, question: Question) -> Draws: ...
+    def training_draws(self, problem: Problem, question: QNorm) -> Draws: ...
 
     def training_value(
-        self, backend: Backend, question: Question, log_loss: Tensor, log_density: Tensor
+        self, backend: Backend, question: QNorm, log_loss: Tensor, log_density: Tensor
     ) -> Tensor:
         """Each example's differentiable value, from the (B, K) log-losses of its draws."""
         residual = question.residual(log_loss, log_density)

@@ -33,7 +33,7 @@ class MonteCarlo(TrainingMethod):
         return CLEAN_PASSES + self.m / 2
 
     def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
-        tally = questions[0].tally(problem, questions)
+        tally = questions[0].tally(problem, questions, self.m)
         correct = problem.x.new_zeros(len(problem), dtype=torch.int64)
         for stack, times in problem.model.batching.stacks(self.m, len(problem)):
             counter, hits = problem.streams.take(stack, times), problem.hits(stack)

@@ -14,7 +14,8 @@ from ..model.problem import Problem
 from ..model.record import share
 from ..model.state import Scratch, Timeline
 from ..ops import Backend
-from ..questions.question import Outcome, Question
+from ..questions.qnorm import QNorm
+from ..questions.question import Outcome
 from .chains import Hmc, PublishedWalk
 from .gradient_free.score import pick_by_loss
 from .method import Draws, TrainingMethod
@@ -79,7 +80,7 @@ class Paper(TrainingMethod):
     def passes(self, questions: int, uses_gradient: bool) -> float:
         return questions * (CLEAN_PASSES + self.evaluations * (1 if uses_gradient else 0.5))
 
-    def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
+    def run(self, problem: Problem, questions: Sequence[QNorm]) -> list[Outcome]:
         """The chains of all the questions share each model call."""
         if problem.uses_gradient:
             powers = [each.temperature for each in questions if each.is_mean]
@@ -97,7 +98,7 @@ class Paper(TrainingMethod):
             for each, outcome in zip(questions, self._path(problem, powers).outcomes(), strict=True)
         ]
 
-    def training_draws(self, problem: Problem, question: Question) -> Draws:
+    def training_draws(self, problem: Problem, question: QNorm) -> Draws:
         if question.is_mean:
             positions = self._path(problem, [question.temperature], keep=True).positions
             assert positions is not None
@@ -108,7 +109,7 @@ class Paper(TrainingMethod):
         return pick_by_loss(problem, question, self.evaluations)
 
     def training_value(
-        self, backend: Backend, question: Question, log_loss: Tensor, log_density: Tensor
+        self, backend: Backend, question: QNorm, log_loss: Tensor, log_density: Tensor
     ) -> Tensor:
         return log_loss.mean(1).exp()
 

@@ -12,14 +12,15 @@ from ..model.problem import Problem, Scores
 from ..model.rivals import Hits
 from ..model.state import Scratch
 from ..perturbations.region import Region
-from ..questions.question import Outcome, Question
+from ..questions.qnorm import QNorm
+from ..questions.question import Outcome
 from .method import Method
 
 REACH = 2.5  # all the steps together cover this many radii, as in Madry et al.
 
 
 @dataclass(frozen=True)
-class Pgd(Method):
+class Pgd(Method[QNorm]):
     """The textbook attack: every iterate is projected, and every iterate counts."""
 
     steps: int
@@ -33,7 +34,7 @@ class Pgd(Method):
     def passes(self, questions: int, uses_gradient: bool) -> float:
         return CLEAN_PASSES + self.restarts * (self.steps + 0.5)
 
-    def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
+    def run(self, problem: Problem, questions: Sequence[QNorm]) -> list[Outcome]:
         problem = problem.for_ascent()
         verdicts = [verdict for verdict in self._verdicts(problem) if verdict is not None]
         diagnostics = {"robust": torch.stack(verdicts).all(0)} if verdicts else {}

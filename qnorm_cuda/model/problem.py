@@ -177,10 +177,20 @@ class Problem:
         other.task = Margins(self.task, self.x.dtype)
         other.worst, other.gradients = Worst(self.backend, self.x), GradientWatch(self.x)
         other._take_labels()
-        other._worst_point, other.may_go_flat = None, False
+        other._worst_point = self._worst_point and Worst(self.backend, self._worst_point.point)
+        other.may_go_flat = False
         lead = other.task.log_loss(None, self.clean.logits[:, 0], other.y)[:, None]
         other.clean = self.clean._replace(log_loss=lead, objective=lead)
         return other
+
+    def adopt_worst(self, other: "Problem") -> Scores:
+        """Scores the worst inputs of a problem `by_margin`, and makes them this one's."""
+        found = self(other.worst.point[:, None], inputs=other.worst.point[:, None], remember=False)
+        self.worst.add(other.worst.point[:, None], found.log_loss)
+        self.worst.point.copy_(other.worst.point)  # even where its loss is 0 or NaN
+        if self._worst_point and other._worst_point:
+            self._worst_point.point.copy_(other._worst_point.point)
+        return found
 
     @contextlib.contextmanager
     def only(self, rows: Tensor) -> Iterator["Problem"]:

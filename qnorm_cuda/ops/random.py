@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 LOW = 0xFFFFFFFF
+BRANCHES = 8  # that one `Streams` has room for
 
 
 class Streams:
@@ -16,7 +17,7 @@ class Streams:
     """
 
     def __init__(self, seed: int, index: Tensor) -> None:
-        self.seed, self.index, self.taken = seed, index, 0
+        self.seed, self.index, self.taken, self.room = seed, index, 0, 2**31
 
     def take(self, count: int, times: int = 1) -> Tensor:
         """With `times`, it also sets aside the streams that `next_streams` leads to."""
@@ -25,6 +26,13 @@ class Streams:
         counter[..., 2] = torch.arange(self.taken, self.taken + count, device=counter.device) << 32
         self.taken += count * times
         return counter
+
+    def branch(self, rows: Tensor) -> "Streams":
+        """For some of the examples, with streams that neither this nor another branch will take."""
+        branch = Streams(self.seed, self.index[rows])
+        branch.taken, branch.room = self.taken, self.room // BRANCHES
+        self.taken += branch.room
+        return branch
 
 
 def advance(counter: Tensor) -> None:

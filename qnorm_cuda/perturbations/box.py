@@ -35,6 +35,9 @@ class Box(Region):
     def new_points(self, count: int) -> Tensor:
         return self.lower.new_empty(len(self.lower), count, self.lower.shape[1])
 
+    def from_normal(self, latent: Tensor) -> Tensor:
+        return torch.lerp(self.lower[:, None], self.upper[:, None], torch.special.ndtr(latent))
+
     def direction_of(self, points: Tensor) -> Tensor:
         lower, upper = self.lower[:, None], self.upper[:, None]
         return ((2 * points - lower - upper) / (upper - lower)).nan_to_num(0, 0, 0)

@@ -35,6 +35,10 @@ class Normal(Region):
     def new_points(self, count: int) -> Tensor:
         return self.free.new_empty(len(self.free), count, self.free.shape[1])
 
+    def from_normal(self, latent: Tensor) -> Tensor:
+        points = latent * self.free[:, None]
+        return points / points.norm(dim=2, keepdim=True) if self.on_sphere else points
+
     def direction_of(self, points: Tensor) -> Tensor:
         return points * DIRECTION_SCALE
 

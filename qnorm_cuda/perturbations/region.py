@@ -97,6 +97,10 @@ class Region(abc.ABC):
         """A (B, K, D) gradient in the inputs that `write` made, as a gradient in the points."""
         return gradient
 
+    def from_normal(self, latent: Tensor) -> Tensor:
+        """Points that follow the base distribution if these (B, K, P) are standard normal."""
+        self._lacks()
+
     def describe(self, points: Tensor) -> dict[str, Tensor]:
         """(B, P) points in units that a person can read."""
         return {}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,21 +15,36 @@ from .question import Outcome, Question
 FEW_DRAWS = 5  # below this many effective draws, the standard error means little
 
 
+@dataclass(frozen=True)
 class QNorm(Question):
-    """The temperature is q. Estimates are of log Z_q, and their q-th powers are unbiased."""
+    """Estimates are of log Z_q, and their q-th powers are unbiased.
+
+    Attributes:
+        temperature: It is q: samplers are drawn to the perturbation's density times loss^q. The
+            questions of a call are answered from the mildest up, so that each can use the last.
+        is_mean: Whether the answer is a weighted mean over draws. If not, it is the most extreme
+            that any pass met, and a method spends its passes on the search alone.
+    """
+
+    temperature: float
+
+    is_mean: ClassVar[bool] = True
 
     def residual(self, log_loss: Tensor, log_density: Tensor) -> Tensor:
+        """What one draw from a proposal of this density estimates the answer's log to be."""
         return log_loss - log_density / self.temperature
 
     def sums(self, problem: Problem, replicates: int = 1) -> RunningQNorm:
+        """Turns a stream of residuals into an estimate, for each example and replicate."""
         rows = len(problem) * replicates
         return RunningQNorm(problem.backend, rows, [self.temperature], problem.device)
 
     def pool(self, problem: Problem, replicates: Tensor) -> Outcome:
+        """The answer and its standard error, from (B, n) independent estimates."""
         return Outcome(*jackknife(replicates, self.temperature))
 
     @staticmethod
-    def tally(problem: Problem, questions: Sequence[Question]) -> "PowerSums":
+    def tally(problem: Problem, questions: Sequence["QNorm"], draws: int) -> "PowerSums":
         return PowerSums(problem, tuple(question.temperature for question in questions))
 
 

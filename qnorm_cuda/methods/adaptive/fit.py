@@ -233,6 +233,10 @@ class TiltFit:
         timeline.write(self._sums, torch.sum(self.sums, -1, out=scratch("sums", self._sums[0])))
         timeline.tick()
 
+    def traces(self) -> tuple[Tensor, Tensor, Tensor]:
+        """(steps, B, K): each draw's objective and log-density, and the step's `gain`."""
+        return self._objectives, self._sums[:, 0], self._sums[:, 3]
+
     def residuals(self) -> Tensor:
         """(steps, B, K) log-loss - log-density / q at each draw. Its mean is below log Z_q."""
         return nan_to_lowest(self._log_losses - self._sums[:, 0] / self.q)

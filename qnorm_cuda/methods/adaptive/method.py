@@ -10,7 +10,8 @@ from torch import Tensor
 from ...messages import UsageError, require_count
 from ...model.probe import CLEAN_PASSES
 from ...model.problem import Problem
-from ...questions.question import Outcome, Question
+from ...questions.qnorm import QNorm
+from ...questions.question import Outcome
 from ..gradient_free import score as gradient_free
 from ..method import Draws, TrainingMethod
 from ..pgd import ascend, ascended_draw
@@ -56,7 +57,7 @@ class Adaptive(TrainingMethod):
             "disagree": f"have draws or chains that disagree: {remedy}",
         }
 
-    def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
+    def run(self, problem: Problem, questions: Sequence[QNorm]) -> list[Outcome]:
         ordered = sorted(set(questions), key=lambda question: question.temperature)
         if problem.uses_gradient:
             answers = by_tilts(problem, ordered, self.budget)
@@ -72,7 +73,7 @@ class Adaptive(TrainingMethod):
             outcomes[question] = outcome
         return [outcomes[question] for question in questions]
 
-    def training_draws(self, problem: Problem, question: Question) -> Draws:
+    def training_draws(self, problem: Problem, question: QNorm) -> Draws:
         if not problem.uses_gradient:
             return gradient_free.pick_by_loss(problem, question, 2 * (self.budget - 1))
         if not question.is_mean:
@@ -91,7 +92,7 @@ class Adaptive(TrainingMethod):
 
 
 def by_tilts(
-    problem: Problem, questions: Sequence[Question], budget: int
+    problem: Problem, questions: Sequence[QNorm], budget: int
 ) -> Iterator[tuple[Outcome, Tensor | None]]:
     """For questions in rising order: each outcome, and its headroom."""
     require_tiltable(questions[0].temperature)

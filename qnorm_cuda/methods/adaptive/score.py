@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...model.problem import Problem
+from ...model.problem import Problem, Scores
 from ...model.record import share
 from ...model.state import Scratch, Timeline
 from ...ops.random import advance, later_streams
 from ...ops.tiles import per_tile
-from ...questions.question import Question
+from ...questions.qnorm import QNorm
 from .fit import Findings, Mixture
 
 REPLICATES = 8
@@ -46,7 +46,7 @@ def lattice_layout(draws: int) -> tuple[int, int, int]:
     return max(layouts, key=lambda layout: math.prod(layout) * (1 - 0.5 / (layout[2] + 1)))
 
 
-def importance_sample(problem: Problem, question: Question, mixture: Mixture, draws: int) -> Tensor:
+def importance_sample(problem: Problem, question: QNorm, mixture: Mixture, draws: int) -> Tensor:
     """Draws come on random lattices, which cancel what any one coordinate does to a weight."""
     examples, device = len(problem), problem.device
     replicates, lattices, points = lattice_layout(draws)
@@ -71,11 +71,12 @@ def anneal(problem: Problem, findings: Findings, q: float, passes: int) -> tuple
     pilot_steps = clip(passes / 10, 8, 60)
     steps = (passes - pilot_steps) // CHAINS
     # The roughness is first guessed from the fit, and then corrected by an unscored chain.
-    pilot = TiltedHmc(problem, findings, q, 1)
+    floor = findings.level - FLOOR_SPREADS * findings.spread - FLOOR_NATS / q
+    pilot = TiltedHmc(problem, findings.mixture, floor, q, 1)
     roughness = (q * findings.spread).clamp_min(LEAST_ROUGHNESS).to(pilot.state.residual)[:, None]
     problem.repeat(Tuning.step, Tuning(pilot, roughness, pilot_steps), pilot_steps)
 
-    chains = TiltedHmc(problem, findings, q, CHAINS)
+    chains = TiltedHmc(problem, findings.mixture, floor, q, CHAINS)
     path = Annealing(chains, roughness, steps)
     problem.repeat(Annealing.step, path, steps)
     acceptance = share((chains.state.accepted - 1).sum(1), CHAINS * (steps - 1)).float()
@@ -152,12 +153,13 @@ class TiltedHmc:
     zero would weigh nothing for good; `shortfall` is what that hides.
     """
 
-    def __init__(self, problem: Problem, findings: Findings, q: float, count: int) -> None:
-        self.problem, self.mixture, self.q, self.scratch = problem, findings.mixture, q, Scratch()
+    def __init__(
+        self, problem: Problem, mixture: Mixture, floor: Tensor, q: float, count: int
+    ) -> None:
+        self.problem, self.mixture, self.q, self.scratch = problem, mixture, q, Scratch()
         turns = torch.arange(count, device=problem.device)
         component = self.mixture.allot(problem.streams.take(1), turns, count)
         tilt = self.mixture.tilts.take_along_dim(component[..., None], dim=1)
-        floor = findings.level - FLOOR_SPREADS * findings.spread - FLOOR_NATS / q
         self.floor, self.shortfall = floor.to(tilt)[:, None], tilt.new_zeros(component.shape)
         self.state = state = AnnealState._make(
             [
@@ -179,17 +181,25 @@ class TiltedHmc:
         state, scratch = self.state, self.scratch
         torch.mul(beta.expand_as(state.residual), self.q, out=state.next_temperature)
         to_step_size(state.next_step_size.copy_(roughness).mul_(beta))
-        found = self.problem(state.position, scratch, gradient=True)
+        log_loss, gradient = self.target(self.problem(state.position, scratch, gradient=True))
         density = self.mixture.log_density(state.position, scratch).div_(self.q)
-        residual = torch.sub(found.log_loss, density, out=scratch("residual", state.residual))
+        residual = torch.sub(log_loss, density, out=scratch("residual", state.residual))
         residual.nan_to_num_(-math.inf, math.inf, -math.inf)
         floored = torch.maximum(residual, self.floor, out=scratch("floored", residual))
         before = scratch("before", state.accepted).copy_(state.accepted)
-        self._turn(found.gradient, floored)
+        self._turn(gradient, floored)
         moved = torch.gt(state.accepted, before, out=scratch("moved", before, dtype=torch.bool))
         hidden = floored.sub_(residual).nan_to_num_(0, math.inf)
         torch.where(moved, hidden, self.shortfall, out=self.shortfall)
         state.persistence.fill_(PERSISTENCE)
+        self.accept(moved)
+
+    def target(self, found: Scores) -> tuple[Tensor, Tensor]:
+        """What takes the place of the log-loss, and its gradient."""
+        return found.log_loss, found.gradient
+
+    def accept(self, moved: Tensor) -> None:
+        """For a subclass that keeps more about each chain's state."""
 
     def acceptance_chance(self) -> Tensor:
         """(B, K), of the last proposal judged, in a workspace."""

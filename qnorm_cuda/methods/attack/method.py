@@ -14,7 +14,8 @@ from ...model.backward import NoGradient
 from ...model.problem import Problem
 from ...model.rivals import rank_rivals
 from ...model.state import some_examples
-from ...questions.question import Outcome, Question
+from ...questions.qnorm import QNorm
+from ...questions.question import Outcome
 from ..adaptive.score import clip
 from ..method import Method
 from .climb import Climb, Climbers, Mover, make_schedule
@@ -34,7 +35,7 @@ LONGEST_ROUND = 64  # steps between two looks at which examples are broken
 
 
 @dataclass(frozen=True)
-class Attack(Method):
+class Attack(Method[QNorm]):
     """Looks for a wrong class. `budget` is the most passes that any one example gets."""
 
     budget: int
@@ -45,7 +46,7 @@ class Attack(Method):
     def passes(self, questions: int, uses_gradient: bool) -> float:
         return self.budget
 
-    def run(self, problem: Problem, questions: Sequence[Question]) -> list[Outcome]:
+    def run(self, problem: Problem, questions: Sequence[QNorm]) -> list[Outcome]:
         if problem.classes is None:
             raise UsageError(
                 "attack looks for a wrong class, so the model must return class scores and y must "
@@ -58,11 +59,9 @@ class Attack(Method):
         with margins.searching():
             hunt = Hunt(margins)
             hunt.run(self.budget - OVERHEAD)
-            point, is_blind = margins.worst.point, margins.lacks_gradient()
-
-        # The verdict is the model's own, at full precision, on the input that is returned.
-        found = problem(point[:, None])
-        problem.worst.point.copy_(point)
+            is_blind = margins.lacks_gradient()
+            # The verdict is the model's own, at full precision, on the input that is returned.
+            found = problem.adopt_worst(margins)
         lead = margins.task.log_loss(None, found.logits[:, 0], margins.y)
         passes = hunt.passes + checked + 0.5
         diagnostics = {"robust": lead <= 0, "margin": lead, "passes": passes}

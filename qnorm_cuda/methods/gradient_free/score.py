@@ -10,7 +10,8 @@ from torch import Tensor
 from ...model.problem import Problem
 from ...ops.box import lots
 from ...ops.qnorm import nan_to_lowest, share_of_peak
-from ...questions.question import Outcome, Question
+from ...questions.qnorm import QNorm
+from ...questions.question import Outcome
 from ..method import Draws
 from .search import ELITE, MOVES, Elite, FirstLook, climb, sobol_series
 
@@ -27,7 +28,7 @@ WATCHED = 8  # of the elite, for signs that they are still rising
 
 
 def answer(
-    problem: Problem, questions: Sequence[Question], forwards: int
+    problem: Problem, questions: Sequence[QNorm], forwards: int
 ) -> Iterator[tuple[Outcome, Tensor]]:
     """For questions in rising order: each outcome, and its headroom.
 
@@ -63,7 +64,7 @@ def headroom(halfway: Tensor, final: Tensor, q: float) -> Tensor:
 
 
 def weigh(
-    problem: Problem, question: Question, first: FirstLook, elite: Elite, forwards: int
+    problem: Problem, question: QNorm, first: FirstLook, elite: Elite, forwards: int
 ) -> Tensor:
     """(B, replicates) estimates from the patches, blended with those of the first look."""
     q, draws, scored = question.temperature, forwards // first.replicates, []
@@ -114,7 +115,7 @@ class Patches:
         return self.log_heights[:, None].where(inside, -torch.inf).logsumexp(-1)
 
 
-def pick_by_loss(problem: Problem, question: Question, forwards: int) -> Draws:
+def pick_by_loss(problem: Problem, question: QNorm, forwards: int) -> Draws:
     """For training: one of many plain draws, chosen in proportion to loss^q.
 
     Its value and expected gradient are Monte Carlo's on them all, for one backward.

@@ -40,7 +40,7 @@ def log_tail_in_a_box(widths: np.ndarray, level: float) -> float:
         lambda t: log_moment(np.array(t / spread)) - t / spread * level, bounds=(1, 1e4)
     ).x
     step = saddle / 20 if saddle < 5 else 0.25
-    t = (saddle + 1j * step * np.arange(-1200, 1201)) / spread
+    t = (saddle + 1j * step * np.arange(-300, 301)) / spread
     exponent = log_moment(t) - t * level
     peak = exponent.real.max()
     return peak + math.log((np.exp(exponent - peak) / t).real.sum() * step / spread / (2 * math.pi))
@@ -84,6 +84,6 @@ def exact_cvar(noise: str, model: nn.Linear, alpha: float) -> tuple[float, float
     """The CVaR of cross-entropy with one rival, and its quantile, by quadrature over the share."""
     weights, bias = model.weight[1].double().numpy(), float(model.bias[1])
     level = level_of(noise, weights, len(weights))
-    depths, masses = np.polynomial.laguerre.laggauss(12)
+    depths, masses = np.polynomial.laguerre.laggauss(6)
     losses = [np.logaddexp(0, bias + level(alpha * math.exp(-depth))) for depth in depths]
     return float(masses @ losses), float(np.logaddexp(0, bias + level(alpha)))

@@ -20,6 +20,7 @@ from .estimate import Estimate
 from .session import Session
 
 NAN_ADVICE = "had a NaN loss somewhere; such inputs were given no weight"
+NAN_FAILS = "had a NaN loss somewhere; such inputs were counted as failures"
 NO_GRADIENT_ADVICE = (
     "had an input gradient that was zero or not finite, though their loss is not constant, so they "
     "may look far more robust than they are. Rounding, JPEG, a flat loss and torch.where over sqrt "
@@ -79,7 +80,9 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
                 problem = session.open(examples, uses_gradient)
                 batches.append(finish(problem, method.run(problem, questions), questions[0]))
         result = gather(request, batches or [no_examples(request, session)], session, settings)
-    warn_of_flags(result, {"nan": NAN_ADVICE} | method.advice())
+    warn_of_flags(
+        result, {"nan": NAN_ADVICE if questions[0].is_loss else NAN_FAILS} | method.advice()
+    )
     warn_of_flags(result, {"no_gradient": NO_GRADIENT_ADVICE})  # apart, so that no filter hides it
     return result
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..files import PathLike
 from ..messages import numbers
 from . import archive, plots, tables
+from .binomial import clopper_pearson, require_confidence
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Estimate:
-    """Z_q for each example, with what it cost and how far to trust it.
+    """Z_q or another figure for each example, with what it cost and how far to trust it.
 
     `log_value`, `value`, `stderr` and the flags have shape (B,), or (len(q), B) where q is a
-    sequence.
+    sequence. q is None for a failure probability and for CVaR.
 
     Attributes:
         stderr: The standard error of `log_value`, or None where the method claims none.
@@ -67,20 +68,37 @@ class Estimate:
         return None if robust is None else float(robust.cpu().double().mean())
 
     def lower_bound(self, confidence: float = 0.95) -> Tensor:
-        """A value that each example's true Z_q exceeds with at least this probability.
+        """A value that each example's true figure exceeds with at least this probability.
 
-        It is Markov's inequality on an unbiased estimate of Z_q^q, so it holds however badly the
-        sampler did. No upper bound follows: a mode that was missed leaves no trace.
+        It is Markov's inequality on an unbiased estimate of Z_q^q, or of a probability, so it holds
+        however badly the sampler did.
         """
-        if not 0 < confidence < 1:
-            raise ValueError(f"confidence must lie between 0 and 1, as 0.95 does, got {confidence}")
+        require_confidence(confidence)
+        if "quantile" in self.diagnostics:
+            raise ValueError(
+                "cvar rests on an estimated quantile, so it gives no bound: see stderr"
+            )
         if self.stderr is None:
             raise ValueError(
                 "this method has no unbiased weights, so it gives no bound: use mc or the default "
                 "method. What pgd finds is itself a lower bound on the worst case"
             )
-        q = self.log_value.new_tensor(self.q)[..., None]
+        q = self.log_value.new_tensor(self.q or 1)[..., None]
         return (self.log_value + math.log1p(-confidence) / q).exp()
+
+    def upper_bound(self, confidence: float = 0.95) -> Tensor:
+        """A value that each true failure probability lies below with at least this probability.
+
+        It is the exact binomial bound from the plain draws, so it cannot fall below about 3 over
+        their number. Tilted draws give none, since a way to fail that they missed leaves no trace.
+        """
+        require_confidence(confidence)
+        if "plain_failures" not in self.diagnostics:
+            raise ValueError(
+                "only failure_probability has an upper bound: no number of draws can bound a loss"
+            )
+        failures, draws = (self.diagnostics[name] for name in ("plain_failures", "plain_draws"))
+        return clopper_pearson(failures, draws, confidence)
 
     def to_frame(self) -> "DataFrame":
         """A pandas table with a row for each example and q."""
@@ -103,22 +121,12 @@ class Estimate:
         return float(self.log_value.cpu().double().exp().mean())
 
     def __repr__(self) -> str:
-        examples = len(self.clean_loss)
-        lines = [
-            f"{self.estimator}: {examples} examples, {self.passes:g} passes each, "
-            f"{self.backend} backend",
-            f"  clean loss  {self.clean_loss.mean():.4g}",
-        ]
-        for row, q in enumerate(self.q if isinstance(self.q, tuple) else [self.q]):
-            value = torch.atleast_2d(self.log_value)[row].cpu().double().exp()
-            line = f"  {f'Z_{q:g}':<10}  {value.mean():.4g}"
-            if self.stderr is not None and q < math.inf:
-                errors = value * torch.atleast_2d(self.stderr)[row].cpu()
-                line += f" ± {errors.nan_to_num().norm() / examples:.2g}"
-            for name, flag in self.flags.items():
-                if count := int(torch.atleast_2d(flag)[row].sum()):
-                    line += f"  [{name}: {count}]"
-            lines.append(line)
+        lines = [f"{tables.caption_of(self)}, {self.backend} backend"]
+        lines.append(f"  clean loss  {self.clean_loss.mean():.4g}")
+        for row in tables.summary_rows(self):
+            title = row.title if row.q is None else f"Z_{row.q:g}"
+            flags = "".join(f"  [{name}: {count}]" for name, count in row.flags.items())
+            lines.append(f"  {title:<10}  {row.mean} {row.error}".rstrip() + flags)
         if self.worst_transform:
             worst = int(self.worst_loss.argmax())
             parts = (f"{name} {numbers(v[worst])}" for name, v in self.worst_transform.items())

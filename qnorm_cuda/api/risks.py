@@ -5,15 +5,17 @@ from typing import Unpack
 
 from torch import Tensor
 
-from ..messages import require_positive
+from ..messages import require_positive, warn
 from ..methods.adaptive.method import Adaptive
 from ..methods.attack.method import Attack
 from ..methods.monte_carlo import MonteCarlo
 from ..methods.tails.method import RareEvents
+from ..methods.tails.splitting import FEW_PARAMETERS
 from ..model.model import Forward
 from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.region import Perturbation
-from ..questions.tails import Cvar, Failure, TailQuestion
+from ..perturbations.transform import NoTransformGradient, Transform
+from ..questions.tails import Cvar, Failure
 from .arguments import Options, noise_settings, read_noise, require_ball
 from .driver import Request, estimate
 from .estimate import Estimate
@@ -72,7 +74,7 @@ def failure_probability(
         )
     settings = noise_settings(eps, perturbation) | {"bounds": bounds, "threshold": threshold}
     choices = read_noise(eps, perturbation), Failure(threshold), method
-    return estimate(tail_request("failure_probability", *choices, settings), model, x, y, options)
+    return estimate_tail(Request("failure_probability", *choices, settings), model, x, y, options)
 
 
 def cvar(
@@ -100,21 +102,29 @@ def cvar(
         )
     settings = noise_settings(eps, perturbation) | {"bounds": bounds, "alpha": alpha}
     choices = read_noise(eps, perturbation), Cvar(float(alpha)), method
-    return estimate(tail_request("cvar", *choices, settings), model, x, y, options)
+    return estimate_tail(Request("cvar", *choices, settings), model, x, y, options)
 
 
-def tail_request(
-    estimator: str,
-    noise: Perturbation,
-    question: TailQuestion,
-    method: Adaptive | MonteCarlo,
-    settings: dict[str, object],
-) -> Request:
-    settings = settings | {"method": method}
+def estimate_tail(
+    request: Request, model: Forward, x: Tensor, y: Tensor, options: Options
+) -> Estimate:
+    """It follows gradients where the perturbation has them, and otherwise uses forwards alone."""
+    method, noise = request.method, request.perturbation
+    request = request._replace(settings=request.settings | {"method": method})
     if isinstance(method, MonteCarlo):
-        return Request(estimator, noise, question, method, settings)
+        return estimate(request, model, x, y, options)
     if not isinstance(method, Adaptive):
         raise TypeError(f"method must be Adaptive(budget) or MonteCarlo(m), got {method!r}")
-    return Request(
-        estimator, noise, question, RareEvents(method.budget), settings, noise.has_gradient
-    )
+    request = request._replace(method=RareEvents(method.budget))
+    if noise.has_gradient:
+        return estimate(request._replace(uses_gradient=True), model, x, y, options)
+    if isinstance(noise, Transform) and noise.dimensions > FEW_PARAMETERS:
+        try:
+            return estimate(request._replace(uses_gradient=True), model, x, y, options)
+        except NoTransformGradient:
+            warn(
+                f"The transform has {noise.dimensions} parameters and no gradient in them, so the "
+                "search uses forwards alone, which seldom reach a chance below 1e-8. Write it in "
+                "differentiable torch to go further."
+            )
+    return estimate(request, model, x, y, options)

@@ -1,8 +1,8 @@
-"""An estimate as a pandas table, and as a table in a notebook."""
+"""An estimate as a pandas table, and as the rows that are printed or shown in a notebook."""
 
 import html
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,6 +63,8 @@ def frame_of(estimate: "Estimate") -> "DataFrame":
         "clean_loss": estimate.clean_loss,
         "worst_loss": estimate.worst_loss,
     }
+    if "no_failure" in estimate.flags:
+        columns["upper_bound"] = estimate.upper_bound()
     shapes = (estimate.log_value.shape, (count,))
     columns |= {name: t for name, t in estimate.diagnostics.items() if t.shape in shapes}
     columns |= {f"worst_{name}": t for name, t in estimate.worst_transform.items() if t.dim() == 1}
@@ -82,22 +84,55 @@ def html_table(caption: str, headings: Sequence[str], rows: Iterable[Sequence[st
     )
 
 
-def html_of(estimate: "Estimate") -> str:
-    count = len(estimate.clean_loss)
+class SummaryRow(NamedTuple):
+    """The mean over the examples at one q, in words."""
+
+    q: float | None
+    title: str
+    mean: str
+    error: str
+    flags: dict[str, int]  # how many examples have each, of those that any has
+
+
+def summary_rows(estimate: "Estimate") -> Iterator[SummaryRow]:
     values = torch.atleast_2d(estimate.log_value).cpu().double().exp()
-    rows = [("clean loss", f"{estimate.clean_loss.mean():.4g}", "", "")]
     for row, q in enumerate(powers_of(estimate)):
-        error = ""
+        mean, error = f"{values[row].mean():.4g}", ""
         if estimate.stderr is not None and q != np.inf:
             errors = values[row] * torch.atleast_2d(estimate.stderr)[row].cpu()
-            error = f"± {errors.nan_to_num().norm() / count:.2g}"
-        counts = {name: by_q(estimate, flag)[row].sum() for name, flag in estimate.flags.items()}
-        flags = ", ".join(f"{number} {name}" for name, number in counts.items() if number)
-        rows.append((title_of(estimate, q), f"{values[row].mean():.4g}", error, flags))
+            error = f"± {errors.nan_to_num().norm() / len(errors):.2g}"
+            if len(errors) and not values[row].any():
+                mean, error = nothing_found(estimate), ""
+        counts = {
+            name: int(by_q(estimate, flag)[row].sum()) for name, flag in estimate.flags.items()
+        }
+        yield SummaryRow(
+            q, title_of(estimate, q), mean, error, {k: n for k, n in counts.items() if n}
+        )
+
+
+def nothing_found(estimate: "Estimate") -> str:
+    """In place of 0 ± 0, which no number of draws can show."""
+    if "no_failure" not in estimate.flags:
+        return "no scored draw had a loss above 0"
+    found = "no failure found" if estimate.flags["no_failure"].all() else "too rare to weigh"
+    return f"{found}: under {estimate.upper_bound().max():.2g} at 95% confidence"
+
+
+def caption_of(estimate: "Estimate") -> str:
+    each = "on average" if "passes" in estimate.diagnostics else "each"
+    count = len(estimate.clean_loss)
+    return f"{estimate.estimator}: {count} examples, {estimate.passes:g} passes {each}"
+
+
+def html_of(estimate: "Estimate") -> str:
+    rows = [("clean loss", f"{estimate.clean_loss.mean():.4g}", "", "")]
+    for row in summary_rows(estimate):
+        flags = ", ".join(f"{count} {name}" for name, count in row.flags.items())
+        rows.append((row.title, row.mean, row.error, flags))
     if estimate.robust_accuracy is not None:
         rows.append(("robust accuracy", f"{estimate.robust_accuracy:.2%}", "", ""))
-    caption = f"{estimate.estimator}: {count} examples, {estimate.passes:g} passes each"
-    return html_table(caption, ("", "mean", "sampling error", "flags"), rows)
+    return html_table(caption_of(estimate), ("", "mean", "sampling error", "flags"), rows)
 
 
 def title_of(estimate: "Estimate", q: float | None) -> str:

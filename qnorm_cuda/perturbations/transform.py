@@ -20,6 +20,10 @@ NO_GRADIENT = (
 )
 
 
+class NoTransformGradient(UsageError):
+    pass
+
+
 @dataclass(frozen=True)
 class Transform(Perturbation):
     """Any function of uniform parameters: brightness, blur, JPEG quality, a colour field.
@@ -102,4 +106,4 @@ class TransformCube(Cube):
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError) as error:
-            raise UsageError(NO_GRADIENT.format(str(error).partition("\n")[0])) from error
+            raise NoTransformGradient(NO_GRADIENT.format(str(error).partition("\n")[0])) from error

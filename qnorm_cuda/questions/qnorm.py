@@ -94,8 +94,14 @@ class PowerSums:
         found, mass = [], self.norms.mass
         for column, q in enumerate(self.powers):
             effective = mass[:, column].square() / mass[:, column + len(self.powers)]
+            # Draws whose loss was always 0 say nothing of how far above 0 its mean is.
+            effective = effective.masked_fill(self.norms.log_value[:, column] == -math.inf, 0)
             flags = {"few_draws": (effective < FEW_DRAWS) & (q < math.inf)}
-            stderr = relative_error(effective, draws) / q
+            stderr = (
+                relative_error(effective, draws) / q
+                if q < math.inf
+                else torch.zeros_like(effective)
+            )
             diagnostics = {"effective_draws": effective.to(self.dtype)}
             found.append(Outcome(self.norms.log_value[:, column], stderr, flags, diagnostics))
         return found

@@ -77,7 +77,8 @@ class Failure(TailQuestion):
     def level(self, scores: Tensor) -> Tensor:
         return torch.full_like(scores[:, :1], self.boundary)
 
-    level_reached = level
+    def level_reached(self, means: Tensor) -> Tensor:
+        return self.level(means)
 
     def next_level(self, last: Tensor, offered: Tensor, log_chance: Tensor) -> Tensor:
         return offered.clamp_max(self.boundary)
@@ -115,7 +116,7 @@ class Cvar(TailQuestion):
         return means.amax(1, keepdim=True)
 
     def next_level(self, last: Tensor, offered: Tensor, log_chance: Tensor) -> Tensor:
-        return offered.where(log_chance > math.log(2 * self.alpha), last)
+        return offered.where(log_chance > math.log(self.alpha / 2), last)
 
     def shortfall(self, power: Tensor, mean: Tensor, divergence: Tensor) -> Tensor:
         return self.depth**2 / 2 - divergence

@@ -89,7 +89,7 @@ def test_it_races_the_rivals_and_a_variant_that_does_not_fails(monkeypatch):
 
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
 def test_the_scale_of_the_logits_changes_no_bit(scale):
-    model, x, y = small_problem()
+    model, x, _ = small_problem()
     scaled = Wrapped(model, lambda model, x: scale * model(x))
     found, expected = (
         qn.attack(each, x, predicted(model, x), eps=0.2, budget=300, seed=0)

@@ -158,7 +158,7 @@ class TiltedHmc:
     ) -> None:
         self.problem, self.mixture, self.q, self.scratch = problem, mixture, q, Scratch()
         turns = torch.arange(count, device=problem.device)
-        component = self.mixture.allot(problem.streams.take(1), turns, count)
+        self.component = component = self.mixture.allot(problem.streams.take(1), turns, count)
         tilt = self.mixture.tilts.take_along_dim(component[..., None], dim=1)
         self.floor, self.shortfall = floor.to(tilt)[:, None], tilt.new_zeros(component.shape)
         self.state = state = AnnealState._make(

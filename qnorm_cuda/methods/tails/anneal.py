@@ -17,15 +17,18 @@ HARVEST_SHARE = 0.2  # of the steps, which are taken at the soft target and look
 
 
 class SoftFailure(TiltedHmc):
-    """Chains whose target rises twice as fast as the tilt before the boundary, and is flat beyond.
+    """Chains whose target rises twice as fast as their tilt before the boundary, and is flat beyond.
 
     So they gather at the boundary even where the tilt's power was wrong.
     """
 
     def __init__(self, problem: Problem, question: Failure, proposal: Proposal, count: int) -> None:
-        self.power, self.question = proposal.leader.power.to(problem.x), question
-        no_floor = torch.full_like(self.power[:, 0], -math.inf)
+        no_floor = torch.full_like(proposal.roughness[:, 0], -math.inf)
         super().__init__(problem, proposal.mixture(problem), no_floor, 1, count)
+        self.power, self.question = (
+            proposal.powers.gather(1, self.component).to(problem.x),
+            question,
+        )
         # The log-weight from the soft target to the failure, at the proposal and at the chain.
         self.tried, self.to_failure = (torch.zeros_like(self.shortfall) for _ in range(2))
         self.total = torch.full_like(self.shortfall, -math.inf, dtype=torch.float64)
@@ -57,7 +60,7 @@ def anneal(problem: Problem, question: Failure, proposal: Proposal, passes: int)
     pilot_steps = clip(passes / 20, 8, 60)
     steps = (passes - pilot_steps) // CHAINS
     harvested = int(HARVEST_SHARE * steps)
-    roughness = proposal.leader.roughness.to(problem.x).clamp_min(1)
+    roughness = proposal.roughness.to(problem.x).clamp_min(1)
     pilot = SoftFailure(problem, question, proposal, 1)
     problem.repeat(Tuning.step, Tuning(pilot, roughness, pilot_steps), pilot_steps)
 

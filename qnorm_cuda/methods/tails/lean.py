@@ -22,7 +22,6 @@ LEAST_LEAN, MOST_LEAN, MOST_FIRST_LEAN = 0.05, 1e6, 6  # power × the plain draw
 CONTENDING = 6  # nats: a rival further behind gives its place in the final to the leader
 HEAT_HANDICAP = 1.5  # nats, for a tilt that had only its heat
 TEMPER = 1.5  # shares are evened out, since the forecasts are noisy
-AGEING = 1
 
 
 class Leaning(NamedTuple):
@@ -51,7 +50,8 @@ class Leaning(NamedTuple):
 class Proposal(NamedTuple):
     tilts: Tensor  # (B, M, P)
     shares: Tensor  # (B, M)
-    leader: Leaning  # with one column
+    powers: Tensor  # (B, M)
+    roughness: Tensor  # (B, 1), of the leading tilt
 
     def mixture(self, problem: Problem) -> Mixture:
         return Mixture(problem.region, self.tilts, self.shares)
@@ -86,7 +86,8 @@ def propose(
     shares = torch.cat([(evidence / TEMPER).softmax(1) * (1 - plain_share), plain_share], dim=1)
     tilts = torch.cat([finalists.tilt, field.tilt, torch.zeros_like(tilt[:, :1])], dim=1)
     leader = finalists.chosen(finalists.forecast(level).argmax(1, keepdim=True))
-    return Proposal(tilts, shares, leader)
+    powers = torch.cat([finalists.power, field.power, leader.power], dim=1)
+    return Proposal(tilts, shares, powers, leader.roughness)
 
 
 def entrants(problem: Problem, plain: Scores, most: int) -> Tensor:
@@ -113,7 +114,7 @@ class Leaner:
         ends = [round(steps * sum(rounds[: count + 1])) for count in range(len(rounds))]
         for start, end in zip([0, *ends], ends, strict=False):
             if end > start:
-                leaning = self._round(leaning, AGEING * (age + start), end - start, end == steps)
+                leaning = self._round(leaning, age + start, end - start, end == steps)
         return leaning
 
     def _round(self, leaning: Leaning, age: int, steps: int, is_last: bool) -> Leaning:

@@ -95,11 +95,11 @@ def by_gradients(problem: Problem, question: TailQuestion, plain: Scores, passes
         return without_gradients(part, question, 2 * passes)
 
     is_blind = problem.gradients.were_unusable
-    is_rough = (proposal.leader.roughness[:, 0] > MOST_ROUGHNESS) & (reached[:, 0] == 0) & ~is_blind
+    is_rough = (proposal.roughness[:, 0] > MOST_ROUGHNESS) & (reached[:, 0] == 0) & ~is_blind
     is_rough &= isinstance(question, Failure) and passes >= LEAST_ANNEALING
     cases = (~is_rough & ~is_blind, weighed), (is_rough, annealed), (is_blind, split)
     outcome = by_case(problem, proposal, *cases)
-    outcome.diagnostics["roughness"] = proposal.leader.roughness[:, 0]
+    outcome.diagnostics["roughness"] = proposal.roughness[:, 0]
     return outcome
 
 

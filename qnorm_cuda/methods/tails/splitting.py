@@ -83,7 +83,10 @@ def pilot(problem: Problem, question: TailQuestion, forwards: int) -> Way:
     log_chance = crowd.score.new_full(
         (len(problem), 1), math.log(count / first), dtype=torch.float64
     )
-    angle, level = torch.full_like(crowd.score[:, :1], FIRST_ANGLE), crowd.score[:, :1] - math.inf
+    angle, level = (
+        torch.full_like(crowd.score[:, :1], FIRST_ANGLE),
+        torch.full_like(crowd.score[:, :1], -math.inf),
+    )
     for _ in range(max(1, (forwards - first) // (count * MOVES))):
         middle = crowd.score.sort(dim=1).values[:, (count - 1) // 2, None]
         # On a plateau the median would leave no particle above it.
@@ -109,7 +112,7 @@ def through_levels(problem: Problem, question: Failure, way: Way, forwards: int)
     shares = torch.arange(1, stages + 1, device=problem.device) / stages
     places = torch.searchsorted(-way.log_chances, -way.log_chances[:, -1:] * shares)
     places = places.clamp_max(way.levels.shape[1] - 1)
-    crowd, log_chance = fresh(problem, count), 0.0
+    crowd, log_chance = fresh(problem, count), torch.zeros_like(way.log_chances[:, :1])
     for place in places.split(1, dim=1):
         level, angle = way.levels.gather(1, place), way.angles.gather(1, place)
         crowd, passed = resample(problem, crowd, level)
@@ -132,9 +135,8 @@ def patch_draws(problem: Problem, way: Way, draws: int) -> tuple[Tensor, Tensor]
     for stack in problem.stacks(draws):
         uniform = lots(problem.backend, problem.streams.take(stack), 1 + latent.shape[2])
         cube = patches.draw(uniform.view(len(problem), stack, -1))
-        found.append(
-            (score_of(problem, ndtri(cube).to(way.end.latent)), -patches.log_density(cube))
-        )
+        points = problem.region.from_normal(ndtri(cube).to(way.end.latent))
+        found.append((problem(points).log_loss, -patches.log_density(cube)))
     scores, log_weights = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
     return scores, log_weights
 
@@ -150,9 +152,9 @@ def normals(problem: Problem, count: int) -> Tensor:
 
 
 def score_of(problem: Problem, latent: Tensor) -> Tensor:
-    """NaN is the highest, as it is a failure."""
+    """NaN is the highest, as it is a failure. None is -inf, which is the level that all pass."""
     scores = problem(problem.region.from_normal(latent)).log_loss
-    return scores.nan_to_num(math.inf, math.inf, -math.inf)
+    return scores.nan_to_num(math.inf, math.inf)
 
 
 def fresh(problem: Problem, count: int) -> Population:
@@ -162,7 +164,7 @@ def fresh(problem: Problem, count: int) -> Population:
 
 def resample(problem: Problem, crowd: Population, level: Tensor) -> tuple[Population, Tensor]:
     """Copies of the particles above the level, and the (B, 1) log of their share."""
-    passed, count = (crowd.score > level) | (level == -math.inf), crowd.score.shape[1]
+    passed, count = crowd.score > level, crowd.score.shape[1]
     totals = passed.cumsum(1).double()
     turns = torch.arange(count, device=level.device) + lots(
         problem.backend, problem.streams.take(1)
@@ -178,6 +180,6 @@ def move(
     turn = angle[..., None].to(crowd.latent)
     tried = crowd.latent * turn.cos() + normals(problem, crowd.score.shape[1]) * turn.sin()
     score = score_of(problem, tried)
-    stays = (score > level) | (level == -math.inf)
+    stays = score > level
     moved = Population(tried.where(stays[..., None], crowd.latent), score.where(stays, crowd.score))
     return moved, stays.to(angle).mean(1, keepdim=True)

@@ -61,12 +61,14 @@ class ReleasedAttackLoss(nn.Module):
         self.scoring = scoring
         self.settings, self.seed, self.graphs = settings, seed, graphs and Graphs()
 
-    def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
+    def forward(
+        self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor, eps: float | None = None
+    ) -> Tensor:
         attacked = pgd(
             InOwnMode(without_collectives(model)),
             x,
             y,
-            eps=self.settings.eps,
+            eps=self.settings.eps if eps is None else eps,
             steps=self.settings.steps,
             variant="released",
             seed=self.seed(),

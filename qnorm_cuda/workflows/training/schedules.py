@@ -1,4 +1,4 @@
-"""The learning rate and q, as functions of the epochs done. Both are set at every step."""
+"""The learning rate, q and eps, as functions of the epochs done. They are set at every step."""
 
 from .settings import Settings
 
@@ -14,3 +14,7 @@ def q_at(settings: Settings, epochs_done: float) -> float:
     if epochs_done >= settings.warmup:
         return settings.q
     return settings.q ** (epochs_done / settings.warmup)
+
+
+def eps_at(settings: Settings, epochs_done: float) -> float:
+    return settings.eps * (min(1, epochs_done / settings.ramp) if settings.ramp else 1)

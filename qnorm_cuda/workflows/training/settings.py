@@ -35,6 +35,7 @@ class Settings:
     eps: float = setting(0.3, "the ball's radius, like 0.3 or 8/255")
     q: float = setting(1000.0, "mc, ps, adaptive: the norm")
     warmup: float = setting(0.0, "epochs over which q rises geometrically from 1")
+    ramp: float | None = setting(None, "epochs over which eps rises evenly from 0")
     budget: int = setting(10, "adaptive: passes an example")
     m: int = setting(10, "mc, ps: samples an example")
     L: int = setting(2, "ps: steps between two samples")
@@ -100,6 +101,7 @@ class Settings:
         needs = {
             "widths blocks": self.dataset == "cifar10",
             "eps": self.perturbation == "linf",
+            "ramp": self.perturbation == "linf" and self.objective != "standard",
             "q warmup": self.objective in ("mc", "ps", "adaptive"),
             "budget": self.objective == "adaptive",
             "m": self.objective in ("mc", "ps"),

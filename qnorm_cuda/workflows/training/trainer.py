@@ -16,7 +16,7 @@ from ..ranks import Ranks
 from .data import ATTACK, NETWORK, Batches, Splits, seed_for, seed_generators
 from .objectives import Scoring, make_objective
 from .own import OwnNetwork
-from .schedules import learning_rate, q_at
+from .schedules import eps_at, learning_rate, q_at
 from .settings import Settings
 
 EpochMetrics = dict[str, float]
@@ -74,15 +74,19 @@ class Trainer:
         batch = self.batches.index(step)
         share = batch[ranks.rank :: ranks.size]
         index = share if len(share) else batch[:1]  # DDP needs a backward from every rank
+        epochs_done, given = (step + 0.5) / self.batches.per_epoch, {}
+        if self.settings.ramp and self.settings.uses("ramp"):
+            given["eps"] = eps_at(self.settings, epochs_done)
         with self._autocast():
-            losses = self.objective(self.model, *self.batches.examples(step, index), index=index)
+            x, y = self.batches.examples(step, index)
+            losses = self.objective(self.model, x, y, index=index, **given)
         own_sum = losses[: len(share)].sum()
         self.optimiser.zero_grad()
         (own_sum * (ranks.size / len(batch))).backward()
         if not math.isfinite(loss_sum := ranks.sum(own_sum.detach()).item()):
             raise Diverged("the loss is", step + 1)
         for group in self.optimiser.param_groups:
-            group["lr"] = learning_rate(self.settings, (step + 0.5) / self.batches.per_epoch)
+            group["lr"] = learning_rate(self.settings, epochs_done)
         self.optimiser.step()
         # Sampling reads the running statistics, so they must be the ones that a checkpoint keeps.
         ranks.copy_from_first(list(self.network.buffers()))

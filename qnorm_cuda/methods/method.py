@@ -34,7 +34,7 @@ class Method(abc.ABC, Generic[Q]):
     def run(self, problem: Problem, questions: Sequence[Q]) -> list[Outcome]:
         """An outcome for each question, in their order."""
 
-    def check(self, uses_gradient: bool) -> None:  # noqa: B027 (most settings suit any problem)
+    def check(self, uses_gradient: bool) -> None:
         """Raises if the settings make no sense for this kind of problem."""
 
     def advice(self) -> dict[str, str]:

@@ -29,7 +29,7 @@ class Tally(Protocol):
 
 
 class Question(abc.ABC):
-    """A figure that describes how the loss is distributed. Each family adds what its methods need."""
+    """A figure of the loss's distribution. Each family adds what its methods need."""
 
     is_loss: ClassVar[bool] = True  # whether the answer is a loss, and not a probability
 

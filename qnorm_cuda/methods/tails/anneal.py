@@ -17,7 +17,7 @@ HARVEST_SHARE = 0.2  # of the steps, which are taken at the soft target and look
 
 
 class SoftFailure(TiltedHmc):
-    """Chains whose target rises twice as fast as their tilt before the boundary, and is flat beyond.
+    """Chains whose target rises twice as fast as their tilt up to the boundary, then flattens.
 
     So they gather at the boundary even where the tilt's power was wrong.
     """

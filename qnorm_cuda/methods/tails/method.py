@@ -1,4 +1,4 @@
-"""`RareEvents`: plain draws first, then a frozen proposal that reaches the tail, then fresh draws."""
+"""`RareEvents`: plain draws, then a frozen proposal that reaches the tail, then fresh draws."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

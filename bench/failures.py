@@ -99,9 +99,9 @@ def cnn(file: str, data: str, out: str, first: str = "0") -> None:
         gaps = ((log_value - plain[0]) / stderr.hypot(plain[1])).nan_to_num()[is_seen].abs()
         is_far = ~((log_value - long[0]).abs() <= math.log(3))
         print(
-            f"seed {seed}: {len(gaps)} seen by plain draws, at most {gaps.max():.1f} standard errors "
-            f"apart; {(~is_far).sum()} within a factor of 3, {(flagged & ~is_far).sum()} of them "
-            f"flagged; {(flagged & is_far).sum()} of the other {is_far.sum()} flagged"
+            f"seed {seed}: {len(gaps)} seen by plain draws, at most {gaps.max():.1f} standard "
+            f"errors apart; {(~is_far).sum()} within a factor of 3, {(flagged & ~is_far).sum()} of "
+            f"them flagged; {(flagged & is_far).sum()} of the other {is_far.sum()} flagged"
         )
 
 

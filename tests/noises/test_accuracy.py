@@ -8,7 +8,8 @@ import torch
 import qnorm_cuda as qn
 from bench.exact import linear_modes, linear_rivals, small_network
 from bench.noises import cut_ball
-from qnorm_cuda.methods.adaptive import method, score
+from qnorm_cuda.methods import annealing
+from qnorm_cuda.methods.adaptive import method
 from qnorm_cuda.perturbations import l2
 from qnorm_cuda.perturbations.normal import Normal
 
@@ -112,7 +113,7 @@ def test_the_annealing_force_is_the_gradient_so_short_steps_are_accepted(noise, 
         found = qn.ps_hmc(target.model, x, target.y, 40, perturbation=noise, seed=0)
         return 1 - found.diagnostics["acceptance"].mean()
 
-    monkeypatch.setattr(score, "to_step_size", lambda roughness: roughness.fill_(0.1))
+    monkeypatch.setattr(annealing, "to_step_size", lambda roughness: roughness.fill_(0.1))
     right, turn = refusals(), Normal.anneal_turn
     monkeypatch.setattr(
         Normal, "anneal_turn", lambda region, **s: turn(region, **s | {"power": s["power"] / 5})

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import qnorm_cuda as qn
-from qnorm_cuda.methods.adaptive.fit import Mixture, TiltFit
+from qnorm_cuda.methods.tilts import Mixture, TiltFit
 from qnorm_cuda.ops import OPERATORS
 from qnorm_cuda.ops.random import Streams, advance
 from qnorm_cuda.ops.selfcheck import compare_with_twin, example_arguments

@@ -13,8 +13,8 @@ import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact_tails import NOISES, exact_cvar, failing
 from qnorm_cuda.api.binomial import clopper_pearson
-from qnorm_cuda.methods.adaptive.fit import Mixture
 from qnorm_cuda.methods.tails import anneal, method
+from qnorm_cuda.methods.tilts import Mixture
 from qnorm_cuda.model import graphs
 
 from ..emulator.graphs import EmulatedRecorder

@@ -15,7 +15,8 @@ from ...questions.question import Outcome
 from ..gradient_free import score as gradient_free
 from ..method import Draws, TrainingMethod
 from ..pgd import ascend, ascended_draw
-from .fit import FEW_DIMENSIONS, Findings, Plan, Search, finite_mean, margin_of, one_tilt
+from ..tilts import margin_of
+from .fit import FEW_DIMENSIONS, Findings, Plan, Search, finite_mean, one_tilt
 from .score import anneal, clip, importance_sample
 
 LEAST_BUDGET = 5  # to measure; training needs 2

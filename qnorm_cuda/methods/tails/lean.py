@@ -10,7 +10,8 @@ from ...model.problem import Problem, Scores
 from ...model.rivals import rank_rivals
 from ...ops.tiles import per_tile
 from ...questions.tails import TailQuestion, mean_and_spread
-from ..adaptive.fit import Mixture, TiltFit, finite_mean
+from ..adaptive.fit import finite_mean
+from ..tilts import Mixture, TiltFit
 
 FIELD, FINALISTS = 9, 3
 HEAT_SHARE, LEAST_HEAT_STEPS = 0.33, 6

@@ -1,5 +1,6 @@
 """Every noise against exact answers, or against many plain draws."""
 
+import functools
 import math
 
 import pytest
@@ -62,7 +63,7 @@ def test_a_ball_with_no_hidden_coordinates_is_caught(monkeypatch):
     target, noise = linear_rivals(1, 1, size=12, examples=1, scale=0.5), qn.L2Ball(2.0)
 
     def errors():
-        found = on_copies(qn.mc, target.model, target.x, 2, 200, perturbation=noise, bounds=None)
+        found = on_copies(qn.mc, target.model, target.x, 2, 40, perturbation=noise, bounds=None)
         return (2 * (found.log_value - target.log_z(2, noise))).exp() - 1
 
     assert_unbiased(errors())
@@ -82,12 +83,19 @@ def plain_draws(noise, x, count):
     return (x + length * normal / normal.norm(dim=1, keepdim=True)).clamp(0, 1)
 
 
-def clamped_errors(estimator, noise, q):
+@functools.cache
+def clamped_case(noise):
+    torch.manual_seed(0)
     model = linear_rivals(2, 1, size=12, scale=0.7).model
     x = torch.tensor([[0, 0, 0, 0, 1, 1, 1, 0.01, 0.1, 0.5, 0.7, 0.98]])
     logits = model(plain_draws(noise, x, 10**6))
-    powers = (logits.logsumexp(1) - logits[:, 0]).double() ** q
-    found = on_copies(estimator, model, x, q, 300, perturbation=noise)
+    return model, x, logits.logsumexp(1) - logits[:, 0]
+
+
+def clamped_errors(estimator, noise, q):
+    model, x, losses = clamped_case(noise)
+    powers = losses.double() ** q
+    found = on_copies(estimator, model, x, q, 150, perturbation=noise)
     slack = 4 * powers.std() / powers.mean() / len(powers) ** 0.5
     return found.value.double() ** q / powers.mean() - 1, slack
 

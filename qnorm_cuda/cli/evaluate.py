@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--q", type=float, nargs="+", default=POWERS, help="(1 10 100 1000)")
     add("--budget", type=count, help="passes for each example and q (200; 1000 with --spatial)")
     add("--draws", type=count, default=DRAWS, help="for the random accuracy (%(default)s)")
-    add("--steps", type=count, default=STEPS, help="of the attack (%(default)s)")
+    add("--steps", type=count, default=STEPS, help="of pgd, for the largest loss (%(default)s)")
+    add("--attack-budget", type=count, metavar="N", help="attack's most passes an example (1000)")
     add("--seed", type=int, default=0, help="for the sample and the perturbations (0)")
 
     add = parser.add_argument_group("reading the model and the data").add_argument

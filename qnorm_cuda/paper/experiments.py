@@ -1,9 +1,9 @@
 """What each table and figure trains and measures, at the paper's full settings."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..api import HMC_METHOD, MH_METHOD
+from ..api import ATTACK_BUDGET, HMC_METHOD, MH_METHOD
 from .measures import TITLES, Measure
 from .recipes import POWERS
 
@@ -68,7 +68,7 @@ def loss_columns(
 
 
 def accuracy_columns(attack: Measure) -> tuple[Column, ...]:
-    projected = replace(attack, kind="projected")
+    projected = replace(attack, kind="projected", attack=ATTACK_BUDGET)
     return (
         Column(AS_PUBLISHED, "Clean", (Measure("clean"),), "accuracy"),
         Column(AS_PUBLISHED, "Robust", (attack,), "accuracy", "robust_accuracy"),
@@ -92,9 +92,9 @@ def curve_columns(powers: tuple[int, ...], steps: int, pass_cost: int) -> tuple[
     return tuple(columns)
 
 
-def on_first(images: int, columns: tuple[Column, ...]) -> tuple[Column, ...]:
+def with_each_measure(columns: tuple[Column, ...], **changes: Any) -> tuple[Column, ...]:
     return tuple(
-        column._replace(measures=tuple(replace(m, images=images) for m in column.measures))
+        column._replace(measures=tuple(replace(m, **changes) for m in column.measures))
         for column in columns
     )
 
@@ -140,7 +140,9 @@ EXPERIMENTS = {
             7,
             "Mean loss on CIFAR-10 under spatial transforms",
             rows_of("spatial", mc=POWERS[:3]),
-            on_first(1000, loss_columns(500, Measure("ps", m=500, L=20), MH_METHOD.budget, None)),
+            with_each_measure(
+                loss_columns(500, Measure("ps", m=500, L=20), MH_METHOD.budget, None), images=1000
+            ),
             notes=(SPATIAL_NOTE,),
         ),
         Experiment(

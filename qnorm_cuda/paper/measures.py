@@ -8,7 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ..api import LEAST_BUDGET, Adaptive, Estimate, Options, Paper, Spatial, mc, pgd, ps_hmc, ps_mh
+from ..api import (
+    LEAST_ATTACK_BUDGET,
+    LEAST_BUDGET,
+    Adaptive,
+    Estimate,
+    Options,
+    Paper,
+    Spatial,
+    attack,
+    mc,
+    pgd,
+    ps_hmc,
+    ps_mh,
+)
 from ..messages import without_warnings
 from ..workflows.training.settings import Settings
 
@@ -21,6 +34,7 @@ TITLES = {
     "projected": "projected PGD",
 }
 LEAST_COUNTS = {"m": 2, "L": 1, "budget": LEAST_BUDGET, "steps": 1, "restarts": 1}
+LEAST_COUNTS |= {"attack": LEAST_ATTACK_BUDGET}
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,7 @@ class Measure:
     budget: int = 0
     steps: int = 0
     restarts: int = 0
+    attack: int = 0  # the budget of `attack`, which an image must then withstand too
 
     @property
     def counts(self) -> dict[str, int]:
@@ -61,7 +76,7 @@ class Measure:
         if self.kind == "ps":
             return len(self.q) * training.path_passes(self.m, self.L)
         costs = {"clean": 0.5, "mc": self.m / 2, "adaptive": len(self.q) * self.budget}
-        return costs.get(self.kind, self.steps * self.restarts)
+        return costs.get(self.kind, self.steps * self.restarts + self.attack)
 
     def run(
         self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, options: Options
@@ -76,7 +91,12 @@ class Measure:
             found = self._estimate(model, training, x, y, options)
         figures = {"worst": found.worst_loss}
         if not self.q:
-            return figures | {"accuracy": 100 * found.diagnostics["robust"]}
+            robust = found.diagnostics["robust"]
+            if self.attack:
+                seeded: Options = {"seed": training.seed, **options}
+                attacked = attack(model, x, y, eps=training.eps, budget=self.attack, **seeded)
+                robust = robust & attacked.diagnostics["robust"]
+            return figures | {"accuracy": 100 * robust}
         for q, value, flagged in zip(self.q, found.value, found.flagged, strict=True):
             figures |= {str(q): value, f"{q} flagged": flagged}
         return figures

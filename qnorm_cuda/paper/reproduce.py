@@ -1,16 +1,18 @@
 """From an experiment to its files: plan the jobs, say their cost, do them, and report."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from ..messages import UsageError, require_extra
+from ..workflows.folders import settings_of_work
 from ..workflows.ranks import Ranks
 from ..workflows.training.data import load_shared
 from ..workflows.wording import counted, duration
 from .authors import find_checkpoints, run_name
 from .cells import RUN
-from .experiments import Experiment
+from .experiments import Experiment, with_each_measure
 from .jobs import RowJob, seconds_per_pass
 from .merging import merge
 from .outputs import write_outputs
@@ -65,6 +67,15 @@ def reproduce(
     """Merges the cells of `others`, computes what `rows` lack, and reports every row found."""
     if experiment.kind == "figure":
         require_extra("train", "matplotlib")
+    # A run keeps the protocol that it began with, and a new one takes that of what it merges.
+    begun = (settings_of_work(folder, *RUN) for folder in (run, *(others or ())))
+    kind, version = next(((s["format"], s["version"]) for s in begun if s), RUN)
+    if version == 1 and any(measure.attack for measure in experiment.measures):
+        experiment = replace(experiment, columns=with_each_measure(experiment.columns, attack=0))
+        ranks.say(
+            "An earlier release began this work, so its corrected robust accuracy stays under "
+            "projected PGD alone, and may read high. A new folder would use `attack` too."
+        )
 
     def report() -> None:
         results = gather(experiment, scale, run)
@@ -78,7 +89,7 @@ def reproduce(
     if dry_run:
         work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks, dry_run=True)
         return
-    with ranks.claim(run, *RUN, {}):
+    with ranks.claim(run, kind, version, {}):
         ranks.on_first(merge_others)
         work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks, graphs=graphs)
         ranks.on_first(report)

@@ -12,6 +12,7 @@ HEADINGS = {
     AS_PUBLISHED: "As published: the paper's estimators, and the released attack where one is used",
     CORRECTED: "Corrected: the default estimator, and projected PGD where an attack is used",
 }
+ATTACKED = "Corrected: right under both the margin attack (qnorm_cuda.attack) and projected PGD"
 KEY = (
     "Mean ± sd over seeds. The sampling error is the standard error of a mean over the test images "
     "that were used."
@@ -59,6 +60,11 @@ def grid_of_curves(entries: list[Entry]) -> Grid:
     ]
 
 
+def heading(part: str, entries: list[Entry]) -> str:
+    is_attacked = any(measure.attack for entry in entries for measure in entry.column.measures)
+    return ATTACKED if is_attacked else HEADINGS.get(part, part)
+
+
 def departure_lines(results: Results) -> list[str]:
     return results.departures or ["none"]
 
@@ -71,7 +77,7 @@ def markdown(results: Results) -> str:
         widths = [max(3, *map(len, column)) for column in zip(*grid, strict=True)]
         grid.insert(1, ["-" * width for width in widths])
         rows = [f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in grid]
-        lines += [f"## {HEADINGS.get(part, part)}", "", *rows, ""]
+        lines += [f"## {heading(part, entries)}", "", *rows, ""]
     notes = [f"- {note}" for note in departure_lines(results)]
     return "\n".join([*lines, "## Departures from the paper", "", *notes, ""])
 
@@ -84,12 +90,13 @@ def latex(results: Results) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for part, entries in results.parts().items():
         header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in grid_of_table(entries))
+        caption = f"{results.experiment.caption}. {heading(part, entries)}."
         columns = header.count(" & ") - 1
         width = r"\linewidth" if columns > 4 else r"\width"
         lines += [
             r"\begin{table}",
             r"\centering\scriptsize",
-            rf"\caption{{{escaped(f'{results.experiment.caption}. {HEADINGS[part]}.')}}}",
+            rf"\caption{{{escaped(caption)}}}",
             rf"\resizebox{{{width}}}{{!}}{{\begin{{tabular}}{{ll{'r' * columns}}}",
             r"\toprule",
             header,

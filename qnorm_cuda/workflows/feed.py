@@ -12,6 +12,7 @@ from ..messages import UsageError, require_whole
 from ..zoo.classifier import Classifier, is_rescaled
 from ..zoo.examples import Examples, Label, Unreadable, printable
 from ..zoo.loaders import HEAD
+from .wording import notes_of
 
 SAMPLE = 64
 
@@ -82,7 +83,7 @@ class Feed:
                 f"{culprit} failed on inputs of shape {tuple(x.shape)}, with "
                 f"{type(error).__name__}: {str(error).rstrip('.')}. If it takes another size, give "
                 "that, as in --size 224 or --size 1x28x28. If it needs data for each example, "
-                "such as a mask, pass that as extra="
+                f"such as a mask, pass that as extra={notes_of(error)}"
             ) from error
 
     def _check_shape(self, name: str, shape: torch.Size) -> None:

@@ -36,18 +36,29 @@ def claim_folder(
         lock.release()
 
 
+def settings_of_work(folder: Path, kind: str, version: int) -> dict[str, Any] | None:
+    """Those that a folder's work was done with, if it holds any."""
+    if not (folder / SETTINGS).exists():
+        return None
+    stored = read_json(folder / SETTINGS, kind, version)
+    # A run that stopped before it saved anything has nothing to protect.
+    return stored if _contents(folder) else None
+
+
+def _contents(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("[!.]*") if path.name != SETTINGS]
+
+
 def _check_folder(folder: Path, kind: str, version: int, settings: Mapping[str, Any]) -> bool:
     """Whether the folder holds work that has these settings. Raises if it holds anything else."""
-    found = [path.name for path in folder.glob("[!.]*") if path.name != SETTINGS]
-    if (folder / SETTINGS).exists():
-        stored = read_json(folder / SETTINGS, kind, version)
-        if found:  # a run that stopped before it saved anything has nothing to protect
-            require_same(stored, settings, folder)
+    found = _contents(folder)  # first, since another run writes its settings before its work
+    if stored := settings_of_work(folder, kind, version):
+        require_same(stored, settings, folder)
     elif found:
         raise UsageError(
             f"{folder} holds other files, such as {found[0]!r}: choose a new or empty folder"
         )
-    return bool(found)
+    return stored is not None
 
 
 def require_same(stored: Mapping[str, Any], settings: Mapping[str, Any], source: Path) -> None:

@@ -10,3 +10,8 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return counted(round(seconds / length), unit)
     return counted(max(1, round(seconds)), "second")
+
+
+def notes_of(error: BaseException) -> str:
+    """The advice that was added to an error, which `str` leaves out. Each note starts a line."""
+    return "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))

@@ -9,8 +9,20 @@ from torch import nn
 
 import qnorm_cuda as qn
 
-QUICK = {"q": [1, 100], "budget": 5, "draws": 4, "steps": 2, "progress": False}
-QUICK_FLAGS = ["--q", "1", "100", "--budget", "5", "--draws", "4", "--steps", "2"]
+QUICK = {"q": [1, 100], "budget": 5, "draws": 4, "steps": 2, "attack_budget": 5, "progress": False}
+QUICK_FLAGS = [
+    "--q",
+    "1",
+    "100",
+    "--budget",
+    "5",
+    "--draws",
+    "4",
+    "--steps",
+    "2",
+    "--attack-budget",
+    "5",
+]
 COLOURS = ["red", "green", "blue"]
 
 
@@ -27,6 +39,18 @@ class Colours(nn.Module):
         if self.calls == int(os.environ.get("KILL_AFTER", 0)):
             os.kill(os.getpid(), signal.SIGKILL)
         return self.sharpness * images.mean((2, 3))
+
+
+class Decoy(nn.Module):
+    """Within 0.3 of (0.5, 0.5), the loss rises towards (0.8, 0.8), where class 0 still wins.
+
+    Class 4 wins in a sliver of the opposite corner.
+    """
+
+    def forward(self, inputs):
+        x, y = inputs.unbind(1)
+        decoy = 0.1 * (x + y) - 0.17
+        return torch.stack([0 * x, *[decoy] * 3, 0.1 * (0.401 - x - y)], dim=1)
 
 
 def quick(model, data, **options):

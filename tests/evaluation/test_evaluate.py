@@ -102,6 +102,19 @@ def test_the_model_and_the_global_generator_are_left_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("at_once", [True, False])
+def test_an_error_keeps_its_notes(at_once):
+    def model(x):
+        if x.requires_grad or at_once:
+            error = ValueError("no good")
+            error.add_note("Try this.")
+            raise error
+        return Colours()(x)
+
+    with pytest.raises(UsageError, match=r"no good.*\nTry this\."):
+        quick(model, (X, Y))
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -109,6 +122,7 @@ def test_the_model_and_the_global_generator_are_left_alone():
         ({"eps": -1}, "eps must be"),
         ({"q": [0]}, "q must be a positive number"),
         ({"budget": 2}, "budget must be"),
+        ({"attack_budget": 2}, "^attack_budget must be"),
         ({"batch_size": 0}, "^batch_size must be"),
         ({"limit": 0}, "limit must be"),
         ({"classes": ["a", "b"]}, "3 classes, but there are 2 class names"),

@@ -46,7 +46,7 @@ def test_the_command(tmp_path, capsys):
     flags = ["--eps", "4/255", "--out", str(out), *QUICK_FLAGS]
     assert main(["evaluate", MODEL, str(photos), *flags]) == 0
     printed = capsys.readouterr()
-    assert printed.err.index("Cost: 2 examples × 18 passes") < printed.err.index("2/2")
+    assert printed.err.index("Cost: 2 examples × up to 24 passes") < printed.err.index("2/2")
     assert "ε = 4/255" in printed.out
     assert str(read_results(out)) in printed.out
 
@@ -69,8 +69,8 @@ def test_the_cost_is_what_the_model_is_asked_for(capsys):
         return sum(spent) / 2
 
     each = (passes(3) - passes(1)) / 2 - 0.5  # the trial gives each a forward
-    assert "× 68 passes" in capsys.readouterr().err
-    assert 0.9 * 68 < each <= 67.5
+    assert "× up to 74 passes" in capsys.readouterr().err
+    assert 0.9 * 74 < each <= 74
 
 
 def test_the_command_warns_and_fails_without_a_traceback(tmp_path, capsys, recwarn):
@@ -166,7 +166,7 @@ def test_a_run_of_version_1_opens_and_resumes(tmp_path):
     stored = read_results(FROZEN)
     assert (stored.count, list(stored.z), stored.clean_accuracy.value) == (3, [1, 100], 1)
     out = shutil.copytree(FROZEN, tmp_path / "run")
-    found = quick(Colours(), tinted(3), out=out)
+    found = quick(Colours(), tinted(3), out=out, attack_budget=None)
     assert found.clean_loss.value == pytest.approx(stored.clean_loss.value, rel=1e-4)
     assert csv_rows(out)[0].items() >= csv_rows(FROZEN)[0].items()
     assert list(csv_rows(out)[0])[:17] == list(csv_rows(FROZEN)[0])

@@ -135,6 +135,6 @@ def test_results_of_version_2_open_and_refuse_another_loss(tmp_path):
     stored, out = qn.load(FROZEN), shutil.copytree(FROZEN, tmp_path / "run")
     assert (stored.robust_accuracy, len(stored.to_frame())) == (None, 4)
     data = X[:2].flatten(1), torch.ones(2)
-    assert quick(brightness(), data, loss=squared_error, out=out).z == stored.z
+    assert quick(brightness(), data, loss=squared_error, out=out, attack_budget=None).z == stored.z
     with pytest.raises(UsageError, match="loss was 'squared_error'"):
         quick(brightness(), data, loss=lambda outputs, y: outputs.abs(), out=out)

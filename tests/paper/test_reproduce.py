@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,14 @@ import qnorm_cuda as qn
 from qnorm_cuda.paper.experiments import EXPERIMENTS
 from qnorm_cuda.paper.measures import Measure
 from qnorm_cuda.paper.merging import merge
+from qnorm_cuda.paper.recipes import RECIPES
 from qnorm_cuda.paper.scale import choose_rows
 from qnorm_cuda.zoo.checkpoints import load_network
 from qnorm_cuda.zoo.datasets import load_dataset
 from qnorm_cuda.zoo.networks import MnistCnn, PreActResNet
 
 from ..data import write_binary_batches
+from ..evaluation.helpers import Decoy
 from ..processes import command, exit_codes, start_ranks
 
 FROZEN = Path(__file__).parent / "frozen" / "run-1"
@@ -54,8 +57,8 @@ def test_every_table(data, tmp_path, numbers, capsys):
             assert "seeds: 1 (paper: 3)" in text
             assert "not the original set" in text
         assert (tmp_path / f"table{number}.tex").read_text("utf-8").isascii()
-    # Table 5 finds all that it needs in Table 4's cells.
-    assert ("Nothing is left to compute" in capsys.readouterr().out) == (5 in numbers)
+    # Table 5 adds only the attack to Table 4's cells.
+    assert ("To do: 10 measures of 10 models" in capsys.readouterr().out) == (5 in numbers)
     shutil.rmtree(tmp_path / "models")  # the MNIST checkpoints are large
 
 
@@ -202,8 +205,8 @@ def test_two_ranks_agree_with_one(data, tmp_path):
 def test_a_dry_run_prints_the_full_cost_and_writes_nothing(data, tmp_path, capsys):
     flags = ["--table", 5, "--data", data, "--out", tmp_path / "run", "--rows", "mc-1", "--dry-run"]
     assert command("reproduce", *flags) == 0
-    # Three seeds of 10 epochs × 40 images × 50 draws, and of 10 images × two attacks of 100 steps.
-    assert "9 measures of 3 models, 66.0k passes" in capsys.readouterr().out
+    # Three seeds of 10 epochs × 40 images × 50 draws, and of 10 images × (100 + 100 + 1,000).
+    assert "9 measures of 3 models, 96.0k passes" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
 
 
@@ -220,7 +223,29 @@ def test_rows_go_by_several_names(data, tmp_path, capsys):
     assert "has no row 'ps': its rows are 'Standard', 'MC q=1'" in capsys.readouterr().err
 
 
-def test_a_run_of_version_1_still_gives_its_table(data, tmp_path):
+def test_the_corrected_accuracy_counts_what_only_attack_finds():
+    model, (x, y) = Decoy(), (torch.full((2, 2), 0.5), torch.zeros(2, dtype=torch.int64))
+    (measure,) = EXPERIMENTS["table 5"].columns[-1].measures
+    found = (
+        m.run(model, RECIPES["mnist-pgd"], x, y, {}) for m in (measure, replace(measure, attack=0))
+    )
+    assert [figures["accuracy"].tolist() for figures in found] == [[0, 0], [100, 100]]
+
+
+def test_work_of_version_1_goes_on_without_attack(data, tmp_path, capsys):
+    def run(folder, *flags):
+        assert reproduce(data, tmp_path / folder, "--table", 5, *flags) == 0
+        return "under both the margin attack" in capsys.readouterr().out
+
     shutil.copytree(FROZEN, tmp_path / "old")
+    assert not run("merged", "--merge", tmp_path / "old")
+    assert not any(run(folder, "--rows", "standard") for folder in ("old", "merged"))
+    assert not list(tmp_path.glob("*/cells/*/*attack*"))
+    assert run("new", "--rows", "pgd")
+
+
+@pytest.mark.parametrize("sample", ["run-1", "run-2"])
+def test_a_stored_run_still_gives_its_table(data, tmp_path, sample):
+    shutil.copytree(frozen := FROZEN.with_name(sample), tmp_path / "old")
     assert reproduce(tmp_path / "no data", tmp_path / "old", "--table", 5, "--rows", "pgd") == 0
-    assert records(tmp_path / "old/table5.csv") == records(FROZEN / "table5.csv")
+    assert records(tmp_path / "old/table5.csv") == records(frozen / "table5.csv")

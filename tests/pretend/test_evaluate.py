@@ -1,5 +1,6 @@
 """`evaluate` and `compare` on a GPU, whichever device is torch's default."""
 
+import functools
 import json
 
 import pytest
@@ -41,6 +42,11 @@ def test_a_plain_function_runs_where_its_data_is(gpu):
 
     assert_agree(quick(function, tuple(tensor.to(gpu) for tensor in data)), expected)
     assert seen == {gpu}
+
+
+def test_a_partial_runs_where_its_module_is(gpu):
+    data, expected = on_the_cpu(3)
+    assert_agree(quick(functools.partial(Colours().to(gpu)), data), expected)
 
 
 def test_a_stopped_run_resumes(gpu, tmp_path):

@@ -156,7 +156,9 @@ def test_other_settings_and_other_weights_are_told_apart():
 
 
 def test_a_run_of_the_last_release_compares_with_a_new_one():
-    frame = qn.compare(FROZEN, {"new": quick(Colours(), DATA)}).to_frame()
+    with pytest.warns(qn.QNormWarning, match="different protocols. The old protocol has no"):
+        frame = qn.compare(FROZEN, {"new": quick(Colours(), DATA)}).to_frame()
+    assert frame["setting"].tolist() == ["old protocol", "attack budget 5"]
     assert frame["model"].tolist() == ["Colours", "new"]
     assert frame["clean_loss"][0] == pytest.approx(frame["clean_loss"][1], rel=1e-4)
 
@@ -196,5 +198,5 @@ def test_a_sweep_of_version_1_opens_and_takes_a_further_value(tmp_path):
     assert stored.to_frame()["eps"].tolist() == [0.1]
     assert qn.load(SWEEP.parent / "saved-1/comparison.npz")[0].z == stored[0].z
     data = DATA[0].mean((2, 3)), DATA[1]
-    found = quick(torch.nn.Identity(), data, sweep=[0.1, 0.2], out=out)
+    found = quick(torch.nn.Identity(), data, sweep=[0.1, 0.2], out=out, attack_budget=None)
     assert (found[0].z, len(qn.load(out))) == (stored[0].z, 2)

@@ -13,7 +13,13 @@ COMPARABLE = {
     "precision": "precisions",
     "loss": "losses",
     "bounds": "bounds",
+    "protocol": "protocols",
 }
+WHERE_USED = {"attack_budget": "attack budgets"}
+FIRST_PROTOCOL = (
+    "The old protocol has no `attack`, so its robust accuracy may read high: evaluate again in a "
+    "new folder."
+)
 
 
 def _noise(run: Evaluation) -> str:
@@ -28,7 +34,8 @@ def _noise(run: Evaluation) -> str:
 
 
 def _setting(name: str) -> Callable[[Evaluation], str]:
-    return lambda run: "" if run.settings.get(name) is None else f"{name} {run.settings[name]}"
+    words = name.replace("_", " ")
+    return lambda run: "" if run.settings.get(name) is None else f"{words} {run.settings[name]}"
 
 
 ASPECTS: tuple[Callable[[Evaluation], str], ...] = (
@@ -36,6 +43,8 @@ ASPECTS: tuple[Callable[[Evaluation], str], ...] = (
     lambda run: run.data,
     lambda run: "" if run.labels else "unlabelled",
     *map(_setting, ("examples", "loss", "bounds", "budget", "draws", "steps", "precision", "seed")),
+    *map(_setting, WHERE_USED),
+    lambda run: "" if run.settings.get("protocol") else "old protocol",
 )
 
 
@@ -64,13 +73,18 @@ def unlike(runs: Sequence[Evaluation]) -> list[str]:
         for name, words in COMPARABLE.items()
         if any(run.settings.get(name) != runs[0].settings.get(name) for run in runs)
     ]
+    for name, words in WHERE_USED.items():
+        if len({run.settings.get(name) for run in runs} - {None}) > 1:
+            found.append(words)
     for words, aspect in (("perturbations", _noise), ("values of eps", _size)):
         by_model = ({aspect(run) for run in runs if run.name == one.name} for one in runs)
         if len(set(map(frozenset, by_model))) > 1:
             found.append(words)
     if len({run.labels is None for run in runs}) > 1:
         found.append("labels (true, or predicted)")
-    return [f"These runs have different {' and '.join(dict.fromkeys(found))}."] if found else []
+    advice = f" {FIRST_PROTOCOL}" * ("protocols" in found)
+    sentence = f"These runs have different {' and '.join(dict.fromkeys(found))}.{advice}"
+    return [sentence] if found else []
 
 
 def _size(run: Evaluation) -> str:

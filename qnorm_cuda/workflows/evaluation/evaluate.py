@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...api import (
+    ATTACK_BUDGET,
     DEFAULT_EPS,
     HMC_METHOD,
     MH_METHOD,
@@ -24,6 +25,7 @@ from ...api import (
     Perturbation,
     Powers,
     Precision,
+    owner_of,
     read_extra,
     read_graphs,
 )
@@ -34,10 +36,12 @@ from ...zoo.data_names import NO_LABELS, open_data
 from ...zoo.loaders import BatchStream
 from ...zoo.model_names import open_loss, open_model
 from ..feed import Feed
+from ..folders import settings_of_work
 from ..ranks import choose_device, join_ranks
 from .job import Job
 from .protocol import Protocol, finite_powers, uses_gradient
-from .run import run_job
+from .results import SWEEP_FORMAT, SWEEP_VERSION
+from .run import FORMAT, VERSION, run_job
 from .sweeps import Noise, read_sweep_values, run_sweep
 
 POWERS = (1, 10, 100, 1000)
@@ -64,6 +68,7 @@ def evaluate(
     budget: int | None = None,
     draws: int = DRAWS,
     steps: int = STEPS,
+    attack_budget: int | None = None,
     bounds: Bounds = (0, 1),
     outputs: OutputKind = "logits",
     extra: Mapping[str, Tensor] | None = None,
@@ -105,7 +110,8 @@ def evaluate(
         split: "test" or "train", of those two or of an .npz file that has both.
         budget: Passes for each example and q: 200, or 1,000 where no gradient is followed.
         draws: Random perturbations of each example, for the accuracy under them.
-        steps: Of the attack in a ball.
+        steps: Of `pgd`, which looks for the largest loss in a ball.
+        attack_budget: The most passes that `attack` spends on an example in a ball: 1,000.
         extra: The model's side inputs, with a row for each example of the data, in its order.
             `eps` and `bounds` may have such rows too.
         name: What the results call the model.
@@ -115,12 +121,16 @@ def evaluate(
 
     The other arguments are those that `ps_hmc` describes.
     """
+    form = (FORMAT, VERSION) if sweep is None else (SWEEP_FORMAT, SWEEP_VERSION)
+    begun = None if out is None else settings_of_work(Path(out).expanduser(), *form)
     make_protocol = functools.partial(
         Protocol,
         q=finite_powers(q),
         loss=open_loss(loss),
         draws=draws,
         steps=steps,
+        attack_budget=ATTACK_BUDGET if attack_budget is None else attack_budget,
+        is_first_protocol=begun is not None and "protocol" not in begun and attack_budget is None,
         bounds=bounds,
         outputs=outputs,
         extra=read_extra(extra, None),
@@ -194,7 +204,7 @@ def _device_for(model: Any, device: str | torch.device | None) -> str | torch.de
     """None for a model with no weights to show where it runs."""
     if isinstance(model, str | os.PathLike):
         return choose_device(device)
-    owner = model[0] if isinstance(model, tuple) and model else getattr(model, "__self__", model)
+    owner = owner_of(model[0] if isinstance(model, tuple) and model else model)
     state = (owner.parameters(), owner.buffers()) if isinstance(owner, nn.Module) else ()
     if (weight := next(itertools.chain(*state), None)) is None:
         return device

@@ -18,7 +18,7 @@ from ..feed import Feed
 from ..journal import Row
 from ..sweep import to_rows
 from ..targets import Targets
-from ..wording import counted
+from ..wording import counted, notes_of
 from .gallery import Gallery
 from .protocol import Protocol
 
@@ -185,10 +185,14 @@ class Job:
         try:
             yield
         except NoGradient as error:
-            raise UsageError(f"{error}, and nor does --spatial (perturbation=)") from error
+            raise UsageError(
+                f"{error}, and nor does --spatial (perturbation=){notes_of(error)}"
+            ) from error
         except ValueError as error:
             names = dict.fromkeys(self.feed.examples.name(i) for i in (indices[0], indices[-1]))
-            raise UsageError(f"{error} (at example {' to '.join(names)})") from error
+            raise UsageError(
+                f"{error} (at example {' to '.join(names)}){notes_of(error)}"
+            ) from error
 
 
 def _per_channel(eps: Any, x: Tensor) -> list[str]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...api import (
+    LEAST_ATTACK_BUDGET,
     LEAST_BUDGET,
     Adaptive,
     BackendChoice,
@@ -26,6 +27,7 @@ from ...api import (
     Pgd,
     Powers,
     Precision,
+    attack,
     check_shortcuts,
     describe,
     mc,
@@ -40,6 +42,7 @@ from ...zoo.examples import checksum
 from ..sweep import Columns
 from .table import SIZES
 
+PROTOCOL = 2  # the first had no `attack`, and stored no number
 FLAGS_OF_THE_MODEL = ("nan", "no_gradient")  # which no budget would clear
 
 
@@ -73,6 +76,7 @@ class Protocol:
     budget: int
     draws: int
     steps: int
+    attack_budget: int
     bounds: Bounds
     outputs: OutputKind
     seed: int
@@ -83,6 +87,7 @@ class Protocol:
     graphs: Graphs | None = None  # shared by all the batches
     compile: bool = False
     precision: Precision = "full"
+    is_first_protocol: bool = False  # for a run that an earlier release began
 
     def __post_init__(self) -> None:
         if self.eps is not None and self.perturbation is not None:
@@ -90,6 +95,7 @@ class Protocol:
         require_count("budget", self.budget, LEAST_BUDGET)
         require_count("draws", self.draws, 2, MOST_PASSES)
         require_count("steps", self.steps, 1)
+        require_count("attack_budget", self.attack_budget, LEAST_ATTACK_BUDGET)
         require_whole("seed", self.seed, -(2**63))
         if self.batch_size is not None:
             require_whole("batch_size", self.batch_size, 1)
@@ -132,6 +138,7 @@ class Protocol:
         )
         extra = {name: checksum([rows]) for name, rows in self.extra.items()}
         return {
+            "protocol": None if self.is_first_protocol else PROTOCOL,
             "extra": extra or None,
             "q": list(self.q),
             "perturbation": "linf" if self.perturbation is None else describe(short.perturbation),
@@ -141,6 +148,7 @@ class Protocol:
             "budget": int(self.budget),
             "draws": int(self.draws),
             "steps": int(self.steps) if self.is_ball else None,
+            "attack_budget": int(self.attack_budget) if self.attacks else None,
             "bounds": None if short.bounds is None else [_plain(side) for side in short.bounds],
             "outputs": self.outputs,
             "precision": self.precision,
@@ -154,8 +162,12 @@ class Protocol:
 
     @property
     def is_ball(self) -> bool:
-        """Whether the attack can search it. Elsewhere q = inf stands in for the attack."""
+        """Whether `pgd` and `attack` can search it. Elsewhere q = inf stands in for them."""
         return self.perturbation is None or isinstance(self.perturbation, LinfBall | L2Ball)
+
+    @property
+    def attacks(self) -> bool:
+        return self.is_ball and self.loss is None and not self.is_first_protocol
 
     @property
     def powers(self) -> tuple[float, ...]:
@@ -165,9 +177,11 @@ class Protocol:
     def passes(self) -> int:
         """The most that one example costs."""
         norms = Adaptive(self.budget).passes(len(self.powers), uses_gradient(self.perturbation))
-        attack = self.is_ball * (Pgd(self.steps).passes(1, True) + (self.precision != "full") / 2)
-        answers = self.loss is None  # at the clean and the worst input
-        return math.ceil(norms + attack + MonteCarlo(self.draws).passes(1, False) + answers)
+        ascent = self.is_ball * (Pgd(self.steps).passes(1, True) + (self.precision != "full") / 2)
+        others = MonteCarlo(self.draws).passes(1, False) + self.attacks * self.attack_budget
+        searches = 2 + self.is_ball + self.attacks
+        answers = (self.loss is None) * (1 + searches) / 2  # at the clean and the worst inputs
+        return math.ceil(norms + ascent + others + answers)
 
     def logits(self, model: Forward, x: Tensor) -> Tensor:
         return predict(model, x, dict(self.extra), self.outputs, self.batch_size)
@@ -202,8 +216,8 @@ class Protocol:
         predicted = self.logits(model, x).argmax(1) if self.loss is None else None
         y = predicted if y is None else y
         assert y is not None
-        noise, norms, attack = self._estimates(model, x, y, index)
-        searches = [found for found in (noise, norms, attack) if found is not None]
+        estimates = self._estimates(model, x, y, index)
+        noise, norms, searches = estimates["noise"], estimates["norms"], list(estimates.values())
         worst_loss, winners = torch.stack([found.worst_loss.cpu() for found in searches]).max(0)
         best = [(searches[winner], row) for row, winner in enumerate(winners.tolist())]
         worst_input = torch.stack([found.worst_input[row] for found, row in best])
@@ -221,25 +235,30 @@ class Protocol:
         }
         if predicted is not None:
             share = noise.diagnostics["accuracy"].cpu()
-            worst_predicted = self.logits(model, worst_input).argmax(1)
+            answers = torch.stack([self.logits(model, s.worst_input).argmax(1) for s in searches])
+            worst_predicted = answers.gather(0, winners[None])[0]
             columns |= {"label": y, "predicted": predicted, "worst_predicted": worst_predicted}
             columns["random_accuracy"] = share
             if self.has_worst_case:
-                columns["robust"] = (predicted == y) & (share == 1) & (worst_predicted == y)
-                if attack is not None:
-                    columns["robust"] &= attack.diagnostics["robust"].cpu()
+                counted = worst_predicted[None] if self.is_first_protocol else answers
+                verdicts = [predicted == y, share == 1, *(counted == y)]
+                verdicts += [s.diagnostics["robust"] for s in searches if "robust" in s.diagnostics]
+                columns["robust"] = torch.stack([each.cpu() for each in verdicts]).all(0)
         return columns, worst_input
 
     def _estimates(
         self, model: Forward, x: Tensor, y: Tensor, index: Tensor
-    ) -> tuple[Estimate, Estimate, Estimate | None]:
-        """Plain draws, the norms, and the attack if there is one apart from the norms."""
+    ) -> dict[str, Estimate]:
         options = self._options(index)
         noise = mc(model, x, y, 1, m=self.draws, **options)
         options["precision"] = self.precision  # of no use to mc
         norms = self._estimator(model, x, y, self.powers, method=Adaptive(self.budget), **options)
-        attack = pgd(model, x, y, steps=self.steps, **options) if self.is_ball else None
-        return noise, norms, attack
+        found = {"noise": noise, "norms": norms}
+        if self.is_ball:  # for the largest loss, which `attack` does not aim at
+            found["pgd"] = pgd(model, x, y, steps=self.steps, **options)
+        if self.attacks:
+            found["attack"] = attack(model, x, y, budget=self.attack_budget, **options)
+        return found
 
     @property
     def _estimator(self) -> Callable[..., Estimate]:

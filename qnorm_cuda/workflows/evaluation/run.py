@@ -17,6 +17,7 @@ from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
 from ..wording import counted, duration
+from .differences import FIRST_PROTOCOL
 from .evaluation import Evaluation
 from .examples_csv import write_examples
 from .gallery import most_fragile
@@ -24,7 +25,7 @@ from .job import Job
 from .results import write_results
 from .summary import Mean, near_chance, summarise
 
-FORMAT, VERSION = "qnorm-cuda evaluation", 1
+FORMAT, VERSION = "qnorm-cuda evaluation", 2
 LIBRARIES = ("torch", "numpy", "PIL", "torchvision", "timm", "transformers")
 UNLABELLED = (
     "There are no labels, so the model's prediction on each clean input stands in for one. Clean "
@@ -94,13 +95,14 @@ def _forecast(job: Job, journal: Journal, batch_size: int, ranks: Ranks) -> str:
     where = job.device if ranks.size == 1 else f"{ranks.size} {job.device.type} ranks"
     if job.feed.indices is None:
         each = duration(1000 * job.seconds_an_example(batch_size) / ranks.size)
-        return f"{resumed}Cost: {passes:,} passes an example, roughly {each} a thousand on {where}."
+        cost = f"up to {passes:,} passes an example"
+        return f"{resumed}Cost: {cost}, roughly {each} a thousand on {where}."
     if not (left := len(job.feed.indices) - done):
         return f"All {counted(done)} were measured before."
     seconds = job.seconds_an_example(batch_size) * -(-left // ranks.size)
     advice = " --limit and --budget make it shorter." if seconds > 600 else ""
     return (
-        f"{resumed}Cost: {counted(left)} × {passes:,} passes = {left * passes:,} passes, "
+        f"{resumed}Cost: {counted(left)} × up to {passes:,} passes = {left * passes:,} passes, "
         f"roughly {duration(seconds)} on {where}.{advice}"
     )
 
@@ -112,6 +114,8 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
     notes += [*(job.classes.notes if job.classes else ()), *examples.notes]
     if examples.count is not None and count + skipped < examples.count:
         notes.append(f"This is a random sample of the {counted(examples.count)}.")
+    if job.protocol.is_first_protocol and "robust_accuracy" in found:
+        notes.append(f"This run goes on as an earlier release began it. {FIRST_PROTOCOL}")
     late = []
     if job.classes and "predicted" in (columns := found["examples"]):
         late = near_chance(columns["label"] - columns["predicted"], job.classes.count)

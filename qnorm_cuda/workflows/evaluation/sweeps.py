@@ -25,7 +25,8 @@ from .table import perturbation_of
 Noise = float | Perturbation
 
 MOST_MEMBERS = 1000
-OF_ONE_MEMBER = ("eps", "perturbation", "size", "budget", "steps")  # the other settings are shared
+# The other settings are shared.
+OF_ONE_MEMBER = ("eps", "perturbation", "size", "budget", "steps", "attack_budget")
 
 
 def read_sweep_values(sweep: Any) -> dict[str, Noise]:

@@ -81,14 +81,22 @@ def cnn(file: str, data: str, out: str, first: str = "0") -> None:
     model, digits = place(load_network(Path(file)), DEVICE), slice(int(first), int(first) + DIGITS)
     x, y = (part[digits] for part in read_mnist(Path(data), train=False))
 
-    def run(name: str, method: qn.Adaptive | qn.MonteCarlo, seed: int) -> torch.Tensor:
+    def run(
+        name: str, method: qn.Adaptive | qn.MonteCarlo, seed: int, rows: object
+    ) -> torch.Tensor:
         def compute() -> torch.Tensor:
-            found = qn.failure_probability(model, x, y, eps=0.3, method=method, seed=seed)
+            found = qn.failure_probability(
+                model, x[rows], y[rows], eps=0.3, method=method, seed=seed
+            )
             return torch.stack([found.log_value, found.stderr]).cpu()
 
         return remembered(Path(out), f"{name} from {first}", compute)
 
-    plain, long = run("plain", qn.MonteCarlo(10**6), 100), run("long", qn.Adaptive(30_000), 101)
+    long = run("long", qn.Adaptive(30_000), 101, slice(None))
+    # A million draws take a minute a digit, so they go only where a failure is within reach.
+    plain = run("screen", qn.MonteCarlo(30_000), 99, slice(None))
+    is_near = (plain[0] > -math.inf) | (long[0] > math.log(1e-5))
+    plain[:, is_near] = run("plain", qn.MonteCarlo(10**6), 100, is_near)
     is_seen = plain[0] >= math.log(100 / 10**6)
     print(f"chances from {long[0].min().exp():.0e} to {long[0].max().exp():.0e}")
     for seed in range(3):

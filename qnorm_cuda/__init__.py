@@ -32,6 +32,7 @@ from .workflows.evaluation.comparison import Comparison
 from .workflows.evaluation.evaluate import evaluate
 from .workflows.evaluation.evaluation import Evaluation
 from .workflows.evaluation.loading import compare, load
+from .workflows.evaluation.risks import Risk
 from .workflows.evaluation.summary import Mean
 
 __all__ = [
@@ -61,7 +62,7 @@ __all__ = [
     "ps_mh",
 ]
 
-# `Graphs` and `Mean` are private, but are parts of public objects.
+# `Graphs`, `Mean` and `Risk` are private, but are parts of public objects.
 pickles.settle(
     *(
         Adaptive,
@@ -76,6 +77,7 @@ pickles.settle(
         MonteCarlo,
         Paper,
         QNormLoss,
+        Risk,
         Spatial,
         Transform,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..workflows.evaluation.table import SIZES
 
-SIZE_FLAGS = [f"--{name}" for name in SIZES]
+LIST_FLAGS = [f"--{name}" for name in (*SIZES, "rho")]
 NUMBERS = re.compile(r"\.?\d[\d.,/eE+-]*")
 
 
@@ -38,7 +38,7 @@ def join_sizes(words: Sequence[str]) -> list[str]:
     """Turns `--eps 1 2` into `--eps 1,2`. With nargs, a model's name could not follow the flag."""
     joined: list[str] = []
     for word in words:
-        if len(joined) > 1 and joined[-2] in SIZE_FLAGS and NUMBERS.fullmatch(word):
+        if len(joined) > 1 and joined[-2] in LIST_FLAGS and NUMBERS.fullmatch(word):
             joined[-1] += f",{word}"
         else:
             joined.append(word)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..messages import UsageError, collected_warnings
-from ..workflows.evaluation.comparison import SUFFIXES
+from ..workflows.evaluation.comparison import CURVES, SUFFIXES
 from ..workflows.evaluation.loading import compare
 from ..workflows.evaluation.table import SIZES
 
@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a page ({DEFAULT_OUT}), the plot as .png, .svg or .pdf, or the table as .csv, .md "
         "or .tex; give it again for more files",
     )
-    add("--against", choices=("q", *SIZES), help="(the size if a model has several, and else q)")
+    add(
+        "--against", choices=(*CURVES, *SIZES), help="(the size if a model has several, and else q)"
+    )
     add("--show", metavar="FIGURE", help="to plot against the size, as Z_100 (robust_accuracy)")
 
 

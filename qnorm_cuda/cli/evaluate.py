@@ -11,7 +11,14 @@ from ..api import DEFAULT_EPS, Gaussian, L2Ball, LinfBall, Spatial
 from ..messages import UsageError
 from ..workflows.evaluation.evaluate import DRAWS, POWERS, STEPS, evaluate
 from ..zoo.model_names import FORMS
-from .common import add_device_arguments, add_reading_arguments, count, fractions, import_from_here
+from .common import (
+    add_device_arguments,
+    add_reading_arguments,
+    count,
+    fraction,
+    fractions,
+    import_from_here,
+)
 
 NOISES: dict[str, Any] = {
     "linf": float,
@@ -40,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=count, default=STEPS, help="of pgd, for the largest loss (%(default)s)")
     add("--attack-budget", type=count, metavar="N", help="attack's most passes an example (1000)")
     add("--seed", type=int, default=0, help="for the sample and the perturbations (0)")
+
+    add = parser.add_argument_group("how likely a wrong class is, on request").add_argument
+    add("--risks", action="store_true", help="add the chance of failure, ProbAcc and CVaR")
+    add("--rho", type=fractions, help="add the first two, with ProbAcc at these (0.1 0.01 1e-6)")
+    add("--alpha", type=fraction, help="add CVaR, over this worst share (0.05)")
+    add("--risk-budget", type=count, metavar="N", help="passes an example for each (2000)")
 
     add = parser.add_argument_group("reading the model and the data").add_argument
     add("--weights", type=Path, metavar="FILE", help="a checkpoint to load into the model")

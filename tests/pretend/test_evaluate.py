@@ -33,6 +33,12 @@ def test_it_agrees_with_the_cpu(options, gpu):
     assert_agree(quick(Colours().to(gpu), data, **options), expected)
 
 
+def test_the_risks_agree_with_the_cpu(gpu, tmp_path):
+    options = {"eps": 0.9, "risks": True, "risk_budget": 20}
+    data, expected = on_the_cpu(3, **options)
+    assert_agree(quick(Colours().to(gpu), data, out=tmp_path, **options), expected)
+
+
 def test_a_plain_function_runs_where_its_data_is(gpu):
     (data, expected), model, seen = on_the_cpu(3), Colours().to(gpu), set()
 

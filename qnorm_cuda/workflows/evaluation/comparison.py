@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .figures import Entries
 
 TABLES = {".csv": exports.as_csv, ".md": exports.as_markdown, ".tex": exports.as_latex}
+CURVES = ("q", "rho")  # along which one evaluation makes a line
 PICTURES = (".png", ".svg", ".pdf")
 SUFFIXES = (".html", *PICTURES, *TABLES, ".npz")
 
@@ -42,8 +43,8 @@ class Comparison:
         """Draws a line for each model, and returns the axes.
 
         Args:
-            against: "q", or the size of the noise: "eps" or "sigma". By default it is the size
-                if a model has several.
+            against: "q", "rho", or the size of the noise: "eps" or "sigma". By default it is the
+                size if a model has several.
             show: Against the size, a figure such as "Z_100" or "random_accuracy". By default it
                 is "robust_accuracy", or without that Z at the largest q.
         """
@@ -78,21 +79,22 @@ class Comparison:
             write_atomically(path, content)
 
     def _draw(self, axes: "Axes", against: str | None, show: str | None) -> "Entries":
-        from .figures import against_q, against_size
+        from .figures import against_q, against_rho, against_size
 
         if keys := self._shown(against, show):
             return against_size(axes, self.runs, differences.series(self.runs), keys[0])
-        return against_q(axes, self.runs, differences.titles(self.runs))
+        draw = against_rho if against == "rho" else against_q
+        return draw(axes, self.runs, differences.titles(self.runs))
 
     def _shown(self, against: str | None, show: str | None) -> list[str]:
         """The figures to plot against the size, the chief one first. There are none against q."""
         if against is not None:
-            require_choice("against", against, ("q", *SIZES))
-        if against == "q" and show:
-            raise UsageError("show picks a figure to plot against eps: against q, all are shown")
+            require_choice("against", against, (*CURVES, *SIZES))
+        if against in CURVES and show:
+            raise UsageError(f"show picks a figure to plot against eps: leave it out for {against}")
         is_swept = len(set(differences.series(self.runs))) < len(self)
         is_sized = all(size_of(run.settings) for run in self)
-        if against == "q" or not (against or show or (is_swept and is_sized)):
+        if against in CURVES or not (against or show or (is_swept and is_sized)):
             return []
         if show:
             return [show]

@@ -15,7 +15,7 @@ COMPARABLE = {
     "bounds": "bounds",
     "protocol": "protocols",
 }
-WHERE_USED = {"attack_budget": "attack budgets"}
+WHERE_USED = {"attack_budget": "attack budgets", "risk_budget": "risk budgets"}
 FIRST_PROTOCOL = (
     "The old protocol has no `attack`, so its robust accuracy may read high: evaluate again in a "
     "new folder."

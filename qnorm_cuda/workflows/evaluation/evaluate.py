@@ -17,6 +17,7 @@ from ...api import (
     DEFAULT_EPS,
     HMC_METHOD,
     MH_METHOD,
+    TAIL_METHOD,
     BackendChoice,
     Bounds,
     LossFunction,
@@ -41,6 +42,7 @@ from ..ranks import choose_device, join_ranks
 from .job import Job
 from .protocol import Protocol, finite_powers, uses_gradient
 from .results import SWEEP_FORMAT, SWEEP_VERSION
+from .risks import read_risks
 from .run import FORMAT, VERSION, run_job
 from .sweeps import Noise, read_sweep_values, run_sweep
 
@@ -69,6 +71,10 @@ def evaluate(
     draws: int = DRAWS,
     steps: int = STEPS,
     attack_budget: int | None = None,
+    risks: bool = False,
+    rho: float | Sequence[float] | None = None,
+    alpha: float | None = None,
+    risk_budget: int | None = None,
     bounds: Bounds = (0, 1),
     outputs: OutputKind = "logits",
     extra: Mapping[str, Tensor] | None = None,
@@ -112,6 +118,11 @@ def evaluate(
         draws: Random perturbations of each example, for the accuracy under them.
         steps: Of `pgd`, which looks for the largest loss in a ball.
         attack_budget: The most passes that `attack` spends on an example in a ball: 1,000.
+        risks: Whether to add the chance of a wrong class, ProbAcc at ρ = 0.1, 0.01 and 1e-6, and
+            CVaR at alpha = 0.05. They are the result's `risks`.
+        rho: Adds the first two of those, with ProbAcc at these values.
+        alpha: Adds CVaR, over this worst share of the perturbations.
+        risk_budget: Passes for each example's chance of a wrong class, and for its CVaR: 2,000.
         extra: The model's side inputs, with a row for each example of the data, in its order.
             `eps` and `bounds` may have such rows too.
         name: What the results call the model.
@@ -123,6 +134,7 @@ def evaluate(
     """
     form = (FORMAT, VERSION) if sweep is None else (SWEEP_FORMAT, SWEEP_VERSION)
     begun = None if out is None else settings_of_work(Path(out).expanduser(), *form)
+    rho, alpha = read_risks(risks, rho, alpha, risk_budget, has_classes=loss is None)
     make_protocol = functools.partial(
         Protocol,
         q=finite_powers(q),
@@ -130,6 +142,9 @@ def evaluate(
         draws=draws,
         steps=steps,
         attack_budget=ATTACK_BUDGET if attack_budget is None else attack_budget,
+        rho=rho,
+        alpha=alpha,
+        risk_budget=TAIL_METHOD.budget if risk_budget is None else risk_budget,
         is_first_protocol=begun is not None and "protocol" not in begun and attack_budget is None,
         bounds=bounds,
         outputs=outputs,

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ...api import long_frame, new_axes, write_archive
 from ...files import PathLike
-from ...messages import UsageError
+from ...messages import UsageError, require_choice
 from . import table
+from .risks import Risk
 from .summary import Mean
 
 if TYPE_CHECKING:
@@ -29,7 +30,9 @@ class Evaluation:
         labels: Where the labels came from, or None if the clean predictions stood in for them.
         count: The examples that were measured, which leaves out those in `skipped`.
         z: Z_q for each q.
-        flagged: How many examples have any flag. `flags` counts each kind at each q.
+        risks: Those asked for, of "failure_probability", "stays_right", "ProbAcc_0.01" and the
+            like, and "CVaR_0.05". With "_if_right" added, over the examples right when clean.
+        flagged: How many examples have a flag at any q. `flags` counts each kind at each q.
         examples: Tensors of shape (count,), or (len(z), count) for "log_value", "stderr" and
             "flagged".
         example_names: Their files, or their places in the data.
@@ -45,6 +48,7 @@ class Evaluation:
     z: dict[float, Mean]
     adversarial_loss: Mean | None = None
     robust_accuracy: Mean | None = None
+    risks: dict[str, Risk] | None = None
     flagged: int
     flags: dict[float, dict[str, int]]
     skipped: list[dict[str, str]]
@@ -70,12 +74,17 @@ class Evaluation:
         by_q = {name: values for name, values in others.items() if values.dim() == 2}
         return long_frame(columns | by_q | others)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the mean loss from clean, through each q, to the worst case. Returns the axes."""
+    def plot(self, ax: "Axes | None" = None, *, against: str = "q") -> "Axes":
+        """Draws the mean loss from clean, through each q, to the worst case. Returns the axes.
+
+        Against "rho", it draws the share of examples whose chance of failure is under ρ.
+        """
+        require_choice("against", against, ("q", "rho"))
         axes = new_axes(ax)
         from . import figures
 
-        figures.add_legend(axes, figures.against_q(axes, [self], [self.name]))
+        draw = figures.against_q if against == "q" else figures.against_rho
+        figures.add_legend(axes, draw(axes, [self], [self.name]))
         return axes
 
     def save(self, path: PathLike) -> None:

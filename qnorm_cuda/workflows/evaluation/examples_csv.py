@@ -12,13 +12,14 @@ import numpy as np
 from ...files import replacing
 from ...zoo.class_names import Classes
 from ..journal import Row
-from .summary import COLUMNS
+from .summary import COLUMNS, RISK_COLUMNS
 
 FILE = "examples.csv"
 HEADINGS = (
     *("index", "name", "q", "log_value", "value", "stderr", "flags"),
     *("label", "label_name", "predicted", "predicted_name", "clean_loss", "random_accuracy"),
     *("worst_loss", "worst_predicted", "worst_predicted_name", "robust"),
+    *RISK_COLUMNS,
 )
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
 FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from .differences import contexts
 from .evaluation import Evaluation
 from .examples_csv import as_cell
-from .summary import interval_of
 from .table import LOSSES, SHARES, SIZES, measured, size_of
 
 MARK, FOOTNOTE = "†", "Some examples were flagged, so the model may be less robust than this."
@@ -52,12 +51,15 @@ def records(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
         record: dict[str, Any] = {"model": run.name, "setting": context or None}
         record |= dict([size] if (size := size_of(run.settings)) else [])
         record |= {"examples": run.count, "flagged": run.flagged}
-        for key, mean, _ in measured(run):
-            record[key] = mean.value
-            if key in SHARES:
-                record[f"{key}_low"], record[f"{key}_high"] = interval_of(mean, run.count)
+        for figure in measured(run):
+            key, mean = figure.key, figure.mean
+            record |= {key: mean.value, f"{key}_bound": figure.bound}
+            if figure.is_share:
+                record[f"{key}_low"], record[f"{key}_high"] = figure.limits
             else:
                 record[f"{key}_sampling_error"], record[f"{key}_dataset_error"] = mean[1:]
+            if key.startswith("ProbAcc"):
+                record |= {f"{key}_{n}": figure.flags.get(n, 0) for n in ("too_close", "unproven")}
         found.append(record)
     keys = dict.fromkeys(k for record in found for k, value in record.items() if value is not None)
     return [{key: record.get(key) for key in keys} for record in found]
@@ -74,6 +76,8 @@ def grid(runs: Sequence[Evaluation]) -> Grid:
     for key in (LOSSES[0], *norms, *LOSSES[1:], *SHARES):
         title = key if key in norms else key.replace("_", " ")
         columns[title] = [row.get(key, "") for row in cells]
+    for figure in (m for run in runs for m in measured(run) if m.is_risk):
+        columns[figure.title] = [row.get(figure.key, "") for row in cells]
     columns = {title: column for title, column in columns.items() if any(column)}
     return Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], names)
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import PercentFormatter
 
 from ...api import mark_flagged, q_axis, use_log_scale
 from ...messages import UsageError
-from .summary import interval_of
+from .risks import IF_RIGHT, conventions, failure_range
 from .table import SIZES, Measured, Size, measured, size_of
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 MARKERS = "osD^vPX"
 MOST_DOTS, MOST_BANDS, MOST_TICKS, LONGEST_NAME = 200, 4, 8, 56
+
+LEAST_RHO, RHO_POINTS = 1e-30, 600
 
 Entries = list[tuple[Artist, str]]
 
@@ -54,21 +56,21 @@ def against_size(
     axes: Axes, runs: Sequence["Evaluation"], names: Sequence[str], key: str
 ) -> Entries:
     """One figure against ε or σ. Runs that share a name make one line."""
-    lines: dict[str, list[tuple[Size, Measured, int]]] = {}
+    lines: dict[str, list[tuple[Size, Measured]]] = {}
     for run, name in zip(runs, names, strict=True):
         size, figures = size_of(run.settings), {m.key: m for m in measured(run)}
         if size is None:
             raise UsageError(f"no one number gives the size of {name}'s noise: plot against q")
         if key not in figures:
             raise UsageError(f"{name} has no figure {key!r} to show: it has {', '.join(figures)}")
-        lines.setdefault(name, []).append((size, figures[key], run.count))
+        lines.setdefault(name, []).append((size, figures[key]))
     entries, rings = Entries(), []
     for name, points in lines.items():
-        sizes, found, counts = zip(*sorted(points, key=lambda point: point[0].value), strict=True)
+        sizes, found = zip(*sorted(points, key=lambda point: point[0].value), strict=True)
         x = np.array([size.value for size in sizes])
         values, _, dataset = np.array([m.mean for m in found], dtype=float).T
         if found[0].is_share:
-            low, high = np.array(list(map(interval_of, (m.mean for m in found), counts))).T
+            low, high = np.array([m.limits for m in found]).T
         else:
             values = np.where(np.isfinite(values) & (values > 0), values, np.nan)
             low, high = _around(values, dataset)
@@ -76,7 +78,7 @@ def against_size(
         axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
         rings += _ring(axes, x, values, found)
         entries.append((line, name))
-    ticks = sorted({size for points in lines.values() for size, _, _ in points})
+    ticks = sorted({size for points in lines.values() for size, _ in points})
     if len(ticks) <= MOST_TICKS:
         axes.set_xticks([size.value for size in ticks], [size.number for size in ticks])
     axes.set_xlabel(" or ".join(dict.fromkeys(SIZES[size.name] for size in ticks)))
@@ -87,6 +89,35 @@ def against_size(
     else:
         use_log_scale(axes)
     return [*entries, *rings[:1]]
+
+
+def against_rho(axes: Axes, runs: Sequence["Evaluation"], names: Sequence[str]) -> Entries:
+    """ProbAcc at every ρ. The band spans the examples that could lie on either side."""
+    for run, name in zip(runs, names, strict=True):
+        if "failure_probability" not in run.examples:
+            raise UsageError(
+                f"{name} has no chances of failure to plot: evaluate it with --risks, and keep its "
+                "examples.csv"
+            )
+    chances = np.concatenate([run.examples["failure_probability"].numpy() for run in runs])
+    least = max(LEAST_RHO, chances[chances > 0].min(initial=1e-6) / 10)
+    rho, entries = np.geomspace(least, 1, RHO_POINTS), Entries()
+    for run, name in zip(runs, names, strict=True):
+        colour = None
+        for ending, some in conventions(run.examples).items():
+            share, most, fewest = (
+                np.sort(values.clamp_max(1).numpy()).searchsorted(rho, "right") / len(values)
+                for values in (some["failure_probability"], *failure_range(some))
+            )
+            (line,) = axes.plot(rho, share, "--" if ending else "-", color=colour)
+            colour, scope = line.get_color(), "right when clean" if ending == IF_RIGHT else "all"
+            if not ending and len(runs) <= MOST_BANDS:
+                axes.fill_between(rho, fewest, most, color=colour, alpha=0.15, linewidth=0)
+            entries.append((line, f"{name} ({scope})" if name else scope))
+    axes.set(xscale="log", xlabel="ρ", xlim=(least, 1), ylim=(-0.03, 1.03))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _style(axes, "examples with a chance of failure under ρ")
+    return entries
 
 
 def spread(axes: Axes, evaluation: "Evaluation") -> Entries:

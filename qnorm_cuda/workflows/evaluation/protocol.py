@@ -11,6 +11,7 @@ from torch import Tensor
 from ...api import (
     LEAST_ATTACK_BUDGET,
     LEAST_BUDGET,
+    LEAST_TAIL_BUDGET,
     Adaptive,
     BackendChoice,
     Bounds,
@@ -29,7 +30,9 @@ from ...api import (
     Precision,
     attack,
     check_shortcuts,
+    cvar,
     describe,
+    failure_probability,
     mc,
     pgd,
     predict,
@@ -40,6 +43,7 @@ from ...api import (
 from ...messages import MOST_PASSES, UsageError, brief, require_choice, require_count, require_whole
 from ...zoo.examples import checksum
 from ..sweep import Columns
+from .risks import risk_columns
 from .table import SIZES
 
 PROTOCOL = 2  # the first had no `attack`, and stored no number
@@ -77,6 +81,9 @@ class Protocol:
     draws: int
     steps: int
     attack_budget: int
+    rho: tuple[float, ...]  # with none, no failure probability is measured
+    alpha: float | None  # and with None, no CVaR
+    risk_budget: int
     bounds: Bounds
     outputs: OutputKind
     seed: int
@@ -96,6 +103,7 @@ class Protocol:
         require_count("draws", self.draws, 2, MOST_PASSES)
         require_count("steps", self.steps, 1)
         require_count("attack_budget", self.attack_budget, LEAST_ATTACK_BUDGET)
+        require_count("risk_budget", self.risk_budget, LEAST_TAIL_BUDGET)
         require_whole("seed", self.seed, -(2**63))
         if self.batch_size is not None:
             require_whole("batch_size", self.batch_size, 1)
@@ -149,6 +157,9 @@ class Protocol:
             "draws": int(self.draws),
             "steps": int(self.steps) if self.is_ball else None,
             "attack_budget": int(self.attack_budget) if self.attacks else None,
+            "failure_probability": True if self.rho else None,  # rho itself may change
+            "alpha": self.alpha,
+            "risk_budget": int(self.risk_budget) if self.tails else None,
             "bounds": None if short.bounds is None else [_plain(side) for side in short.bounds],
             "outputs": self.outputs,
             "precision": self.precision,
@@ -170,6 +181,11 @@ class Protocol:
         return self.is_ball and self.loss is None and not self.is_first_protocol
 
     @property
+    def tails(self) -> int:
+        """How many estimators get the risk budget."""
+        return bool(self.rho) + bool(self.alpha)
+
+    @property
     def powers(self) -> tuple[float, ...]:
         return (*self.q, math.inf) if self.has_worst_case and not self.is_ball else self.q
 
@@ -179,7 +195,8 @@ class Protocol:
         norms = Adaptive(self.budget).passes(len(self.powers), uses_gradient(self.perturbation))
         ascent = self.is_ball * (Pgd(self.steps).passes(1, True) + (self.precision != "full") / 2)
         others = MonteCarlo(self.draws).passes(1, False) + self.attacks * self.attack_budget
-        searches = 2 + self.is_ball + self.attacks
+        others += self.tails * self.risk_budget
+        searches = 2 + self.is_ball + self.attacks + self.tails
         answers = (self.loss is None) * (1 + searches) / 2  # at the clean and the worst inputs
         return math.ceil(norms + ascent + others + answers)
 
@@ -232,6 +249,7 @@ class Protocol:
                 {name: values[row].tolist() for name, values in found.worst_transform.items()}
                 for found, row in best
             ],
+            **risk_columns(estimates),
         }
         if predicted is not None:
             share = noise.diagnostics["accuracy"].cpu()
@@ -243,6 +261,7 @@ class Protocol:
                 counted = worst_predicted[None] if self.is_first_protocol else answers
                 verdicts = [predicted == y, share == 1, *(counted == y)]
                 verdicts += [s.diagnostics["robust"] for s in searches if "robust" in s.diagnostics]
+                verdicts += [columns["no_failure"]] if self.rho else []
                 columns["robust"] = torch.stack([each.cpu() for each in verdicts]).all(0)
         return columns, worst_input
 
@@ -258,6 +277,11 @@ class Protocol:
             found["pgd"] = pgd(model, x, y, steps=self.steps, **options)
         if self.attacks:
             found["attack"] = attack(model, x, y, budget=self.attack_budget, **options)
+        options["method"] = Adaptive(self.risk_budget)
+        if self.rho:
+            found["failure"] = failure_probability(model, x, y, **options)
+        if self.alpha:
+            found["cvar"] = cvar(model, x, y, self.alpha, **options)
         return found
 
     @property

@@ -27,6 +27,7 @@ def write_report(
         run=evaluation,
         curve=_embedded(lambda axes: figures.against_q(axes, [evaluation], [""])[1:]),
         spread=_embedded(lambda axes: figures.spread(axes, evaluation)),
+        by_rho=_by_rho([evaluation], [""]),
         fragile=fragile,
         class_name=classes.name if classes else str,
     )
@@ -43,8 +44,15 @@ def comparison_page(runs: Sequence[Evaluation], shown: Sequence[str]) -> bytes:
         grid=exports.grid(runs),
         by_size={key: _embedded(functools.partial(by_size, key=key)) for key in shown},
         curve=_embedded(lambda axes: figures.against_q(axes, runs, titles)),
+        by_rho=_by_rho(runs, titles),
         unlike=differences.unlike(runs),
     )
+
+
+def _by_rho(runs: Sequence[Evaluation], names: Sequence[str]) -> str | None:
+    if not all("failure_probability" in run.examples for run in runs):
+        return None
+    return _embedded(lambda axes: figures.against_rho(axes, runs, names))
 
 
 def _embedded(draw: Callable[[Axes], figures.Entries]) -> str:

@@ -9,6 +9,7 @@ from ...files import read_json, write_json
 from ...messages import UsageError, warn
 from . import examples_csv
 from .evaluation import Evaluation
+from .risks import Risk
 from .summary import Mean, summarise
 from .table import LOSSES, SHARES
 
@@ -23,14 +24,15 @@ PLAIN = (
 
 
 def write_results(evaluation: Evaluation, folder: Path) -> None:
-    def stored(mean: Mean) -> dict[str, Any]:  # JSON has no inf or NaN
-        return {
-            k: v if v is None or math.isfinite(v) else str(v) for k, v in mean._asdict().items()
-        }
+    def stored(mean: Mean | Risk) -> dict[str, Any]:  # JSON has no inf or NaN
+        parts = mean._asdict().items()
+        return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in parts}
 
     plain = {name: getattr(evaluation, name) for name in PLAIN}
     means = {name: (mean := getattr(evaluation, name)) and stored(mean) for name in LOSSES + SHARES}
     z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
+    if evaluation.risks:
+        plain["risks"] = {key: stored(risk) for key, risk in evaluation.risks.items()}
     version = 1 if all(means[name] for name in ALWAYS_IN_VERSION_1) else VERSION
     write_json(folder / RESULTS, {"format": FORMAT, "version": version, **plain, **means, "z": z})
 
@@ -49,9 +51,14 @@ def read_results(path: Path) -> Evaluation:
     try:
         fields = {name: document[name] for name in PLAIN}
         fields |= {name: mean(document[name]) for name in LOSSES + SHARES if document.get(name)}
+        risks = {
+            key: Risk(*mean(risk), risk["examples"], risk["flags"], risk["bound"])
+            for key, risk in document.get("risks", {}).items()
+        }
+        fields["risks"] = risks or None
         z = {entry["q"]: mean(entry) for entry in document["z"]}
         found = Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"{path} is damaged ({error!r}): run its evaluation again, which will rewrite it"
         ) from error

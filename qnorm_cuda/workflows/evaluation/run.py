@@ -23,6 +23,7 @@ from .examples_csv import write_examples
 from .gallery import most_fragile
 from .job import Job
 from .results import write_results
+from .risks import risks_of
 from .summary import Mean, near_chance, summarise
 
 FORMAT, VERSION = "qnorm-cuda evaluation", 2
@@ -134,6 +135,7 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
         name=name,
         data=examples.description,
         labels=examples.label_source if job.is_labelled else None,
+        risks=risks_of(found["examples"], job.protocol.rho, job.protocol.alpha) or None,
         notes=notes,
         warnings=warnings,
         settings=settings | {"device": job.device.type, "backend": job.backend},

@@ -12,6 +12,17 @@ from torch import Tensor
 from ..journal import Row
 
 # The columns that are kept for each example, with their types.
+RISK_COLUMNS = {
+    "failure_probability": torch.float64,
+    "failure_log_value": torch.float64,
+    "failure_stderr": torch.float64,
+    "failure_upper_bound": torch.float64,
+    "failure_flagged": torch.bool,
+    "no_failure": torch.bool,
+    "cvar": torch.float64,
+    "cvar_stderr": torch.float64,
+    "cvar_flagged": torch.bool,
+}
 COLUMNS = {
     "index": torch.int64,
     "label": torch.int64,
@@ -20,6 +31,7 @@ COLUMNS = {
     "random_accuracy": torch.float64,
     "worst_loss": torch.float64,
     "robust": torch.bool,
+    **RISK_COLUMNS,
 }
 BY_Q = {"log_value": torch.float64, "stderr": torch.float64, "flagged": torch.bool}
 NEAR_CHANCE = 0.15  # of the way from chance to a perfect score

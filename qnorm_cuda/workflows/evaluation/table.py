@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...api import html_table
 from ...messages import brief
 from ..wording import counted
+from .risks import IF_RIGHT, SHARE_KEYS
 from .summary import Mean, interval_of
 
 if TYPE_CHECKING:
@@ -30,41 +31,65 @@ FLAG_MEANINGS = {
         "The model gave no gradient to follow, so the losses may be far too low and the robust "
         "accuracy too high."
     ),
+    "no_failure": "No wrong class was found, which counts as a chance of 0. It may not be.",
+    "rough": "The value rests on a few draws, so it may be far off: raise --risk-budget.",
+    "too_close": "The chance of failure could lie on either side of ρ. It counts by its estimate.",
+    "unproven": (
+        "No wrong class was found, which counts as under ρ, but the plain draws are too few to "
+        "prove that."
+    ),
 }
 
 
 class Measured(NamedTuple):
-    """One figure. Its `key` is its field's name, or like "Z_100"."""
+    """One figure. Its `key` is its field's name, a key of `risks`, or like "Z_100"."""
 
     key: str
     mean: Mean
     flags: dict[str, int]
+    examples: int
+    is_risk: bool = False
+    bound: float | None = None
 
     @property
     def title(self) -> str:
+        if self.is_risk:
+            scope = "right when clean" if self.key.endswith(IF_RIGHT) else "all"
+            return f"{self.key.removesuffix(IF_RIGHT).replace('_', ' ')} ({scope})"
         return self.key if self.key.startswith("Z_") else self.key.replace("_", " ")
 
     @property
     def is_share(self) -> bool:
-        return self.key in SHARES
+        return self.key.startswith((*SHARES, *SHARE_KEYS))
 
     @property
     def value(self) -> str:
+        if self.bound is not None:  # rounded so that it still holds
+            least = math.floor(1000 * self.bound) / 1000
+            return f"> {least:.1%}" if self.is_share else f"< {1.005 * self.bound:.3g}"
         return f"{self.mean.value:{'.1%' if self.is_share else '.4g'}}"
 
     @property
     def errors(self) -> list[str]:
         form = ".1%" if self.is_share else ".2g"
-        return ["" if error is None else f"± {error:{form}}" for error in self.mean[1:]]
+        texts = ["" if error is None else f"± {error:{form}}" for error in self.mean[1:]]
+        return [text.replace("± 0.0%", "< 0.1%") for text in texts] if self.is_risk else texts
 
     @property
     def counts(self) -> str:
         return ", ".join(f"{count} {name}" for name, count in self.flags.items())
 
-    def interval(self, examples: int) -> str:
-        if self.mean.dataset_error is None and examples > 1:
+    @property
+    def limits(self) -> tuple[float, float]:
+        """A share's 95% interval."""
+        low, high = interval_of(self.mean, self.examples)
+        return low * (1 if self.bound is None else self.bound), high
+
+    @property
+    def interval(self) -> str:
+        if self.mean.dataset_error is None and self.examples > 1:
             return ""  # it is so by definition
-        return "{:.1%} to {:.1%}".format(*interval_of(self.mean, examples))
+        return "{:.1%} to {:.1%}".format(*self.limits)
 
 
 class Size(NamedTuple):
@@ -84,13 +109,20 @@ class Size(NamedTuple):
 def measured(evaluation: "Evaluation") -> list[Measured]:
     # The attack rests on the gradient too, and each q has the same count of those without one.
     blind = {k: n for k, n in next(iter(evaluation.flags.values())).items() if k == "no_gradient"}
+    count = evaluation.count
     clean, *others = (
-        Measured(key, mean, blind if key in FROM_THE_ATTACK else {})
+        Measured(key, mean, blind if key in FROM_THE_ATTACK else {}, count)
         for key in (*LOSSES, *SHARES)
         if (mean := getattr(evaluation, key)) is not None
     )
-    norms = (Measured(f"Z_{q:g}", mean, evaluation.flags[q]) for q, mean in evaluation.z.items())
-    return [clean, *norms, *others]
+    norms = (
+        Measured(f"Z_{q:g}", mean, evaluation.flags[q], count) for q, mean in evaluation.z.items()
+    )
+    risks = (
+        Measured(key, Mean(*risk[:3]), risk.flags, risk.examples, True, risk.bound)
+        for key, risk in (evaluation.risks or {}).items()
+    )
+    return [clean, *norms, *others, *risks]
 
 
 def size_of(settings: dict[str, Any]) -> Size | None:
@@ -115,13 +147,14 @@ def scope_of(evaluation: "Evaluation") -> str:
 
 def flag_meanings(evaluation: "Evaluation") -> dict[str, str]:
     """Of the flags that it has."""
-    kinds = sorted({name for counts in evaluation.flags.values() for name in counts})
+    kinds = sorted({name for figure in measured(evaluation) for name in figure.flags})
     return {kind: FLAG_MEANINGS.get(kind, "The value may be inexact.") for kind in kinds}
 
 
 def flags_of(evaluation: "Evaluation") -> str:
-    sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged."
-    if flag_meanings(evaluation).keys() - {"nan", "no_gradient"}:
+    where = " in Z_q" if evaluation.risks else ""
+    sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged{where}."
+    if set().union(*evaluation.flags.values()) - {"nan", "no_gradient"}:
         budget = 5 * evaluation.settings["budget"]
         sentence += f" Flagged values may read low: raise the budget, as in --budget {budget}."
     return sentence
@@ -138,7 +171,8 @@ def _heading(evaluation: "Evaluation") -> str:
 
 def as_text(evaluation: "Evaluation") -> str:
     rows = [HEADINGS, *((m.title, m.value, *m.errors, m.counts) for m in measured(evaluation))]
-    table = [f"{a:<17}{b:>10}{c:>16}{d:>16}   {e}".rstrip() for a, b, c, d, e in rows]
+    width = max(17, *(len(row[0]) for row in rows))
+    table = [f"{a:<{width}}{b:>10}{c:>16}{d:>16}   {e}".rstrip() for a, b, c, d, e in rows]
     sentences = [textwrap.fill(text, 100) for text in _remarks(evaluation)]
     if skipped := evaluation.skipped:
         sentences.append(f"{counted(len(skipped))} skipped:")
@@ -150,7 +184,7 @@ def as_text(evaluation: "Evaluation") -> str:
 
 def as_html(evaluation: "Evaluation") -> str:
     def cells(m: Measured) -> tuple[str, ...]:
-        interval = m.interval(evaluation.count) if m.is_share else ""
+        interval = m.interval if m.is_share else ""
         return m.title, m.value, *(("", "") if m.is_share else m.errors), interval, m.counts
 
     headings = (*HEADINGS[:-1], *SHARE_HEADINGS[2:])

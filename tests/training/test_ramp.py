@@ -1,11 +1,15 @@
-"""`--ramp`: eps rises from 0."""
+"""Raising eps from 0, by `--ramp` or in the user's own loop."""
 
+import math
 import shutil
 
 import pytest
+from torch.nn.functional import cross_entropy
 
+import qnorm_cuda as qn
 from qnorm_cuda.workflows.training import trainer
 
+from ..models import small_problem
 from .runs import assert_same_run, metrics, train
 from .test_nothing_is_lost import FROZEN, FULL, before_step, contents
 
@@ -59,3 +63,20 @@ def test_a_run_from_before_the_setting_resumes_only_without_it(data, tmp_path, c
     assert contents(old).items() >= contents(FROZEN).items()
     assert train(data, old, *FULL) == 0
     assert len(metrics(old)) == 2
+
+
+@pytest.mark.parametrize("q", [100, math.inf])
+def test_a_calls_own_noise_may_start_at_zero_and_lasts_for_that_call(q):
+    model, x, y = small_problem("cpu")
+    loss = qn.QNormLoss(q, eps=0.2, seed=0)
+    clean = cross_entropy(model.eval()(x), y).item()
+    assert loss(model, x, y, eps=0, advance=False).item() == pytest.approx(clean, rel=1e-5)
+    for own in ({"eps": 0.05}, {"perturbation": qn.L2Ball(0.5)}, {"perturbation": qn.Spatial()}):
+        alone = qn.QNormLoss(q, **own, method=qn.Adaptive(10), seed=0)
+        assert loss(model, x, y, **own, advance=False) == alone(model, x, y)
+    assert loss(model, x, y) == qn.QNormLoss(q, eps=0.2, seed=0)(model, x, y)
+
+
+def test_a_calls_eps_does_not_silently_replace_another_kind_of_noise():
+    with pytest.raises(ValueError, match=r"not both.*Gaussian"):
+        qn.QNormLoss(10, perturbation=qn.Gaussian(0.1))(*small_problem("cpu"), eps=0.2)

@@ -1,6 +1,7 @@
 """Models whose Z_q is known exactly. The tests use them too."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -90,6 +91,90 @@ def small_network(examples: int = 8, seed: int = 0) -> Quadrature:
     last.weight.normal_(0, 0.5, generator=generator)
     last.bias.zero_()
     return Quadrature(model, torch.rand(examples, 2, generator=generator), eps=0.3)
+
+
+class Exponent(nn.Module):
+    """A classifier whose loss is the sum of exp(f(u) - MARGIN) over f's columns, for u = 2x - 1."""
+
+    MARGIN = 60  # so wide that cross-entropy is this sum, to the last bit
+
+    def __init__(self, f: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.f = f
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.pad(self.f(2 * x - 1).view(len(x), -1) - self.MARGIN, (1, 0))
+
+
+@dataclass(frozen=True)
+class Awkward(ExactTarget):
+    """A loss on the whole cube that no tilt is like. `log_moment` is log E[(sum of exp f)^q]."""
+
+    log_moment: Callable[[float], Tensor]
+
+    def log_z(self, q: float) -> Tensor:
+        return (self.log_moment(q) / q - Exponent.MARGIN).reshape(1)
+
+
+def awkward(size: int, f: Callable[[Tensor], Tensor], moment: Callable[[float], Tensor]) -> Awkward:
+    return Awkward(Exponent(f), torch.full((1, size), 0.5), 0.5, moment)
+
+
+def line(points: int) -> tuple[Tensor, Tensor]:
+    """Nodes in [-1, 1] that are denser towards the ends, and the logs of their shares."""
+    t = (torch.arange(points, dtype=torch.float64) + 0.5) * math.pi / points
+    return t.cos(), (t.sin() / t.sin().sum()).log()
+
+
+def separable(size: int, g: Callable[[Tensor], Tensor]) -> Awkward:
+    """exp of the sum of g(u), which is a product of one-dimensional integrals."""
+    u, log_share = line(8000)
+    heights = g(u[:, None].expand(-1, size))
+    return awkward(
+        size, lambda u: g(u).sum(1), lambda q: (q * heights.T + log_share).logsumexp(1).sum()
+    )
+
+
+def peak(size: int, c: float) -> Awkward:
+    """One narrow mode, inside the cube."""
+    return separable(size, lambda u: -c * (u - 0.3).square())
+
+
+def ripples(size: int, c: float, seed: int = 0) -> Awkward:
+    """Each coordinate has a few peaks of unequal height."""
+    phases = 2 * math.pi * torch.rand(2, size, generator=torch.Generator().manual_seed(seed))
+    return separable(size, lambda u: c * ((3 * u + phases[0]).sin() + (8 * u + phases[1]).sin()))
+
+
+def chain(size: int, c: float) -> Awkward:
+    """exp(c Σ u_i u_i+1). Each change of sign is a local peak. It is summed by transfer matrix."""
+    u, log_share = line(400)
+
+    def log_moment(q: float) -> Tensor:
+        message = log_share
+        for _ in range(size - 1):
+            message = (message + q * c * u.outer(u)).logsumexp(1) + log_share
+        return message.logsumexp(0)
+
+    return awkward(size, lambda u: c * (u[:, 1:] * u[:, :-1]).sum(1), log_moment)
+
+
+def equal_rivals(count: int, block: int, w: float) -> Awkward:
+    """Each rival's margin is w times the sum of its own block of inputs. It needs a whole q.
+
+    The moment over q! is a coefficient in a power of one rival's series of moments over factorials.
+    """
+
+    def log_moment(q: float) -> Tensor:
+        j = torch.arange(int(q) + 1)
+        a, lag = (w * j.double()).clamp_min(1e-12), j[:, None] - j
+        series = block * (a + (-(-2 * a).expm1() / (2 * a)).log()) - (j.double() + 1).lgamma()
+        product, shifted = series, series[lag].where(lag >= 0, -math.inf)
+        for _ in range(count - 1):
+            product = (product + shifted).logsumexp(1)
+        return product[-1] + math.lgamma(q + 1)
+
+    return awkward(count * block, lambda u: w * u.view(-1, count, block).sum(2), log_moment)
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,8 @@ def read_training_method(method: TrainingMethod | None, noise: Perturbation) -> 
         raise TypeError(
             f"method must be Adaptive(budget), MonteCarlo(m) or Paper(m, L), got {method!r}"
         )
+    if isinstance(method, Adaptive):
+        method.refuse_tolerance("A training step")
     cost = math.ceil(method.passes(1, uses_gradient=True))
     require_count(f"the cost of {method!r}", cost, 1, MOST_TRAINING_PASSES)
     method.check(uses_gradient=noise.has_gradient)

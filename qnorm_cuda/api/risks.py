@@ -115,6 +115,7 @@ def estimate_tail(
         return estimate(request, model, x, y, options)
     if not isinstance(method, Adaptive):
         raise TypeError(f"method must be Adaptive(budget) or MonteCarlo(m), got {method!r}")
+    method.refuse_tolerance(request.estimator)
     request = request._replace(method=RareEvents(method.budget))
     if noise.has_gradient:
         return estimate(request._replace(uses_gradient=True), model, x, y, options)

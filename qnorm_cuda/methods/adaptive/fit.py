@@ -13,25 +13,10 @@ from ...model.rivals import rank_rivals
 from ...ops.qnorm import nan_to_lowest
 from ...perturbations.region import Region
 from ..tilts import Mixture, TiltFit
+from .plan import FEW_DIMENSIONS, Plan
 
-FEW_DIMENSIONS = 8  # up to here plain draws cover the region
 PLAIN_HANDICAP = 3  # in nats: where the plain draws did just as well as a tilt, they get 5%
 TRAINING_AGE = 15  # on a robust network, a short fit gains from the gentler steps of an older one
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Counts of candidates, and of the fitting steps that each gets in each round."""
-
-    heats: int
-    field: int
-    heat_steps: int
-    semifinalists: int
-    semifinal_steps: int
-    finalists: int
-    final_steps: int
-    scoring: float  # the passes that are left
-    anneal: bool
 
 
 class Candidates(NamedTuple):
@@ -62,6 +47,7 @@ class Findings:
     rise: Tensor  # how much it gained late in the fit, beyond chance
     runner_up: Tensor  # the forecast for the second best candidate
     plain_log_loss: Tensor  # (B, K), of the pilot draws
+    leader: Candidates
 
 
 class Search:
@@ -89,13 +75,16 @@ class Search:
         self.extent = self.aims.shape[1], problem.region.new_points(0).shape[2]
         self._first_heat: Candidates | None = None
 
-    def run(self, q: float, plan: Plan) -> Findings:
+    def run(self, q: float, plan: Plan, champion: Candidates | None = None) -> Findings:
+        """A `champion` from an earlier search takes the last place in the semifinal."""
         if plan.heats:
             field, scores = self._heats(q, plan)
         else:
             start = self.log_loss.argmax(1, keepdim=True)
             field = self._starting_at(start, torch.full_like(start, -1), q)
             scores = torch.zeros_like(field.rival, dtype=torch.float64)
+        if champion and (plan.semifinal_steps or plan.semifinalists == 1):
+            field = field.best(scores, plan.semifinalists - 1)[0].joined(champion)
         if plan.semifinal_steps:
             scores = self._race(field, q, plan.heat_steps, plan.semifinal_steps)
         runner_up = pad(scores, (0, 1), value=-math.inf).topk(2).values[:, 1]
@@ -107,11 +96,18 @@ class Search:
         self.problem.repeat(TiltFit.step, fit, steps)
         settled = fit.residuals()[steps // 3 :]
         levels = finite_mean(settled)
-        leader = settled.take_along_dim(levels.argmax(1)[None, :, None], 2)[..., 0]
-        (spread, rise), plain = spread_and_rise(leader), self.log_loss.double()
+        first = levels.argmax(1, keepdim=True)
+        spread, rise = spread_and_rise(settled.take_along_dim(first[None], 2)[..., 0])
         assert fit.average is not None
-        mixture = mix(self.problem.region, fit.average, q, levels, spread, plain)
-        return Findings(mixture, levels.amax(1), spread, rise, runner_up, plain)
+        return Findings(
+            mix(self.problem.region, fit.average, q, levels, spread, self.log_loss.double()),
+            levels.amax(1),
+            spread,
+            rise,
+            runner_up,
+            self.log_loss.double(),
+            field._replace(tilt=fit.average).best(levels, 1)[0],
+        )
 
     def _heats(self, q: float, plan: Plan) -> tuple[Candidates, Tensor]:
         field, steps = self._first_heat, (plan.heat_steps + 1) // 2

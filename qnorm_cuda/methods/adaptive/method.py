@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
-from ...messages import UsageError, require_count
+from ...messages import UsageError, require_count, require_positive
 from ...model.probe import CLEAN_PASSES
 from ...model.problem import Problem
 from ...questions.qnorm import QNorm
@@ -15,63 +14,73 @@ from ...questions.question import Outcome
 from ..gradient_free import score as gradient_free
 from ..method import Draws, TrainingMethod
 from ..pgd import ascend, ascended_draw
-from ..tilts import margin_of
-from .fit import FEW_DIMENSIONS, Findings, Plan, Search, finite_mean, one_tilt
-from .score import anneal, clip, importance_sample
+from .doubt import headroom
+from .fit import Findings, Search, one_tilt
+from .plan import Plan, make_plan, pilot_draws, training_plan, with_more_scoring
+from .rounds import until_settled
+from .score import anneal, importance_sample
 
 LEAST_BUDGET = 5  # to measure; training needs 2
 LEAST_Q = 1e-3  # below this, dividing by q magnifies the rounding of a tilt's density
-GENTLE_Q = 3  # up to here the weights vary little, and forwards alone are the best buy
-MILD_Q = 30  # up to here the leading classes are the obvious ones, and the weights need the passes
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
-FIELD, SEMIFINALISTS = 9, 3  # candidates that are fitted side by side
-LARGE_INPUT = 4096  # past this many coordinates the climb is long
 MOST_HEADROOM, MOST_STDERR = 0.1, 0.25  # past these, in units of log Z_q, an example is flagged
-# What the height climbed, a close runner-up and losses above the estimate each add to the headroom.
-CLIMB_WEIGHT, CLOSENESS_WEIGHT, OVERHANG_WEIGHT, CLOSE = 0.1, 2.9, 0.16, 0.2
 RACE_BUDGET = 30  # in training, a race between the rival classes is worth its passes from here
 PASSES_PER_DRAW = 10  # in training, a draw also needs the weights' gradient, and memory for it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Adaptive(TrainingMethod):
     """Finds where the loss is large, then measures Z_q there with unbiased weights.
 
     Attributes:
         budget: The most passes for each example and each q. A forward alone is half a pass.
+        tolerance: If given, each example gets rounds of growing size, and stops once a round
+            changes its log Z_q by no more than this. One that spends the budget first is flagged.
     """
 
     budget: int = 200
+    tolerance: float | None = None
 
     has_stderr = True
 
     def __post_init__(self) -> None:
         require_count("budget", self.budget, 2)
+        if self.tolerance is not None:
+            require_positive("tolerance", self.tolerance)
+
+    def __repr__(self) -> str:
+        tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance!r}"
+        return f"Adaptive(budget={self.budget!r}{tolerance})"
 
     def passes(self, questions: int, uses_gradient: bool) -> float:
         return questions * self.budget
 
     def advice(self) -> dict[str, str]:
-        remedy = f"raise the budget, as in Adaptive(budget={5 * self.budget})"
+        remedy = f"raise the budget, as in {Adaptive(5 * self.budget, self.tolerance)}"
         return {
             "rising": f"were still rising, so they may read low: {remedy}",
             "disagree": f"have draws or chains that disagree: {remedy}",
         }
 
+    def refuse_tolerance(self, user: str) -> None:
+        if self.tolerance is not None:
+            raise UsageError(
+                f"tolerance= is for ps_hmc and ps_mh. {user} spends a fixed budget: use "
+                f"{Adaptive(self.budget)}"
+            )
+
     def run(self, problem: Problem, questions: Sequence[QNorm]) -> list[Outcome]:
         ordered = sorted(set(questions), key=lambda question: question.temperature)
         if problem.uses_gradient:
+            require_tiltable(ordered[0].temperature)
+        if self.tolerance is not None:
+            answers = in_rounds(problem, ordered, self.budget, self.tolerance)
+        elif problem.uses_gradient:
             answers = by_tilts(problem, ordered, self.budget)
         else:
             answers = gradient_free.answer(problem, ordered, 2 * (self.budget - CLEAN_PASSES))
-        outcomes = {}
-        for question, (outcome, room) in zip(ordered, answers, strict=True):
-            if room is not None:
-                assert outcome.stderr is not None
-                outcome.flags["rising"] = room > MOST_HEADROOM
-                outcome.flags["disagree"] = outcome.stderr > MOST_STDERR
-                outcome.diagnostics["headroom"] = room
-            outcomes[question] = outcome
+        outcomes = dict(zip(ordered, answers, strict=True))
+        raise_flags(list(outcomes.values()), self.tolerance or 0)
         return [outcomes[question] for question in questions]
 
     def training_draws(self, problem: Problem, question: QNorm) -> Draws:
@@ -85,50 +94,120 @@ class Adaptive(TrainingMethod):
             mixture = one_tilt(problem, q, steps=self.budget - count)
         else:
             search = Search(problem, pilot_draws(self.budget))
-            mixture = search.run(q, make_plan(self.budget, q, *search.extent)).mixture
+            mixture = search.run(q, training_plan(self.budget, q, *search.extent)).mixture
         point = torch.arange(count, device=problem.device).repeat(len(problem), 1)
         component = mixture.allot(problem.streams.take(1), point, count)
         points = mixture.draw(component, problem.streams.take(count), torch.zeros_like(point), 1)
         return Draws(problem.inputs_at(points), mixture.log_density(points).to(points))
 
 
-def by_tilts(
-    problem: Problem, questions: Sequence[QNorm], budget: int
-) -> Iterator[tuple[Outcome, Tensor | None]]:
-    """For questions in rising order: each outcome, and its headroom."""
-    require_tiltable(questions[0].temperature)
-    search = Search(problem, pilot_draws(budget))
-    # What smaller q have shown log Z_q to reach, since it never falls as q grows.
-    proven = torch.full_like(problem.worst.log_loss, -math.inf)
-    for question in questions:
-        q, diagnostics = question.temperature, {}
-        plan = make_plan(budget, q, *search.extent)
-        if not question.is_mean:  # any pass may be the result, so none is only a search
-            search.run(STEEPEST_Q, plan)
-            climb = problem.for_ascent()
-            if climb.region.points_are_inputs:  # no parameters need give a transform's clean input
-                climb.remember_clean()
-            last = climb(ascend(climb, climb.worst_point(), int(plan.scoring - 0.5)))
-            yield question.pool(problem, last.log_loss), None
+def raise_flags(outcomes: Sequence[Outcome], tolerance: float) -> None:
+    """For outcomes in rising order of q. Z_q never falls as q grows, which is one more sign."""
+    proven = torch.full_like(outcomes[0].log_value, -math.inf)
+    for outcome in outcomes:
+        if "headroom" not in outcome.diagnostics:
             continue
+        assert outcome.stderr is not None
+        room = outcome.diagnostics["headroom"].fmax(proven - outcome.log_value)
+        outcome.diagnostics["headroom"], ran_out = room, outcome.flags.get("rising", False)
+        outcome.flags["rising"] = (room > max(MOST_HEADROOM, tolerance)) | ran_out
+        outcome.flags["disagree"] = outcome.stderr > max(MOST_STDERR, tolerance)
+        proven = proven.fmax(outcome.log_value - 2 * outcome.stderr)
 
-        with problem.searching():
-            findings = search.run(q, plan)
+
+def by_tilts(problem: Problem, questions: Sequence[QNorm], budget: int) -> Iterator[Outcome]:
+    search = Search(problem, pilot_draws(budget))
+    for question in questions:
+        admit_clean(problem, question)
+        outcome = Tilted.fit(search, question, budget).score(problem)
+        if not question.is_mean:  # one search gives no sign of how far the worst case is
+            del outcome.diagnostics["headroom"]
+        yield outcome
+
+
+def in_rounds(
+    problem: Problem, questions: Sequence[QNorm], budget: int, tolerance: float
+) -> Iterator[Outcome]:
+    checked, passes = problem.meter.passes, budget - CLEAN_PASSES
+    for question in questions:
+        if problem.uses_gradient:
+            admit_clean(problem, question)
+            found = until_settled(problem, question, Tilted.afresh, passes, tolerance)
+        else:
+            found = until_settled(problem, question, gradient_free.search, passes, tolerance)
+        outcome, outcome.flags["rising"] = found
+        outcome.diagnostics["passes"] += checked  # the first question pays for the model's check
+        checked = 0
+        yield outcome
+
+
+def admit_clean(problem: Problem, question: QNorm) -> None:
+    """The clean input may be the worst case, but no parameters of a transform need give it."""
+    if not question.is_mean and (climb := problem.for_ascent()).region.points_are_inputs:
+        climb.remember_clean()
+
+
+@dataclass(frozen=True)
+class Tilted:
+    """What a search with gradients has frozen for one question."""
+
+    question: QNorm
+    plan: Plan
+    findings: Findings
+    spare: int = 0  # passes outside the plan that `score` may use
+
+    @classmethod
+    def fit(
+        cls, search: Search, question: QNorm, budget: int, earlier: "Tilted | None" = None
+    ) -> "Tilted":
+        plan = make_plan(budget, question.temperature, *search.extent)
+        champion = earlier.findings.leader if earlier else None
+        if not question.is_mean:  # any pass may be the result, so none is only a search
+            return cls(question, plan, search.run(STEEPEST_Q, plan, champion))
+        with search.problem.searching():
+            return cls(question, plan, search.run(question.temperature, plan, champion))
+
+    @classmethod
+    def afresh(
+        cls, problem: Problem, question: QNorm, passes: int, spare: int, earlier: "Tilted | None"
+    ) -> "Tilted":
+        """A round of a tolerance: new starts, which race the leader of the round before."""
+        budget = passes + CLEAN_PASSES
+        search = Search(problem, pilot_draws(budget))
+        return replace(cls.fit(search, question, budget, earlier), spare=spare)
+
+    def score(self, problem: Problem) -> Outcome:
+        return self._weigh(problem, self._final_plan())
+
+    def trial(self, problem: Problem) -> Outcome:
+        return self._weigh(problem, self.plan, self.plan.scoring / self._final_plan().scoring)
+
+    def _final_plan(self) -> Plan:
+        size = self.findings.mixture.tilts.shape[2]
+        return with_more_scoring(self.plan, self.spare, self.question.temperature, size)
+
+    def _weigh(self, problem: Problem, plan: Plan, share: float = 1) -> Outcome:
+        """The stderr and headroom are those of a scoring of which `plan`'s is this share."""
+        question, findings = self.question, self.findings
+        q, diagnostics = question.temperature, {}
+        if not question.is_mean:
+            climb = problem.for_ascent()
+            last = climb(ascend(climb, climb.worst_point(), int(plan.scoring - 0.5)))
+            outcome = question.pool(problem, last.log_loss)
+            outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
+            return outcome
         if plan.anneal:
             estimates, diagnostics["acceptance"] = anneal(problem, findings, q, int(plan.scoring))
         else:
-            estimates = importance_sample(
-                problem, question, findings.mixture, int(2 * plan.scoring)
-            )
+            draws = int(2 * plan.scoring)
+            estimates = importance_sample(problem, question, findings.mixture, draws)
         outcome = question.pool(problem, estimates)
+        if share < 1 and outcome.stderr is not None:
+            outcome.stderr *= share**0.5
+        worst = problem.worst.log_loss
+        diagnostics["headroom"] = headroom(findings, plan, q, outcome.log_value, worst)
         outcome.diagnostics |= diagnostics
-        value, stderr = outcome.log_value, outcome.stderr
-        assert stderr is not None
-        yield (
-            outcome,
-            headroom(findings, plan, q, value, problem.worst.log_loss).fmax(proven - value),
-        )
-        proven = proven.fmax(value - 2 * stderr)
+        return outcome
 
 
 def require_tiltable(q: float) -> None:
@@ -137,64 +216,3 @@ def require_tiltable(q: float) -> None:
             f"q={q:g} is below {LEAST_Q:g}, the least that Adaptive can weigh with gradients. "
             f"Z_q is already the geometric mean there: use q={LEAST_Q:g}, or plain draws"
         )
-
-
-def pilot_draws(budget: int) -> int:
-    """How many plain draws rank the classes and give the candidates their starts."""
-    return clip(budget // 12, 2, 24)
-
-
-def make_plan(budget: int, q: float, rivals: int, size: int) -> Plan:
-    """How the budget is spent. It depends on no example, so batching cannot change a result."""
-    passes = budget - CLEAN_PASSES - pilot_draws(budget) / 2
-    if q <= GENTLE_Q:
-        steps = clip(passes * 0.08, 1, 100)
-        return Plan(0, 1, 0, 1, 0, 1, steps, passes - steps, anneal=False)
-
-    # A small budget goes mostly on the search, whose needs then grow slowly.
-    mild = q <= MILD_Q
-    most = passes * (0.75 if mild else 0.88)
-    search = min(most, 8 * passes**0.5)
-    field = clip(min(search * (0.2 if mild else 0.4), max(2 * rivals, 4)), 1, FIELD)
-    heats = clip(min(search / 45, -(-rivals // FIELD)), 1, 8)
-    heat_steps = clip(search * 0.33 / (heats * FIELD), 1, 12)
-    left = search - heats * field * heat_steps
-    semifinalists = min(SEMIFINALISTS, field)
-    semifinal_steps = clip(min(left * 0.45, 6 + left * 0.2) / semifinalists, 0, 30)
-    left -= semifinalists * semifinal_steps
-    # On large images the climb is long, and only long chains gain more from a pass than it does.
-    stretch = 1 if mild or passes - search >= 250 else max(1, (size / LARGE_INPUT) ** 0.3)
-    finalists = clip(1 + left / (40 * stretch), 1, semifinalists)
-    extra = min(most, search * stretch) - search
-    final_steps = clip((left + extra) / finalists, 1, int(150 * stretch))
-    scoring = passes - (search - left) - finalists * final_steps
-    # Short chains do worse than the plain draws that their passes would buy.
-    anneal = scoring >= (400 if mild else 60) and size > FEW_DIMENSIONS
-    return Plan(
-        heats,
-        field,
-        heat_steps,
-        semifinalists,
-        semifinal_steps,
-        finalists,
-        final_steps,
-        scoring,
-        anneal,
-    )
-
-
-def headroom(findings: Findings, plan: Plan, q: float, log_value: Tensor, worst: Tensor) -> Tensor:
-    """A guess at how much a longer search would add to log Z_q. It only ever sets a flag.
-
-    On a rough target a short fit leaves part of its climb undone, may drop a close runner-up too
-    soon, and misses more the further the losses it met lie above the estimate. The weights were
-    fitted on the standard MNIST network at a budget of 30.
-    """
-    margin, slope = margin_of(log_value)
-    start, _ = margin_of(finite_mean(findings.plain_log_loss.T))
-    climb = (slope * (margin - start)).nan_to_num(0, 0, 0).clamp_min(0)
-    closeness = (findings.runner_up - log_value + CLOSE).nan_to_num(0, 0, 0).clamp_min(0)
-    overhang = (worst - log_value).nan_to_num(0, 0, 0)
-    signs = CLIMB_WEIGHT * climb + CLOSENESS_WEIGHT * closeness + OVERHANG_WEIGHT * overhang
-    roughness = (q * findings.spread / 2).clamp_max(1)
-    return findings.rise + roughness * signs / (plan.finalists * plan.final_steps)

@@ -16,15 +16,12 @@ from ...questions.qnorm import QNorm
 from ..annealing import LEAST_ROUGHNESS, Annealing, TiltedHmc, Tuning
 from ..tilts import Mixture
 from .fit import Findings
+from .plan import clip
 
 REPLICATES = 8
 LARGEST_LATTICE = 127
 CHAINS = 4
 FLOOR_SPREADS, FLOOR_NATS = 4, 6  # how far below the fit's level the chains' floor lies
-
-
-def clip(value: float, least: int, most: int) -> int:
-    return max(least, min(int(value), most))
 
 
 def lattice_layout(draws: int) -> tuple[int, int, int]:

@@ -16,7 +16,7 @@ from ...model.rivals import rank_rivals
 from ...model.state import some_examples
 from ...questions.qnorm import QNorm
 from ...questions.question import Outcome
-from ..adaptive.score import clip
+from ..adaptive.plan import clip
 from ..method import Method
 from .climb import Climb, Climbers, Mover, make_schedule
 from .windows import TO_THE_WALLS, Pattern, WindowSearch, stripes

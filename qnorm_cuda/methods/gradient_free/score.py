@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -27,55 +28,129 @@ NARROWEST_Q = 1e6  # patches narrow no further, or their widths would round to n
 WATCHED = 8  # of the elite, for signs that they are still rising
 
 
-def answer(
-    problem: Problem, questions: Sequence[QNorm], forwards: int
-) -> Iterator[tuple[Outcome, Tensor]]:
-    """For questions in rising order: each outcome, and its headroom.
+def answer(problem: Problem, questions: Sequence[QNorm], forwards: int) -> Iterator[Outcome]:
+    """For questions in rising order, each with "headroom" among its diagnostics.
 
     They all share the first look, and each starts its search from the elite of the one before.
     """
     powers = tuple(question.temperature for question in questions)
-    searched = [q > GENTLE_Q and forwards >= LEAST_FORWARDS for q in powers]
+    searched = [is_worth_a_search(q, forwards) for q in powers]
     elite, share = Elite(problem), FIRST_LOOK_SHARE if all(searched) else 1
     first = FirstLook(problem, powers, int(share * forwards), elite if any(searched) else None)
     left = forwards - min(first.draws, int(FIRST_LOOK_SHARE * forwards))
-    chains = CHAINS if left >= FORWARDS_FOR_CHAINS else FEW_CHAINS
-    for question, q, is_searched in zip(questions, powers, searched, strict=True):
-        estimates, room = first.estimates(q), torch.zeros_like(problem.worst.log_loss)
+    for question, is_searched in zip(questions, searched, strict=True):
         if is_searched:
-            share = 1 if not question.is_mean else STEEP_CLIMB_SHARE if q > STEEP_Q else CLIMB_SHARE
-            rounds = int(share * left) // (chains * MOVES)
-            # For the worst case any pass may be the result, so none is only a search.
-            with problem.searching() if question.is_mean else contextlib.nullcontext():
-                halfway = climb(problem, elite, q, chains, rounds)
-            room = headroom(halfway, elite.log_loss, q)
-            if question.is_mean:
-                estimates = weigh(problem, question, first, elite, left - rounds * chains * MOVES)
-        yield question.pool(problem, estimates), room
+            yield Climbed.of(problem, question, first, elite, left).score(problem, first)
+        else:
+            yield judged(problem, question, first.estimates(question.temperature))
 
 
-def headroom(halfway: Tensor, final: Tensor, q: float) -> Tensor:
-    """How far the best few points rose late in the search: while they do, peaks remain unfound.
+def search(
+    problem: Problem,
+    question: QNorm,
+    passes: int,
+    spare: int,
+    earlier: "Climbed | Unsearched | None",
+) -> "Climbed | Unsearched":
+    """A round of a tolerance, which goes on from the elite of the round before."""
+    q, forwards = question.temperature, 2 * passes
+    if not is_worth_a_search(q, forwards):
+        return Unsearched(question, forwards)
+    elite = earlier.elite if isinstance(earlier, Climbed) else Elite(problem)
+    first = FirstLook(problem, (q,), int(FIRST_LOOK_SHARE * forwards), elite)
+    return Climbed.of(problem, question, first, elite, forwards - first.draws)
 
-    Points well below the best count for less, and so do all of them at a mild q.
+
+def is_worth_a_search(q: float, forwards: int) -> bool:
+    return q > GENTLE_Q and forwards >= LEAST_FORWARDS
+
+
+@dataclass(frozen=True)
+class Unsearched:
+    """No proposal but the perturbation's own distribution."""
+
+    question: QNorm
+    forwards: int
+
+    def score(self, problem: Problem) -> Outcome:
+        q = self.question.temperature
+        look = FirstLook(problem, (q,), self.forwards, None)
+        return judged(problem, self.question, look.estimates(q))
+
+    trial = score
+
+
+@dataclass(frozen=True)
+class Climbed:
+    """The highest points of a search, and the forwards that are left to weigh them with."""
+
+    question: QNorm
+    elite: Elite
+    rise: Tensor
+    uniform_share: Tensor
+    replicates: int
+    forwards: int
+
+    @classmethod
+    def of(
+        cls, problem: Problem, question: QNorm, first: FirstLook, elite: Elite, forwards: int
+    ) -> "Climbed":
+        q, chains = question.temperature, CHAINS if forwards >= FORWARDS_FOR_CHAINS else FEW_CHAINS
+        share = 1 if not question.is_mean else STEEP_CLIMB_SHARE if q > STEEP_Q else CLIMB_SHARE
+        rounds = int(share * forwards) // (chains * MOVES)
+        # For the worst case any pass may be the result, so none is only a search.
+        with problem.searching() if question.is_mean else contextlib.nullcontext():
+            halfway = climb(problem, elite, q, chains, rounds)
+        rise, left = late_rise(halfway, elite.log_loss, q), forwards - rounds * chains * MOVES
+        uniform_share = first.evenness(q).clamp_min(LEAST_UNIFORM_SHARE)
+        return cls(question, elite, rise, uniform_share, first.replicates, left)
+
+    def score(self, problem: Problem, first: FirstLook | None = None) -> Outcome:
+        """`first` adds its own estimates, which it may only if it had no say in when to stop."""
+        question, q = self.question, self.question.temperature
+        if not question.is_mean:
+            outcome = question.pool(problem, self.elite.log_loss)
+            outcome.diagnostics["headroom"] = self.rise
+            return outcome
+        estimates, _ = self.weigh(problem)
+        if first:
+            plain = q * first.estimates(q) + math.log(FIRST_LOOK_WEIGHT)
+            estimates = plain.logaddexp(q * estimates + math.log1p(-FIRST_LOOK_WEIGHT)) / q
+        outcome = judged(problem, question, estimates)
+        outcome.diagnostics["headroom"] = self.rise
+        return outcome
+
+    trial = score
+
+    def weigh(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        """(B, replicates) estimates from patches around the elite, and the highest log-loss met."""
+        question, draws, scored = self.question, self.forwards // self.replicates, []
+        patches = around(self.elite, question.temperature, self.uniform_share)
+        highest = self.elite.log_loss[:, 0]
+        for series in sobol_series(problem, self.replicates, draws, 1 + self.elite.cube.shape[2]):
+            sums = question.sums(problem)
+            for cube in map(patches.draw, series):
+                log_loss = problem(cube).log_loss
+                sums.add(question.residual(log_loss, patches.log_density(cube)))
+                highest = highest.fmax(log_loss.amax(1))
+            scored.append(sums.log_value)
+        return torch.cat(scored, dim=1), highest
+
+
+def judged(problem: Problem, question: QNorm, estimates: Tensor) -> Outcome:
+    outcome = question.pool(problem, estimates)
+    outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
+    return outcome
+
+
+def late_rise(halfway: Tensor, final: Tensor, q: float) -> Tensor:
+    """How far the best point, and the next few too, rose late in the search.
+
+    While they do, peaks remain unfound. Points well below the best count for less, and so do all
+    of them at a mild q.
     """
-    rise = (final - halfway) * (final - final[:, :1]).exp()
-    return rise[:, :WATCHED].nan_to_num(0, 0, 0).clamp_min(0).mean(1) * min(1, q / STEEP_Q)
-
-
-def weigh(
-    problem: Problem, question: QNorm, first: FirstLook, elite: Elite, forwards: int
-) -> Tensor:
-    """(B, replicates) estimates from the patches, blended with those of the first look."""
-    q, draws, scored = question.temperature, forwards // first.replicates, []
-    patches = around(elite, q, first.evenness(q).clamp_min(LEAST_UNIFORM_SHARE))
-    for series in sobol_series(problem, first.replicates, draws, 1 + elite.cube.shape[2]):
-        sums = question.sums(problem)
-        for cube in map(patches.draw, series):
-            sums.add(question.residual(problem(cube).log_loss, patches.log_density(cube)))
-        scored.append(sums.log_value)
-    plain = q * first.estimates(q) + math.log(FIRST_LOOK_WEIGHT)
-    return plain.logaddexp(q * torch.cat(scored, dim=1) + math.log1p(-FIRST_LOOK_WEIGHT)) / q
+    rise = ((final - halfway) * (final - final[:, :1]).exp()).nan_to_num(0, 0, 0).clamp_min(0)
+    return rise[:, :WATCHED].mean(1) * min(1, q / STEEP_Q)
 
 
 def around(elite: Elite, q: float, uniform_share: Tensor) -> "Patches":

@@ -8,7 +8,7 @@ from torch.nn.functional import softplus
 
 from ...model.problem import Problem, Scores
 from ...questions.tails import Failure
-from ..adaptive.score import clip
+from ..adaptive.plan import clip
 from ..annealing import Annealing, TiltedHmc, Tuning
 from .lean import Proposal
 

@@ -11,7 +11,7 @@ from ...model.backward import NoGradient
 from ...model.problem import Problem, Scores
 from ...questions.question import Outcome
 from ...questions.tails import Failure, TailQuestion, mean_of, with_plain_draws
-from ..adaptive.score import clip
+from ..adaptive.plan import clip
 from ..method import Method, by_case
 from .anneal import anneal
 from .lean import Proposal, propose

@@ -15,7 +15,7 @@ from ...model.problem import Problem
 from ...ops.box import lots
 from ...questions.question import Outcome
 from ...questions.tails import Failure, TailQuestion, mean_of
-from ..adaptive.score import clip
+from ..adaptive.plan import clip
 from ..gradient_free.score import Patches
 from ..method import by_case
 

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--spatial", action="store_true", help="flip, scale, rotate and shift, in place of noise")
     add("--q", type=float, nargs="+", default=POWERS, help="(1 10 100 1000)")
     add("--budget", type=count, help="passes for each example and q (200; 1000 with --spatial)")
+    add("--tolerance", type=fraction, help="go on until Z_q settles to this share (--budget 5000)")
     add("--draws", type=count, default=DRAWS, help="for the random accuracy (%(default)s)")
     add("--steps", type=count, default=STEPS, help="of pgd, for the largest loss (%(default)s)")
     add("--attack-budget", type=count, metavar="N", help="attack's most passes an example (1000)")

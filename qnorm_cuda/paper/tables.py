@@ -15,7 +15,7 @@ HEADINGS = {
 ATTACKED = "Corrected: right under both the margin attack (qnorm_cuda.attack) and projected PGD"
 KEY = (
     "Mean ± sd over seeds. The sampling error is the standard error of a mean over the test images "
-    "that were used."
+    "that were used. Where a share of them is flagged, the value may be low by more than either."
 )
 LATEX = {
     **{character: f"\\{character}" for character in "#$%&_{}"},
@@ -48,6 +48,10 @@ def grid_of_table(entries: list[Entry]) -> Grid:
         cells = list(group)
         for line, (name, show) in enumerate(LINES.items()):
             grid.append(["" if line else row, name, *map(show, cells)])
+        if any(entry.flagged for entry in cells):
+            grid.append(
+                ["", "flagged", *(f"{100 * e.flagged:.3g}%" if e.flagged else "" for e in cells)]
+            )
     return grid
 
 

@@ -56,7 +56,10 @@ def test_every_table(data, tmp_path, numbers, capsys):
             assert "training images: 4 (paper: all)" in text
             assert "seeds: 1 (paper: 3)" in text
             assert "not the original set" in text
-        assert (tmp_path / f"table{number}.tex").read_text("utf-8").isascii()
+        latex = (tmp_path / f"table{number}.tex").read_text("utf-8")
+        assert latex.isascii()
+        flagged = {(r["part"], r["row"]) for r in found if float(r["flagged"] or 0)}
+        assert latex.count("& flagged &") == len(flagged) >= (number != 5)
     # Table 5 adds only the attack to Table 4's cells.
     assert ("To do: 10 measures of 10 models" in capsys.readouterr().out) == (5 in numbers)
     shutil.rmtree(tmp_path / "models")  # the MNIST checkpoints are large

@@ -10,6 +10,7 @@ COMPARABLE = {
     "data_checksum": "examples",
     "examples": "examples",
     "budget": "budgets",
+    "tolerance": "tolerances",
     "precision": "precisions",
     "loss": "losses",
     "bounds": "bounds",
@@ -43,7 +44,7 @@ ASPECTS: tuple[Callable[[Evaluation], str], ...] = (
     lambda run: run.data,
     lambda run: "" if run.labels else "unlabelled",
     *map(_setting, ("examples", "loss", "bounds", "budget", "draws", "steps", "precision", "seed")),
-    *map(_setting, WHERE_USED),
+    *map(_setting, ("tolerance", *WHERE_USED)),
     lambda run: "" if run.settings.get("protocol") else "old protocol",
 )
 

@@ -48,6 +48,7 @@ from .sweeps import Noise, read_sweep_values, run_sweep
 
 POWERS = (1, 10, 100, 1000)
 DRAWS = STEPS = 100
+BUDGET_WITH_TOLERANCE = 5000
 
 
 def evaluate(
@@ -68,6 +69,7 @@ def evaluate(
     root: PathLike | None = None,
     split: str = "test",
     budget: int | None = None,
+    tolerance: float | None = None,
     draws: int = DRAWS,
     steps: int = STEPS,
     attack_budget: int | None = None,
@@ -115,6 +117,8 @@ def evaluate(
         root: Where "mnist" or "cifar10" is kept. With None it is downloaded.
         split: "test" or "train", of those two or of an .npz file that has both.
         budget: Passes for each example and q: 200, or 1,000 where no gradient is followed.
+        tolerance: As in `Adaptive`: each example stops once more work adds no more than this to
+            its log Z_q. The budget is then only a limit, and is 5,000.
         draws: Random perturbations of each example, for the accuracy under them.
         steps: Of `pgd`, which looks for the largest loss in a ball.
         attack_budget: The most passes that `attack` spends on an example in a ball: 1,000.
@@ -139,6 +143,7 @@ def evaluate(
         Protocol,
         q=finite_powers(q),
         loss=open_loss(loss),
+        tolerance=tolerance,
         draws=draws,
         steps=steps,
         attack_budget=ATTACK_BUDGET if attack_budget is None else attack_budget,
@@ -164,10 +169,11 @@ def evaluate(
                 "Give several as sweep="
             )
         method = HMC_METHOD if uses_gradient(perturbation) else MH_METHOD
+        usual = method.budget if tolerance is None else BUDGET_WITH_TOLERANCE
         return make_protocol(
             eps=DEFAULT_EPS if eps is None and perturbation is None else eps,
             perturbation=perturbation,
-            budget=method.budget if budget is None else budget,
+            budget=usual if budget is None else budget,
         )
 
     protocol, members = protocol_for(eps, perturbation), {}

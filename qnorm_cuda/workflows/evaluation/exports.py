@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -54,12 +55,12 @@ def records(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
         for figure in measured(run):
             key, mean = figure.key, figure.mean
             record |= {key: mean.value, f"{key}_bound": figure.bound}
+            record[f"{key}_flags"] = figure.counts or None
             if figure.is_share:
                 record[f"{key}_low"], record[f"{key}_high"] = figure.limits
             else:
-                record[f"{key}_sampling_error"], record[f"{key}_dataset_error"] = mean[1:]
-            if key.startswith("ProbAcc"):
-                record |= {f"{key}_{n}": figure.flags.get(n, 0) for n in ("too_close", "unproven")}
+                record[f"{key}_sampling_error"] = math.nan if figure.doubts else mean.sampling_error
+                record[f"{key}_dataset_error"] = mean.dataset_error
         found.append(record)
     keys = dict.fromkeys(k for record in found for k, value in record.items() if value is not None)
     return [{key: record.get(key) for key in keys} for record in found]

@@ -42,7 +42,8 @@ def against_q(axes: Axes, runs: Sequence["Evaluation"], names: Sequence[str]) ->
         colour = line.get_color()
         axes.plot(x, values, ":", color=colour, linewidth=1)
         axes.plot(x[is_end], values[is_end], marker, color=colour, mfc="white")
-        axes.vlines(x, *_around(values, sampling), color=colour)
+        is_sound = np.array([not m.doubts for m in curve.values()])
+        axes.vlines(x[is_sound], *_around(values[is_sound], sampling[is_sound]), color=colour)
         if len(runs) <= MOST_BANDS:
             axes.fill_between(x, *_around(values, dataset), color=colour, alpha=0.15, linewidth=0)
         rings += _ring(axes, x, values, list(curve.values()))

@@ -40,7 +40,15 @@ from ...api import (
     ps_mh,
     read_q,
 )
-from ...messages import MOST_PASSES, UsageError, brief, require_choice, require_count, require_whole
+from ...messages import (
+    MOST_PASSES,
+    UsageError,
+    brief,
+    require_choice,
+    require_count,
+    require_positive,
+    require_whole,
+)
 from ...zoo.examples import checksum
 from ..sweep import Columns
 from .risks import risk_columns
@@ -78,6 +86,7 @@ class Protocol:
     eps: PerChannel | None
     perturbation: Perturbation | None
     budget: int
+    tolerance: float | None
     draws: int
     steps: int
     attack_budget: int
@@ -100,6 +109,8 @@ class Protocol:
         if self.eps is not None and self.perturbation is not None:
             raise UsageError("give eps or another perturbation (--spatial), not both")
         require_count("budget", self.budget, LEAST_BUDGET)
+        if self.tolerance is not None:
+            require_positive("tolerance", self.tolerance)
         require_count("draws", self.draws, 2, MOST_PASSES)
         require_count("steps", self.steps, 1)
         require_count("attack_budget", self.attack_budget, LEAST_ATTACK_BUDGET)
@@ -154,6 +165,7 @@ class Protocol:
             "size": size_argument(self.perturbation),
             "loss": None if self.loss is None else describe(self.loss),
             "budget": int(self.budget),
+            "tolerance": self.tolerance and float(self.tolerance),
             "draws": int(self.draws),
             "steps": int(self.steps) if self.is_ball else None,
             "attack_budget": int(self.attack_budget) if self.attacks else None,
@@ -271,7 +283,8 @@ class Protocol:
         options = self._options(index)
         noise = mc(model, x, y, 1, m=self.draws, **options)
         options["precision"] = self.precision  # of no use to mc
-        norms = self._estimator(model, x, y, self.powers, method=Adaptive(self.budget), **options)
+        method = Adaptive(self.budget, self.tolerance)
+        norms = self._estimator(model, x, y, self.powers, method=method, **options)
         found = {"noise": noise, "norms": norms}
         if self.is_ball:  # for the largest loss, which `attack` does not aim at
             found["pgd"] = pgd(model, x, y, steps=self.steps, **options)

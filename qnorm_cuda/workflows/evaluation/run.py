@@ -93,18 +93,19 @@ def _early_warnings(job: Job) -> list[str]:
 def _forecast(job: Job, journal: Journal, batch_size: int, ranks: Ranks) -> str:
     done, passes = sum(1 for _ in journal.rows()), job.protocol.passes
     resumed = f"Resuming after {counted(done)}. " if done else ""
+    about = "roughly" if job.protocol.tolerance is None else "at worst"
     where = job.device if ranks.size == 1 else f"{ranks.size} {job.device.type} ranks"
     if job.feed.indices is None:
         each = duration(1000 * job.seconds_an_example(batch_size) / ranks.size)
         cost = f"up to {passes:,} passes an example"
-        return f"{resumed}Cost: {cost}, roughly {each} a thousand on {where}."
+        return f"{resumed}Cost: {cost}, {about} {each} a thousand on {where}."
     if not (left := len(job.feed.indices) - done):
         return f"All {counted(done)} were measured before."
     seconds = job.seconds_an_example(batch_size) * -(-left // ranks.size)
     advice = " --limit and --budget make it shorter." if seconds > 600 else ""
     return (
         f"{resumed}Cost: {counted(left)} × up to {passes:,} passes = {left * passes:,} passes, "
-        f"roughly {duration(seconds)} on {where}.{advice}"
+        f"{about} {duration(seconds)} on {where}.{advice}"
     )
 
 

@@ -23,6 +23,8 @@ SIZES = {"eps": "ε", "sigma": "σ"}  # the arguments that say how large a pertu
 HEADINGS = ("", "mean", "sampling error", "data-set error", "flags")
 SHARE_HEADINGS = ("", "share", "95% interval", "flags")
 MOST_LISTED = 10
+IN_DOUBT = "in doubt"
+NOTHING_FOUND = ("no_failure", "unproven")  # flags that are no sign of a poor estimate
 FLAG_MEANINGS = {
     "rising": "A longer search would probably have found higher losses, so the value may read low.",
     "disagree": "Independent draws were far apart, so the value is rougher than its error says.",
@@ -70,10 +72,17 @@ class Measured(NamedTuple):
         return f"{self.mean.value:{'.1%' if self.is_share else '.4g'}}"
 
     @property
+    def doubts(self) -> int:
+        """The flags that its sampling error does not allow for. With any, that is not shown."""
+        return sum(count for name, count in self.flags.items() if name not in NOTHING_FOUND)
+
+    @property
     def errors(self) -> list[str]:
         form = ".1%" if self.is_share else ".2g"
         texts = ["" if error is None else f"± {error:{form}}" for error in self.mean[1:]]
-        return [text.replace("± 0.0%", "< 0.1%") for text in texts] if self.is_risk else texts
+        if self.is_risk:
+            texts = [text.replace("± 0.0%", "< 0.1%") for text in texts]
+        return [IN_DOUBT if self.doubts else texts[0], texts[1]]
 
     @property
     def counts(self) -> str:
@@ -81,9 +90,10 @@ class Measured(NamedTuple):
 
     @property
     def limits(self) -> tuple[float, float]:
-        """A share's 95% interval."""
+        """A share's 95% interval, in which each doubtful example may count either way."""
         low, high = interval_of(self.mean, self.examples)
-        return low * (1 if self.bound is None else self.bound), high
+        low, doubt = low * (1 if self.bound is None else self.bound), self.doubts / self.examples
+        return max(low - doubt, 0.0), min(high + doubt, 1.0)
 
     @property
     def interval(self) -> str:
@@ -157,6 +167,8 @@ def flags_of(evaluation: "Evaluation") -> str:
     if set().union(*evaluation.flags.values()) - {"nan", "no_gradient"}:
         budget = 5 * evaluation.settings["budget"]
         sentence += f" Flagged values may read low: raise the budget, as in --budget {budget}."
+    if any(figure.doubts for figure in measured(evaluation)):
+        sentence += f' A sampling error that would not cover them is shown as "{IN_DOUBT}".'
     return sentence
 
 

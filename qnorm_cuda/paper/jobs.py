@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..api import Graphs
+from ..api import Graphs, Options
 from ..messages import UsageError
 from ..workflows.folders import SETTINGS, require_same
+from ..workflows.journal import Row
 from ..workflows.ranks import Ranks
-from ..workflows.sweep import sweep
+from ..workflows.sweep import sweep_indices, to_rows
 from ..workflows.training.data import split
 from ..workflows.training.run import MODEL, train
 from ..workflows.training.settings import Settings
@@ -94,21 +94,21 @@ class RowJob:
             "original_images": is_original_test_set(self.settings.dataset, test_set),
         }
 
-        def on_batch(
-            measure: Measure, pixels: Tensor, y: Tensor, index: Tensor
-        ) -> dict[str, Tensor]:
-            examples = Images(pixels, y).to(ranks.device).examples()
-            return measure.run(model, self.settings, *examples, {"index": index, "graphs": shared})
+        def work(measure: Measure, indices: list[int]) -> list[Row]:
+            index = torch.tensor(indices, device="cpu")
+            examples = test_set.take(index).to(ranks.device).examples()
+            options: Options = {"index": index, "graphs": shared}
+            return to_rows(indices, measure.run(model, self.settings, *examples, options))
 
         with ranks.claim(self.folder, *SUBJECT, self.identity | measured):
             for measure in missing:
-                images = test_set.take(slice(measure.images))
-                journal = sweep(
-                    functools.partial(on_batch, measure),
+                images = range(len(test_set.labels))[: measure.images]
+                journal = sweep_indices(
+                    functools.partial(work, measure),
                     images,
                     self.folder / measure.name,
                     ranks,
-                    batch_size=min(BATCH_SIZE, math.ceil(len(images.labels) / ranks.size)),
+                    batch_size=min(BATCH_SIZE, math.ceil(len(images) / ranks.size)),
                     progress=measure.name,
                 )
                 ranks.on_first(

@@ -1,10 +1,9 @@
 """The files that results are written to."""
 
-import csv
-import io
 from pathlib import Path
 
 from ..files import write_atomically
+from ..workflows.wording import csv_text
 from .plots import draw
 from .results import Results
 from .tables import latex, markdown
@@ -45,8 +44,4 @@ def as_csv(results: Results) -> str:
         }
         for entry in results.entries
     ]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, records[0])
-    writer.writeheader()
-    writer.writerows(records)
-    return text.getvalue()
+    return csv_text(records)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 
+from ..workflows.wording import latex_text
 from .experiments import AS_PUBLISHED, CORRECTED
 from .results import Entry, Results
 
@@ -17,11 +18,6 @@ KEY = (
     "Mean ± sd over seeds. The sampling error is the standard error of a mean over the test images "
     "that were used. Where a share of them is flagged, the value may be low by more than either."
 )
-LATEX = {
-    **{character: f"\\{character}" for character in "#$%&_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"±": r"$\pm$", "ℓ": r"$\ell$", "∞": r"$_\infty$", "−": "$-$"},
-}
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -87,27 +83,26 @@ def markdown(results: Results) -> str:
 
 
 def latex(results: Results) -> str:
-    def escaped(text: str) -> str:
-        return text.translate(str.maketrans(LATEX))
-
     notes = f"{KEY} Departures from the paper: {'; '.join(departure_lines(results))}."
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for part, entries in results.parts().items():
-        header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in grid_of_table(entries))
+        header, *body = (
+            " & ".join(map(latex_text, row)) + r" \\" for row in grid_of_table(entries)
+        )
         caption = f"{results.experiment.caption}. {heading(part, entries)}."
         columns = header.count(" & ") - 1
         width = r"\linewidth" if columns > 4 else r"\width"
         lines += [
             r"\begin{table}",
             r"\centering\scriptsize",
-            rf"\caption{{{escaped(caption)}}}",
+            rf"\caption{{{latex_text(caption)}}}",
             rf"\resizebox{{{width}}}{{!}}{{\begin{{tabular}}{{ll{'r' * columns}}}",
             r"\toprule",
             header,
             *(line if line.startswith(" ") else rf"\midrule {line}" for line in body),
             r"\bottomrule",
             r"\end{tabular}}",
-            rf"\par\smallskip\parbox{{\linewidth}}{{{escaped(notes)}}}",
+            rf"\par\smallskip\parbox{{\linewidth}}{{{latex_text(notes)}}}",
             r"\end{table}",
             "",
         ]

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -18,31 +17,6 @@ from .journal import Journal, Row
 from .ranks import Ranks
 
 Columns = Mapping[str, Tensor | Sequence[Any]]  # each has an entry for each example
-
-
-def sweep(
-    measure: Callable[[Tensor, Tensor, Tensor], Columns],
-    examples: tuple[Tensor, Tensor],
-    folder: Path,
-    ranks: Ranks,
-    *,
-    batch_size: int,
-    progress: str | None = None,
-) -> Journal:
-    """Calls `measure(x, y, index)` on each batch of (x, y) that the journal in `folder` lacks.
-
-    Every rank calls it, and gets the whole journal. The caller claims a folder at or above
-    `folder`, so that it holds one measurement only. `progress` is the label of a progress bar.
-    """
-    x, y = examples
-
-    def work(indices: list[int]) -> list[Row]:
-        index = torch.tensor(indices, device="cpu")
-        return to_rows(indices, measure(x[index], y[index], index))
-
-    return sweep_indices(
-        work, range(len(x)), folder, ranks, batch_size=batch_size, progress=progress
-    )
 
 
 def sweep_indices(
@@ -54,8 +28,10 @@ def sweep_indices(
     batch_size: int,
     progress: str | None = None,
 ) -> Journal:
-    """`sweep` for data that `work` reads itself. It returns a row for each index that it is given.
+    """Calls `work`, which returns a row for each index, on each batch that the journal lacks.
 
+    Every rank calls it, and gets the whole journal. The caller claims a folder at or above
+    `folder`, so that it holds one measurement only. `progress` is the label of a progress bar.
     `indices` rise. They may be endless, in which case `work` returns no rows past the data's end.
     """
     require_whole("batch_size", batch_size, 1)

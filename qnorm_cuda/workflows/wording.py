@@ -1,4 +1,27 @@
-"""Counts and times as people say them."""
+"""Counts and times as people say them, and text for tables."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+
+LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # at the start of a row, these two would be arguments of the line break before
+    "*": "{*}",
+    "ε": r"$\varepsilon$",
+    "σ": r"$\sigma$",
+    "ℓ": r"$\ell$",
+    "∞": r"$_\infty$",
+    "×": r"$\times$",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "†": r"$^\dagger$",
+}
 
 
 def counted(count: int, noun: str = "example") -> str:
@@ -15,3 +38,15 @@ def duration(seconds: float) -> str:
 def notes_of(error: BaseException) -> str:
     """The advice that was added to an error, which `str` leaves out. Each note starts a line."""
     return "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+
+
+def latex_text(text: str) -> str:
+    return text.translate(str.maketrans(LATEX))
+
+
+def csv_text(rows: Sequence[Mapping[str, object]]) -> str:
+    """The first row's keys are the headings."""
+    writer = csv.DictWriter(text := io.StringIO(), rows[0])
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()

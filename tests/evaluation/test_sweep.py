@@ -13,7 +13,7 @@ from qnorm_cuda import QNormWarning
 from qnorm_cuda.messages import UsageError
 from qnorm_cuda.workflows.journal import Journal
 from qnorm_cuda.workflows.ranks import Ranks
-from qnorm_cuda.workflows.sweep import sweep
+from qnorm_cuda.workflows.sweep import sweep_indices, to_rows
 
 CPU = torch.device("cpu")
 
@@ -30,15 +30,16 @@ def run(folder, count, batch_size, ranks=None, batches=math.inf):
     """The indices that were measured before the run ended, or was stopped after some batches."""
     seen = []
 
-    def measure(x, y, index):
+    x, y = torch.arange(2 * count).view(count, 2) / 7, torch.arange(count) % 3
+
+    def work(indices):
         if len(seen) >= batches:
             raise KeyboardInterrupt
-        seen.append(index.tolist())
-        return {"twice": 2 * x, "label": y}
+        seen.append(indices)
+        return to_rows(indices, {"twice": 2 * x[indices], "label": y[indices]})
 
-    examples = torch.arange(2 * count).view(count, 2) / 7, torch.arange(count) % 3
     with contextlib.suppress(KeyboardInterrupt):
-        sweep(measure, examples, folder, ranks or Ranks(CPU), batch_size=batch_size)
+        sweep_indices(work, range(count), folder, ranks or Ranks(CPU), batch_size=batch_size)
     return [index for batch in seen for index in batch]
 
 

@@ -1,12 +1,11 @@
 """A table with a row for each evaluation: as numbers, and as text, Markdown or LaTeX."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..wording import csv_text, latex_text
 from .differences import contexts
 from .evaluation import Evaluation
 from .examples_csv import as_cell
@@ -14,22 +13,6 @@ from .table import LOSSES, SHARES, SIZES, measured, size_of
 
 MARK, FOOTNOTE = "†", "Some examples were flagged, so the model may be less robust than this."
 MARKDOWN_SPECIALS = re.compile(r"[\\`*_\[\]<>|$&~]")
-LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # at the start of a row, these two would be arguments of the line break before
-    "*": "{*}",
-    "ε": r"$\varepsilon$",
-    "σ": r"$\sigma$",
-    "ℓ": r"$\ell$",
-    "∞": r"$_\infty$",
-    "×": r"$\times$",
-    MARK: r"$^\dagger$",
-}
 
 
 class Grid(NamedTuple):
@@ -84,13 +67,10 @@ def grid(runs: Sequence[Evaluation]) -> Grid:
 
 
 def as_csv(runs: Sequence[Evaluation]) -> str:
-    rows, text = records(runs), io.StringIO()
-    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(
-        {k: as_cell(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows
+    rows = records(runs)
+    return csv_text(
+        [{k: as_cell(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows]
     )
-    return text.getvalue()
 
 
 def as_text(runs: Sequence[Evaluation]) -> str:
@@ -112,19 +92,18 @@ def as_markdown(runs: Sequence[Evaluation]) -> str:
 def as_latex(runs: Sequence[Evaluation]) -> str:
     """A `tabular` that needs no package."""
 
-    def text(cell: str) -> str:
-        return cell.translate(str.maketrans(LATEX))
-
     def figure(cell: str) -> str:
-        return re.sub(r"e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", text(cell))
+        return re.sub(r"e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", latex_text(cell))
 
     def line(cells: list[str]) -> str:
         return " & ".join(cells) + r" \\"
 
     table = grid(runs)
     count, names = len(table.headings), table.names
-    headings = [f"$Z_{{{h[2:]}}}$" if h.startswith("Z_") else text(h) for h in table.headings]
-    rows = [line([*map(text, row[:names]), *map(figure, row[names:])]) for row in table.rows]
-    notes = [line([rf"\multicolumn{{{count}}}{{l}}{{{text(note)}}}"]) for note in table.footnotes]
+    headings = [f"$Z_{{{h[2:]}}}$" if h.startswith("Z_") else latex_text(h) for h in table.headings]
+    rows = [line([*map(latex_text, row[:names]), *map(figure, row[names:])]) for row in table.rows]
+    notes = [
+        line([rf"\multicolumn{{{count}}}{{l}}{{{latex_text(note)}}}"]) for note in table.footnotes
+    ]
     begin, rule = rf"\begin{{tabular}}{{{'l' * names}{'r' * (count - names)}}}", r"\hline"
     return "\n".join([begin, rule, line(headings), rule, *rows, rule, *notes, "\\end{tabular}\n"])

@@ -1,6 +1,5 @@
 """The loop around the trainer: progress, saving, resuming and stopping."""
 
-import csv
 import io
 import time
 from dataclasses import asdict
@@ -17,6 +16,7 @@ from ...zoo.checkpoints import DamagedCheckpoint, load_weights, read_checkpoint,
 from ..folders import require_same
 from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
+from ..wording import csv_text
 from .data import Splits
 from .own import OwnNetwork
 from .settings import OF_THE_PAPERS_NETWORKS, Settings
@@ -136,8 +136,4 @@ def write_tensors(path: Path, document: dict[str, Any]) -> None:
 
 def write_metrics(path: Path, rows: list[EpochMetrics]) -> None:
     if rows:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, rows[0])
-        writer.writeheader()
-        writer.writerows(rows)
-        write_atomically(path, text.getvalue().encode())
+        write_atomically(path, csv_text(rows).encode())

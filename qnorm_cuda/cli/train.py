@@ -51,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments.config) if arguments.config else {}
     settings = replace(starting_settings(arguments), **config | setting_flags(arguments))
     is_own = arguments.examples is not None
+    if arguments.bounds and tuple(arguments.bounds) == (0, 1):
+        settings.require_pixel_eps()
     with join_ranks(arguments.device) as ranks:
         if unused := [
             flag_of(name)

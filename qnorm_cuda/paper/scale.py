@@ -32,8 +32,9 @@ class Scale:
     def settings(self, recipe: str, seed: int) -> Settings:
         """An override reaches only the rows that use it."""
         full = RECIPES[recipe]
-        uses = replace(full, **self.training).uses
-        changes = {name: value for name, value in self.training.items() if uses(name)}
+        overridden = replace(full, **self.training)
+        overridden.require_pixel_eps()
+        changes = {name: value for name, value in self.training.items() if overridden.uses(name)}
         if not full.validation:
             changes.pop("validation", None)
         elif limit := changes.get("limit"):

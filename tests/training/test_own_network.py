@@ -81,6 +81,14 @@ def test_a_regression_finds_its_slopes(tmp_path, objective):
     assert list(metrics(tmp_path / "run")[0]) == ["epoch", "lr", "train_loss"]
 
 
+def test_inputs_that_are_not_pixels_may_have_a_large_eps(tmp_path):
+    x = np.random.default_rng(0).normal(scale=100, size=(12, 2))
+    np.savez(tmp_path / "a.npz", x=x, y=x.sum(1))
+    flags = ["--loss", f"{NETWORKS}:squared_error", "--unbounded", "--eps", 5]
+    assert train(tmp_path / "a.npz", tmp_path / "run", *flags, model="line") == 0
+    assert stored(tmp_path / "run")["settings"]["eps"] == 5
+
+
 def test_another_network_or_other_data_is_refused_by_a_used_folder(npz, tmp_path, capsys):
     assert train(npz, tmp_path / "run", "--epochs", 1) == 0
     assert train(npz, tmp_path / "run", "--epochs", 1, model="with_transform") == 2
@@ -95,6 +103,8 @@ def test_another_network_or_other_data_is_refused_by_a_used_folder(npz, tmp_path
     [
         ("frozen", [], "has weights to train"),
         ("line", [], "failed on inputs of shape (2, 3, 4, 4)"),
+        ("small", ["--eps", 8], "Did you mean 8/255"),
+        ("small", ["--eps", 8, "--unbounded"], "divided by 255"),
         ("small", ["--labels", "none"], "no labels"),
         ("small", ["--bounds", 0, 0.5], "outside bounds"),
         ("small", ["--batch-size", 47], "BatchNorm1d cannot train"),

@@ -70,10 +70,6 @@ class Settings:
             if (value := getattr(self, name)) is not None:
                 require_positive(name, value)
         self._check_size()
-        if self.eps > 1:
-            raise UsageError(
-                f"eps={self.eps:g}, but pixels lie in [0, 1]. Did you mean {self.eps:g}/255?"
-            )
         if not all(0 <= share <= 1 for share in self.drops) or not 0 < self.peak < 1:
             raise UsageError(
                 f"drops and peak are shares of the run, between 0 and 1, got {self.drops} and "
@@ -83,6 +79,13 @@ class Settings:
             raise UsageError("rho belongs to the ℓ∞ ball: leave it out for spatial transforms")
         if self.perturbation == "spatial" and self.objective == "pgd" and self.attack == "released":
             raise UsageError("the released attack is for the ℓ∞ ball: use attack 'projected'")
+
+    def require_pixel_eps(self) -> None:
+        """For inputs in [0, 1]. A user's own may have any scale."""
+        if self.eps > 1:
+            raise UsageError(
+                f"eps={self.eps:g}, but pixels lie in [0, 1]. Did you mean {self.eps:g}/255?"
+            )
 
     def _check_size(self) -> None:
         weights = sum(2 * 3 * 3 * width**2 * self.blocks for width in self.widths)

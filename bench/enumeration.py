@@ -8,7 +8,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from qnorm_cuda.ops.cross_entropy import log_ce
+from qnorm_cuda.ops.classes import log_ce
 from qnorm_cuda.ops.warp import spatial_warp
 
 SIZES = 8  # 36 to 43 pixels

@@ -11,6 +11,7 @@ struct Team {
   int64_t row_tiles;
 
   bool leads() const { return true; }
+  void sync() const {}
   TileBits bits(const Counter& counter) const { return {counter, tile}; }
 
   template <class Body>
@@ -26,12 +27,33 @@ struct Team {
 
   template <class Term>
   double sum(int count, const Term term) const {
-    decltype(term(0)) terms[kTileSize];
-    each(0, count, [&](int i) { terms[i] = term(i); });
     double total = 0;
+    in_batches(count, term, [&](const auto* terms, int size) {
 #pragma omp simd reduction(+ : total)
-    for (int i = 0; i < count; ++i) total += terms[i];
+      for (int i = 0; i < size; ++i) total += terms[i];
+    });
     return total;
+  }
+
+  template <class Term>
+  auto largest(int count, const Term term) const {
+    decltype(term(0)) peak = -kInfinity;
+    in_batches(count, term, [&](const auto* terms, int size) {
+#pragma omp simd reduction(max : peak)
+      for (int i = 0; i < size; ++i) peak = larger(terms[i], peak);
+    });
+    return peak;
+  }
+
+  // Terms are made in a loop of their own, since one that also reduces them may not vectorise.
+  template <class Term, class Reduce>
+  void in_batches(int count, const Term term, const Reduce reduce) const {
+    decltype(term(0)) terms[kTileSize];
+    for (int first = 0; first < count; first += kTileSize) {
+      const int size = smaller(count - first, kTileSize);
+      each(0, size, [&](int i) { terms[i] = term(first + i); });
+      reduce(terms, size);
+    }
   }
 
   template <class Term>

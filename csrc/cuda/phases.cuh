@@ -12,6 +12,7 @@ struct Team {
   int64_t row_tiles;
 
   __device__ bool leads() const { return threadIdx.x == 0; }
+  __device__ void sync() const { __syncthreads(); }
 
   // A thread makes four neighbouring words but uses every 256th, so they pass through the block.
   __device__ const uint32_t* bits(const Counter& counter) const {
@@ -37,6 +38,13 @@ struct Team {
     double own = 0;
     each(0, count, [&](int i) { own += term(i); });
     return block_sum(own);
+  }
+
+  template <class Term>
+  __device__ auto largest(int count, const Term term) const {
+    decltype(term(0)) own = -kInfinity;
+    each(0, count, [&](int i) { own = larger(term(i), own); });
+    return block_max(own);
   }
 
   template <class Term>

@@ -6,9 +6,11 @@
 //
 //   each(body), each(begin, end, body)   calls body(i) for the tile's coordinates, or some of them
 //   sum(count, term)                     the sum of term(i), as a double
+//   largest(count, term)                 the largest term(i) that is a number, or -infinity
 //   post(sums, slot, term)               leaves the tile's sum in a workspace
 //   posted(sums, slot), total(by_tile)   the row's sum of what an earlier phase left
 //   bits(counter)                        the tile's random words, by coordinate
+//   sync()                               lets each member see what the others have written
 //   leads()                              true for the one member that writes a tile's results
 #pragma once
 
@@ -35,6 +37,16 @@ QNORM_PHASE void set_row(const Team& team, double* by_tile, double value) {
 }
 
 }  // namespace qnorm
+
+// For a struct whose `run_row(row)` is all the work of one of so many rows.
+#define QNORM_EACH_ROW(rows)                                  \
+  template <class Team>                                       \
+  QNORM_PHASE void run(const Team& team, int) const {         \
+    team.each([&](int i) { run_row(team.tile.begin + i); });  \
+  }                                                           \
+  QNORM_INLINE Phases phases() const { return {0, 0}; }       \
+  QNORM_INLINE Shape tiles() const { return {1, 1, (rows)}; } \
+  static_assert(true)
 
 // In the namespace of a device, makes a struct of phases the kernel of this name.
 #define QNORM_REGISTER_PHASES(device, name, Op)        \

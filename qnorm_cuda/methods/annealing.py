@@ -1,64 +1,26 @@
 """The steps of chains that anneal from a mixture of tilts to a target."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..model.problem import Problem, Scores
-from ..model.state import Scratch, Timeline
+from ..model.state import Scratch
 from ..ops.random import advance
-from ..ops.tiles import per_tile
+from ..ops.records import QUARTER_TURN, anneal_prepare, anneal_settle
+from ..ops.tiles import per_tile_shape
 from .tilts import Mixture
 
 PERSISTENCE = 0.8  # the share of the momentum that carries over to the next step
-QUARTER_TURN = math.pi / 2  # at this step size, with no force, a move is an independent draw
-TARGET_ACCEPTANCE = 0.7
 SCHEDULE_POWER = 1.5  # beta is the share of the steps done, to this power
-# On real networks, the step that keeps the acceptance steady is STEP_SCALE * roughness^STEP_POWER.
-STEP_SCALE, STEP_POWER, LEAST_ROUGHNESS = 1.3, -0.8, 0.5
-
-
-class Tuning:
-    """Raises beta over the first half of the steps, and corrects `roughness` in place."""
-
-    def __init__(self, pilot: "TiltedHmc", roughness: Tensor, steps: int) -> None:
-        self.pilot, self.roughness, self.timeline = pilot, roughness, Timeline(roughness.device)
-        # The first move is always accepted, so it says nothing.
-        rows = [
-            (min(1.0, 2 * (step + 1) / steps), 1.5 / math.sqrt(step + 2) if step else 0.0)
-            for step in range(steps)
-        ]
-        self.schedule = roughness.new_tensor(rows, dtype=torch.float64)
-        self.now = self.schedule.new_zeros(2)
-
-    def step(self) -> None:
-        beta, rate = self.timeline.read(self.schedule, self.now)
-        self.pilot.step(beta, self.roughness)
-        error = self.pilot.acceptance_chance().neg_().add_(TARGET_ACCEPTANCE)
-        self.roughness.mul_(error.mul_(rate).exp_()).clamp_min_(LEAST_ROUGHNESS)
-        self.timeline.tick()
-
-
-class Annealing:
-    """Takes chains from beta = 0 to 1, and adds up their (B, K) estimates on the way."""
-
-    def __init__(self, chains: "TiltedHmc", roughness: Tensor, steps: int) -> None:
-        self.chains, self.roughness, self.steps = chains, roughness, steps
-        self.estimates = torch.zeros_like(chains.state.residual, dtype=torch.float64)
-        self.done, self.beta, self.rise = (self.estimates.new_zeros(()) for _ in range(3))
-
-    def step(self) -> None:
-        beta, rise = self.beta, self.rise
-        torch.neg(beta, out=rise)
-        torch.div(self.done.add_(1), self.steps, out=beta).pow_(SCHEDULE_POWER)
-        self.chains.step(beta, self.roughness)
-        self.estimates.addcmul_(self.chains.state.residual, rise.add_(beta))
 
 
 class AnnealState(NamedTuple):
-    """`anneal_turn` says what each is. The first seven are (B, K, P), and the next seven (B, K)."""
+    """`anneal_turn` says what each is. The first eight are (B, K, P), and the next eight (B, K)."""
 
     position: Tensor
     slope: Tensor
@@ -67,7 +29,9 @@ class AnnealState(NamedTuple):
     latent: Tensor
     momentum: Tensor
     force: Tensor
+    tilt: Tensor
     residual: Tensor
+    proposal_residual: Tensor
     power: Tensor
     persistence: Tensor
     step_size: Tensor
@@ -77,7 +41,6 @@ class AnnealState(NamedTuple):
     accepted: Tensor
     kinetic: Tensor
     energy_change: Tensor
-    tilt: Tensor
     counter: Tensor
 
 
@@ -86,70 +49,107 @@ class TiltedHmc:
 
     The residual is log-loss - log(mixture's density) / q, so that at beta = 1 the components share
     loss^q out among themselves. It is held above `floor`, or a chain that started where the loss is
-    zero would weigh nothing for good; `shortfall` is what that hides.
+    zero would weigh nothing for good.
+
+    Attributes:
+        roughness: (B, K). The larger it is, the shorter the steps.
+        estimates: (B, K) what the steps so far have added to each chain's estimate.
+        last_weight: (B, K) what takes that from the chains' own target to the true one.
     """
 
     def __init__(
-        self, problem: Problem, mixture: Mixture, floor: Tensor, q: float, count: int
+        self,
+        problem: Problem,
+        mixture: Mixture,
+        q: float,
+        count: int,
+        roughness: Tensor,
+        floor: Tensor | None = None,
     ) -> None:
-        self.problem, self.mixture, self.q, self.scratch = problem, mixture, q, Scratch()
+        self.problem, self.mixture, self.scratch = problem, mixture, Scratch()
         turns = torch.arange(count, device=problem.device)
-        self.component = component = self.mixture.allot(problem.streams.take(1), turns, count)
-        tilt = self.mixture.tilts.take_along_dim(component[..., None], dim=1)
-        self.floor, self.shortfall = floor.to(tilt)[:, None], tilt.new_zeros(component.shape)
+        self.component = component = mixture.allot(problem.streams.take(1), turns, count)
+        tilt = mixture.tilts.take_along_dim(component[..., None], dim=1)
+        *by_row, self.last_weight, self._proposal_weight = tilt.new_zeros(10, *component.shape)
+        accepted, self._counted = component.new_zeros(2, *component.shape)
         self.state = state = AnnealState._make(
             [
-                *(torch.zeros_like(tilt) for _ in range(7)),
-                *(torch.zeros_like(self.shortfall) for _ in range(7)),
-                *(torch.zeros_like(component), per_tile(tilt), per_tile(tilt)),
-                *(tilt, problem.streams.take(count)),
+                *(*tilt.new_zeros(7, *tilt.shape), tilt, *by_row, accepted),
+                *tilt.new_zeros(2, *per_tile_shape(tilt), dtype=torch.float64),
+                problem.streams.take(count),
             ]
         )
+        self.estimates = torch.zeros_like(component, dtype=torch.float64)
+        self.roughness = torch.empty_like(state.power).copy_(roughness)
+        self._floor = torch.empty_like(state.power)
+        self._floor[:] = -math.inf if floor is None else floor
         state.power.fill_(q)
         # From rest at the origin, a quarter turn proposes an exact draw from the tilt.
         state.next_step_size.fill_(QUARTER_TURN)
-        self._turn(torch.zeros_like(tilt), torch.full_like(state.residual, math.nan))
-        state.residual.fill_(math.nan)
-        state.accepted.zero_()
-
-    def step(self, beta: Tensor, roughness: Tensor) -> None:
-        """Judges the waiting proposal, and makes the next at `beta`. The first is accepted."""
-        state, scratch = self.state, self.scratch
-        torch.mul(beta.expand_as(state.residual), self.q, out=state.next_temperature)
-        to_step_size(state.next_step_size.copy_(roughness).mul_(beta))
-        log_loss, gradient = self.target(self.problem(state.position, scratch, gradient=True))
-        density = self.mixture.log_density(state.position, scratch).div_(self.q)
-        residual = torch.sub(log_loss, density, out=scratch("residual", state.residual))
-        residual.nan_to_num_(-math.inf, math.inf, -math.inf)
-        floored = torch.maximum(residual, self.floor, out=scratch("floored", residual))
-        before = scratch("before", state.accepted).copy_(state.accepted)
-        self._turn(gradient, floored)
-        moved = torch.gt(state.accepted, before, out=scratch("moved", before, dtype=torch.bool))
-        hidden = floored.sub_(residual).nan_to_num_(0, math.inf)
-        torch.where(moved, hidden, self.shortfall, out=self.shortfall)
-        state.persistence.fill_(PERSISTENCE)
-        self.accept(moved)
-
-    def target(self, found: Scores) -> tuple[Tensor, Tensor]:
-        """What takes the place of the log-loss, and its gradient."""
-        return found.log_loss, found.gradient
-
-    def accept(self, moved: Tensor) -> None:
-        """For a subclass that keeps more about each chain's state."""
-
-    def acceptance_chance(self) -> Tensor:
-        """(B, K), of the last proposal judged, in a workspace."""
-        change = self.scratch("change", self.shortfall, dtype=torch.float64)
-        torch.sum(self.state.energy_change, -1, out=change).neg_().clamp_max_(0).exp_()
-        return self.scratch("chance", self.shortfall).copy_(change.nan_to_num_(0))
-
-    def _turn(self, gradient: Tensor, residual: Tensor) -> None:
-        state, region = self.state, self.problem.region
+        problem.region.anneal_turn(**state._asdict(), gradient=torch.zeros_like(tilt))
+        state.step_size.fill_(QUARTER_TURN)
+        state.residual.fill_(math.nan)  # so that the first move is accepted
+        accepted.zero_()
         advance(state.counter)
-        region.anneal_turn(**state._asdict(), gradient=gradient, proposal_residual=residual)
-        state.step_size.copy_(state.next_step_size)
-        state.temperature.copy_(state.next_temperature)
 
+    def tune(self, steps: int) -> Tensor:
+        """Raises beta over the first half of the steps, and returns the corrected roughness."""
+        # The first move is always accepted, so it says nothing.
+        rates = [1.5 / math.sqrt(step + 2) if step else 0 for step in range(steps)]
+        path = [(min(1, 2 * (step + 1) / steps), 0, rate) for step, rate in enumerate(rates)]
+        self.follow(path, steps)
+        return self.roughness
 
-def to_step_size(roughness: Tensor) -> None:
-    roughness.pow_(STEP_POWER).mul_(STEP_SCALE).clamp_max_(QUARTER_TURN)
+    def anneal(self, steps: int) -> None:
+        """Takes new chains from beta = 0 to 1, and adds up their estimates on the way."""
+        betas = [(step / steps) ** SCHEDULE_POWER for step in range(steps + 1)]
+        self.follow([(end, end - start, 0) for start, end in itertools.pairwise(betas)], steps)
+
+    def follow(self, path: Sequence[tuple[float, float, float]], steps: int) -> None:
+        """A row of `path` is beta, its rise, and the rate of tuning. One row serves every step."""
+        self._path = self.estimates.new_tensor([(*row, PERSISTENCE) for row in path])
+        self.problem.repeat(type(self).step, self, steps)
+
+    def step(self) -> None:
+        """Judges the waiting proposal, and makes the next."""
+        state, problem = self.state, self.problem
+        found = problem(state.position, self.scratch, gradient=True, watch=False)
+        log_loss, gradient, proposal_weight = self.target(found)
+        by_tile, log_shares = self.mixture.densities(state.position, self.scratch)
+        shared = {
+            "next_step_size": state.next_step_size,
+            "next_temperature": state.next_temperature,
+            "roughness": self.roughness,
+            "counter": state.counter,
+            "path": self._path,
+        }
+        anneal_prepare(
+            problem.backend,
+            proposal_residual=state.proposal_residual,
+            proposal_weight=self._proposal_weight,
+            log_loss=log_loss,
+            floor=self._floor,
+            power=state.power,
+            by_tile=by_tile,
+            log_shares=log_shares,
+            **shared,
+        )
+        problem.region.anneal_turn(**state._asdict(), gradient=gradient)
+        anneal_settle(
+            problem.backend,
+            last_weight=self.last_weight,
+            estimates=self.estimates,
+            step_size=state.step_size,
+            temperature=state.temperature,
+            persistence=state.persistence,
+            counted=self._counted,
+            accepted=state.accepted,
+            proposal_weight=proposal_weight,
+            residual=state.residual,
+            energy_change=state.energy_change,
+            **shared,
+        )
+
+    def target(self, found: Scores) -> tuple[Tensor, Tensor, Tensor]:
+        """What takes the place of the log-loss, its gradient, and the proposal's `last_weight`."""
+        return found.log_loss, found.gradient, self._proposal_weight

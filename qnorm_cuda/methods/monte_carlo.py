@@ -10,7 +10,6 @@ from ..messages import MOST_PASSES, require_count
 from ..model.probe import CLEAN_PASSES
 from ..model.problem import Problem
 from ..model.record import share
-from ..model.rivals import Hits
 from ..model.state import Scratch
 from ..ops.random import next_streams
 from ..questions.question import Outcome, Question, Tally
@@ -36,10 +35,12 @@ class MonteCarlo(TrainingMethod):
         tally = questions[0].tally(problem, questions, self.m)
         correct = problem.x.new_zeros(len(problem), dtype=torch.int64)
         for stack, times in problem.model.batching.stacks(self.m, len(problem)):
-            counter, hits = problem.streams.take(stack, times), problem.hits(stack)
+            counter, hits = (
+                problem.streams.take(stack, times),
+                correct.new_zeros(len(problem), stack),
+            )
             problem.repeat(PlainDraws.step, PlainDraws(problem, counter, tally, hits), times)
-            if hits:
-                correct += hits.count.sum(1)
+            correct += hits.sum(1)
         outcomes = tally.outcomes(self.m)
         for outcome in outcomes if problem.classes is not None else ():
             outcome.diagnostics["accuracy"] = share(correct, self.m).to(problem.x)
@@ -54,7 +55,7 @@ class PlainDraws:
     problem: Problem
     counter: Tensor
     tally: Tally
-    hits: Hits | None
+    hits: Tensor  # how often a classifier was right, for each row
     scratch: Scratch = field(default_factory=Scratch)
 
     def step(self) -> None:
@@ -63,5 +64,4 @@ class PlainDraws:
         found = self.problem(region.draw(self.counter, points), self.scratch)
         next_streams(self.counter)
         self.tally.add(found)
-        if self.hits:
-            self.hits.add(found.logits)
+        self.hits.add_(found.is_right)

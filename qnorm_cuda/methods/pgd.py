@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..messages import MOST_PASSES, require_count
 from ..model.probe import CLEAN_PASSES
-from ..model.problem import Problem, Scores
-from ..model.rivals import Hits
+from ..model.problem import Problem
 from ..model.state import Scratch
+from ..ops.classes import lead_of
 from ..perturbations.region import Region
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
@@ -36,19 +36,21 @@ class Pgd(Method[QNorm]):
 
     def run(self, problem: Problem, questions: Sequence[QNorm]) -> list[Outcome]:
         problem = problem.for_ascent()
-        verdicts = [verdict for verdict in self._verdicts(problem) if verdict is not None]
-        diagnostics = {"robust": torch.stack(verdicts).all(0)} if verdicts else {}
+        verdicts = torch.cat(self._verdicts(problem), dim=1)
+        diagnostics = {} if problem.classes is None else {"robust": verdicts.bool().all(1)}
         return [Outcome(problem.worst.log_loss.clone(), diagnostics=diagnostics)]
 
-    def _verdicts(self, problem: Problem) -> list[Tensor | None]:
-        verdicts = [always_right(problem, problem.remember_clean())]
+    def _verdicts(self, problem: Problem) -> list[Tensor]:
+        """Each (B, K), and 0 where a classifier was wrong at an iterate that counts."""
+        clean, verdicts = problem.remember_clean(), []
+        if problem.classes is not None:
+            verdicts.append(lead_of(clean.logits[:, 0], problem.classes)[0][:, None] <= 0)
         for stack in problem.stacks(self.restarts):
+            stayed_right = problem.streams.index.new_ones(len(problem), stack)
             with problem.searching() as rough:
-                hits = None if rough else problem.hits(stack)
-                last = ascend(problem, problem.draw(stack), self.steps, hits)
-            verdicts.append(always_right(problem, problem(last), hits, self.steps if hits else 0))
-            if rough:
-                verdicts.append(always_right(problem, problem(rough.point[:, None])))
+                last = ascend(problem, problem.draw(stack), self.steps, stayed_right)
+            verdicts.append(problem(last).is_right)
+            verdicts.append(problem(rough.point[:, None]).is_right if rough else stayed_right)
         return verdicts
 
 
@@ -59,25 +61,15 @@ class ReleasedPgd(Pgd):
     they reach the model unclamped.
     """
 
-    def _verdicts(self, problem: Problem) -> list[Tensor | None]:
+    def _verdicts(self, problem: Problem) -> list[Tensor]:
         (ball, bounds), verdicts = problem.region.without_bounds(problem.x), []
         for stack in problem.stacks(self.restarts):
             position = ball.draw(problem.streams.take(stack))
             ascent = Ascent(problem, position, ball, ball.stride(REACH / self.steps), bounds=bounds)
             with problem.searching():
                 problem.repeat(Ascent.step_as_released, ascent, self.steps)
-            verdicts.append(always_right(problem, problem(position)))
+            verdicts.append(problem(position).is_right)
         return verdicts
-
-
-def always_right(
-    problem: Problem, last: Scores, hits: Hits | None = None, earlier: int = 0
-) -> Tensor | None:
-    """(B,): whether a classifier was right at `last`, and at the earlier points in `hits`."""
-    if not (hits := hits or problem.hits(last.logits.shape[1])):
-        return None
-    hits.add(last.logits)
-    return (hits.count == earlier + 1).all(1)
 
 
 def ascended_draw(problem: Problem, steps: int) -> Tensor:
@@ -86,13 +78,15 @@ def ascended_draw(problem: Problem, steps: int) -> Tensor:
     return problem.inputs_at(ascend(problem, problem.draw(1), steps))
 
 
-def ascend(problem: Problem, position: Tensor, steps: int, hits: Hits | None = None) -> Tensor:
+def ascend(
+    problem: Problem, position: Tensor, steps: int, stayed_right: Tensor | None = None
+) -> Tensor:
     """Steps from (B, K, P) starts. Returns the last iterate, which the model has not seen."""
     if not steps:
         return position
     region = problem.region
     inner = region.inside_bounds(problem.model.input_dtype)
-    ascent = Ascent(problem, position, inner, region.stride(REACH / steps), hits)
+    ascent = Ascent(problem, position, inner, region.stride(REACH / steps), stayed_right)
     problem.repeat(Ascent.step, ascent, steps - 1)
     gradient = ascent.gradient()
     position = region.release(position, inner)
@@ -106,14 +100,14 @@ class Ascent:
     position: Tensor
     walls: Region
     stride: Tensor
-    hits: Hits | None = None
+    stayed_right: Tensor | None = None
     bounds: tuple[Tensor, ...] = ()
     scratch: Scratch = field(default_factory=Scratch)
 
     def gradient(self) -> Tensor:
         found = self.problem(self.position, self.scratch, gradient=True)
-        if self.hits:
-            self.hits.add(found.logits)
+        if self.stayed_right is not None:
+            self.stayed_right.mul_(found.is_right)
         return found.gradient
 
     def step(self) -> None:

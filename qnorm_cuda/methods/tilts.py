@@ -1,7 +1,7 @@
 """Tilts of a base distribution: the step that fits them, and frozen mixtures of them."""
 
+import functools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ..model.problem import Problem
-from ..model.rivals import Duels
-from ..model.state import Scratch, Timeline
+from ..model.state import Scratch
 from ..ops.box import lots
 from ..ops.qnorm import nan_to_lowest
-from ..ops.random import advance
+from ..ops.records import mixture_at, record_fit, weigh_draws
 from ..ops.signature import tiles_of
-from ..ops.tiles import per_tile
+from ..ops.tiles import per_tile_shape
 from ..perturbations.region import Region
 
 # A fit's rate is RATE / (RATE_DELAY + its steps so far). One that falls slowly keeps the tilt
@@ -43,7 +42,7 @@ class TiltFit:
     """
 
     SUMS = ("log_density", "step_squares", "tilt_squares", "gain", "divergence")
-    host_only = ("q", "rivals")
+    host_only = ("q",)
 
     def __init__(
         self,
@@ -56,43 +55,57 @@ class TiltFit:
         rivals: Tensor | None = None,
         is_averaged: bool = False,
     ) -> None:
-        self.problem, self.q, self.rivals, rows = problem, q, rivals, tilt.shape[:2]
+        self.problem, self.q, rows = problem, q, tilt.shape[:2]
+        self.rivals = None if rivals is None else rivals.contiguous()
+        rate, self._weight = tilt.new_empty(2, *rows)
         counter = problem.streams.take(rows[1])
-        self.state = FitState(tilt, position, tilt.new_full(rows, q), tilt.new_zeros(rows), counter)
-        self.sums = per_tile(tilt).expand(len(self.SUMS), -1, -1, -1).clone()
+        self.state = FitState(tilt, position, tilt.new_full(rows, q), rate, counter)
+        self._by_tile = tilt.new_zeros(len(self.SUMS), *per_tile_shape(tilt), dtype=torch.float64)
         self.average = torch.zeros_like(tilt) if is_averaged else None
-        rates = [
-            (RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - steps // 2)) for k in range(steps)
-        ]
-        self._schedule, self._timeline = tilt.new_tensor(rates), Timeline(tilt.device)
-        self._log_losses = self._objectives = tilt.new_zeros(steps, *rows)
-        self._sums = self.sums.new_zeros(steps, len(self.SUMS), *rows)
-        self._scratch, self._duels = Scratch(), None
-        if rivals is not None and problem.classes is not None:
-            self._duels = Duels(problem.classes, rivals, problem.task.width)
-        if self._duels or not problem.task.is_fused:
-            self._objectives = self._log_losses.clone()
+        self._schedule = tilt.new_tensor(
+            [(RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - steps // 2)) for k in range(steps)]
+        )
+        self._loss_trace = tilt.new_empty(steps, 2, *rows)
+        self._sum_trace = self._by_tile.new_empty(steps, len(self.SUMS), *rows)
+        self._scratch = Scratch()
 
     def step(self) -> None:
-        state, timeline, scratch = self.state, self._timeline, self._scratch
-        found = self.problem(state.position, scratch, gradient=True, duels=self._duels)
-        rate, weight = timeline.read(self._schedule, scratch("now", self._schedule[0]))
-        # A row whose loss is not finite learns nothing.
-        torch.mul(found.objective, 0, out=state.rate).add_(rate).nan_to_num_(0)
-        advance(state.counter)
-        sums = scratch.once("sums by name", lambda: dict(zip(self.SUMS, self.sums, strict=True)))
-        self.problem.region.tilt_update(**state._asdict(), **sums, gradient=found.gradient)
+        state, problem, scratch = self.state, self.problem, self._scratch
+        found = problem(state.position, scratch, gradient=True, rivals=self.rivals)
+        record_fit(
+            problem.backend,
+            rate=state.rate,
+            weight=self._weight,
+            loss_trace=self._loss_trace,
+            sum_trace=self._sum_trace,
+            counter=state.counter,
+            log_loss=found.log_loss,
+            objective=found.objective,
+            by_tile=self._by_tile,
+            schedule=self._schedule,
+        )
+        sums = scratch.once("by name", lambda: dict(zip(self.SUMS, self._by_tile, strict=True)))
+        problem.region.tilt_update(**state._asdict(), **sums, gradient=found.gradient)
         if self.average is not None:
-            self.average.lerp_(state.tilt, weight)
-        timeline.write(self._log_losses, found.log_loss)
-        if self._objectives is not self._log_losses:
-            timeline.write(self._objectives, found.objective)
-        timeline.write(self._sums, torch.sum(self.sums, -1, out=scratch("sums", self._sums[0])))
-        timeline.tick()
+            self.average.lerp_(state.tilt, self._weight[..., None])
 
     def traces(self) -> tuple[Tensor, Tensor, Tensor]:
         """(steps, B, K): each draw's objective and log-density, and the step's `gain`."""
         return self._objectives, self._sums[:, 0], self._sums[:, 3]
+
+    @property
+    def _log_losses(self) -> Tensor:
+        return self._loss_trace[:, 0]
+
+    @property
+    def _objectives(self) -> Tensor:
+        return self._loss_trace[:, 1]
+
+    @functools.cached_property
+    def _sums(self) -> Tensor:
+        """Once the steps are over. Each filed the sums of the one before, so the last's are due."""
+        torch.sum(self._by_tile, -1, out=self._sum_trace[-1])
+        return self._sum_trace
 
     def residuals(self) -> Tensor:
         """(steps, B, K) log-loss - log-density / q at each draw. Its mean is below log Z_q."""
@@ -123,13 +136,14 @@ def extrapolate(log_loss: Tensor, gain: Tensor) -> Tensor:
     return torch.where(log_loss == math.inf, log_loss, nan_to_lowest(moved))
 
 
-@dataclass(frozen=True)
 class Mixture:
-    """A frozen mixture of tilts: the proposal that the scored draws and chains start from."""
+    """A frozen mixture of tilts: the proposal that the scored draws and chains start from.
 
-    region: Region
-    tilts: Tensor  # (B, M, P)
-    shares: Tensor  # (B, M) float64, summing to 1
+    It has (B, M, P) tilts, and (B, M) float64 shares that sum to 1.
+    """
+
+    def __init__(self, region: Region, tilts: Tensor, shares: Tensor) -> None:
+        self.region, self.tilts, self.shares, self._log_shares = region, tilts, shares, shares.log()
 
     def allot(self, counter: Tensor, turn: Tensor, turns: int) -> Tensor:
         """The components of some of `turns` draws, which together match the shares closely.
@@ -146,11 +160,41 @@ class Mixture:
         self.region.tilt_draw(position=position, tilts=self.tilts, component=component, **lattice)
         return position
 
-    def log_density(self, position: Tensor, scratch: Scratch | None = None) -> Tensor:
-        """(B, K) float64, with respect to the base distribution."""
-        (examples, draws, size), shares, scratch = position.shape, self.shares, scratch or Scratch()
-        parts = scratch("density by tile", shares, (*shares.shape, draws, tiles_of(size)))
-        self.region.tilt_log_density(tilts=self.tilts, position=position, log_density=parts)
-        terms = torch.sum(parts, -1, out=scratch("density by tilt", parts[..., 0]))
-        terms += torch.log(shares, out=scratch("log shares", shares))[..., None]
-        return torch.logsumexp(terms, 1, out=scratch("density", shares, (examples, draws)))
+    def densities(self, position: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
+        """Each tilt's log-density over the base distribution's, by tile, and the shares' logs."""
+        (_, draws, size), shares = position.shape, self._log_shares
+        by_tile = scratch("density by tile", shares, (*shares.shape, draws, tiles_of(size)))
+        self.region.tilt_log_density(tilts=self.tilts, position=position, log_density=by_tile)
+        return by_tile, shares
+
+    def log_density(self, position: Tensor) -> Tensor:
+        """(B, K) float64."""
+        return mixture_at(*self.densities(position, Scratch()))
+
+    def score(
+        self, problem: Problem, component: Tensor, counter: Tensor, point: Tensor, points: int
+    ) -> tuple[Tensor, Tensor]:
+        """The (B, n) log-losses and log-densities of what `draw` would give, a stack at a time."""
+        found, done = [], 0
+        for stack, times in problem.model.batching.stacks(component.shape[1], len(problem)):
+            # With the stacks in front, each is a view that a kernel can take.
+            components, counters, places = (
+                t.narrow(1, done, stack * times)
+                .unflatten(1, (times, -1))
+                .transpose(0, 1)
+                .contiguous()
+                for t in (component, counter, point)
+            )
+            log_loss = problem.x.new_empty(components.shape)
+            log_density, scratch = torch.empty_like(log_loss, dtype=torch.float64), Scratch()
+            for *chosen, kept, density in zip(
+                components, counters, places, log_loss, log_density, strict=True
+            ):
+                position = self.draw(*chosen, points)
+                losses = problem(position, scratch).log_loss
+                densities = self.densities(position, scratch)
+                weigh_draws(problem.backend, kept, density, losses, *densities)
+            found.append([t.transpose(0, 1).flatten(1) for t in (log_loss, log_density)])
+            done += stack * times
+        log_loss, log_density = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
+        return log_loss, log_density

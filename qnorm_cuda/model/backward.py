@@ -19,14 +19,16 @@ class NoGradient(RuntimeError):
         )
 
 
-def input_gradient(result: Tensor, upstream: Tensor, leaf: Tensor) -> Tensor:
-    """Each row's gradient. Autograd skips the weights', and touches no `.grad`."""
-    if not result.requires_grad:
+def input_gradient(starts: dict[Tensor, Tensor], leaf: Tensor) -> Tensor:
+    """Each row's gradient, from those at `starts`. It skips the weights, and touches no `.grad`."""
+    results = [result for result in starts if result.requires_grad]
+    if not results:
         raise NoGradient
     if leaf.shape[0] == 1 and leaf.is_cpu:
-        guard_batch_norms(result)
+        guard_batch_norms(results)
+    upstream = [starts[result] for result in results]
     try:
-        (gradient,) = torch.autograd.grad(result, leaf, upstream, allow_unused=True)
+        (gradient,) = torch.autograd.grad(results, leaf, upstream, allow_unused=True)
     except RuntimeError as error:
         if "checkpoint" not in str(error).lower():
             raise
@@ -39,8 +41,8 @@ def input_gradient(result: Tensor, upstream: Tensor, leaf: Tensor) -> Tensor:
     return gradient
 
 
-def nodes_behind(result: Tensor) -> Iterator[Node]:
-    waiting, seen = [result.grad_fn], set()
+def nodes_behind(results: list[Tensor]) -> Iterator[Node]:
+    waiting, seen = [result.grad_fn for result in results], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -48,13 +50,13 @@ def nodes_behind(result: Tensor) -> Iterator[Node]:
             yield node
 
 
-def guard_batch_norms(result: Tensor) -> None:
+def guard_batch_norms(results: list[Tensor]) -> None:
     """Works around a wrong gradient from torch's batch and instance norms on a CPU.
 
     In a batch of one, torch 2.14 can take a channels_last tensor for a contiguous one, since the
     batch's stride is arbitrary. It is right if the incoming gradient is plainly channels_last.
     """
-    for node in nodes_behind(result):
+    for node in nodes_behind(results):
         if "BatchNorm" in node.name():
             node.register_prehook(lambda upstream: tuple(map(_in_channels_last, upstream)))
 

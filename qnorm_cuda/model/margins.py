@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..ops.margin import class_margins
+from ..ops.classes import lead_of
 from .task import Task
 
 
@@ -15,22 +14,15 @@ class Margins(Task):
     Margins are linear in the logits, so no scale of those can flatten their gradient.
     """
 
-    def __init__(self, classifier: Task, dtype: torch.dtype) -> None:
+    def __init__(self, classifier: Task) -> None:
         assert classifier.classes is not None
         super().__init__(classifier.classes, classifier.kind, classifier.backend)
-        self.classes, self.width, self.dtype = self.y, classifier.width, dtype
+        self.classes, self.width = self.y, classifier.width
         self.is_fused = self.is_inspected = True
-
-    def logits(self, outputs: Any, rows: int) -> Tensor | None:
-        logits = super().logits(outputs, rows)
-        return None if logits is None else logits.to(self.dtype)
 
     def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
         assert logits is not None
-        lead, margin = logits.new_empty(2, len(y))
-        any_rival, slope = torch.full_like(y, -1), torch.empty_like(logits)
-        class_margins(self.backend, logits.contiguous(), y, any_rival, lead, margin, slope)
-        return lead
+        return lead_of(logits, y)[0]
 
     def _inspect(self, outputs: Any, rows: int) -> None:
         """The classifier's own task has done it."""

@@ -69,7 +69,7 @@ def probe(problem: Problem) -> list[Notice]:
     model, task = problem.model, problem.task
     clean = look(problem, torch.arange(len(problem), device=problem.device))
     log_loss, logits = clean.log_loss[:, None], clean.outputs[:, None, : task.width]
-    problem.clean = Scores(log_loss, logits, log_loss, logits[..., :0])
+    problem.clean = Scores(log_loss, logits, log_loss, log_loss[:, :0], logits[..., :0])
     task.check_losses()
     if (log_loss < UNDERFLOW).any():
         problem.may_go_flat = task.may_go_flat(clean.as_returned, problem.y)

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..ops.cross_entropy import log_ce, log_cross_entropy
-from ..ops.margin import class_margins
+from ..ops.classes import score_classes
 from ..ops.random import Streams
 from ..perturbations.region import Batch, Region
 from .backward import input_gradient
 from .margins import Margins
 from .model import Model, Route
 from .record import GradientWatch, Worst
-from .rivals import Duels, Hits
 from .state import Fresh, Meter, Scratch, some_examples
 from .task import Task
 
@@ -31,19 +29,18 @@ class Scores(NamedTuple):
     log_loss: Tensor  # (B, K)
     logits: Tensor  # (B, K, C), where C is 0 unless the model is a classifier
     objective: Tensor  # (B, K): the log-loss, or that against one rival class alone
+    is_right: Tensor  # (B, K): 1 or 0, for a classifier. NaN is wrong
     gradient: Tensor  # (B, K, P), of the objective, where P is 0 unless it was asked for
 
 
 class Chunk(NamedTuple):
-    """The memory of the rows that go into one call of the model."""
+    """The memory of the rows that go into one call of the model, as `score_classes` takes it."""
 
-    rows: slice
-    owners: Tensor  # each row's example
-    y: Tensor
-    log_loss: Tensor
     logits: Tensor
+    log_loss: Tensor
     objective: Tensor
     slope: Tensor  # of the objective, in the logits
+    is_right: Tensor
 
 
 class Problem:
@@ -58,7 +55,7 @@ class Problem:
         classes: (B,) true classes, or None unless the model is a classifier.
     """
 
-    host_only = ("x", "examples", "streams", "clean", "may_go_flat", "classes")
+    host_only = ("x", "examples", "streams", "clean", "may_go_flat")
     by_example = ("x", "y", "classes", "extra", "region", "worst", "gradients", "_worst_point")
 
     def __init__(
@@ -77,18 +74,19 @@ class Problem:
         self.x, self.examples = batch.x.flatten(1), batch.examples
         self.input_shape, self.device = tuple(batch.x.shape[1:]), batch.x.device
         self.extra = tuple(extra.items())  # a dict cannot be part of a step's state
-        self.worst, self.gradients = Worst(self.backend, self.x), GradientWatch(self.x)
+        self._start_records()
         self._worst_point = None
         if region.describes_points:
             self._worst_point = Worst(self.backend, region.new_points(1)[:, 0].zero_())
         self._route: Route = "exact"
         self._fresh, self._like = Fresh(), self.x.new_empty(0)
+        self._any_rival = streams.index.new_full((1,), -1)
         self.clean: Scores | None = None
         self.may_go_flat = False
         self._take_labels()
 
     def __len__(self) -> int:
-        return len(self.y)
+        return self.y.shape[0]
 
     def __call__(
         self,
@@ -96,27 +94,30 @@ class Problem:
         scratch: Scratch | None = None,
         *,
         gradient: bool = False,
-        duels: Duels | None = None,
+        rivals: Tensor | None = None,
         inputs: Tensor | None = None,
         remember: bool = True,
+        watch: bool = True,
         route: Route | None = None,
     ) -> Scores:
         """Calls the model on (B, K, P) points, or on the `inputs` that were made from them.
 
-        A sampler passes its `scratch`, and then gets its results in the same memory at each step.
+        Args:
+            scratch: A sampler that passes its own gets its results in the same memory at each step.
+            rivals: (B, K) the one wrong class that each row's objective concerns, or -1 for all.
+            remember: Whether these inputs may count as the worst.
+            watch: Whether these gradients count towards `lacks_gradient`.
         """
         scratch, route = scratch or Scratch(), route or self._route
         inputs = self.inputs_at(points, scratch) if inputs is None else inputs
-        rows = inputs.view(-1, *self.input_shape)
-        self.model.require_in_order(rows.shape[0], len(self))
-        for attempt in self.model.batching.attempts(rows.shape[0]):
+        examples, draws, _ = inputs.shape
+        rows, total = inputs.view(-1, *self.input_shape), examples * draws
+        self.model.require_in_order(total, examples)
+        for attempt in self.model.batching.attempts(total):
             with attempt as some:
-                slopes = self._call_model(rows, some, scratch, gradient, duels, route)
-        whole = self._chunk(scratch, rows.shape[0], slice(0, rows.shape[0]), duels)
-        if self.task.is_fused and not gradient:  # so one launch serves all the model's calls
-            self._score_fused(whole, duels, scratch)
-        self.meter.add(inputs.shape[1] * (1 if gradient else 0.5))
-        found = scratch.once("scores", lambda: by_example(whole, inputs.shape[:2]))
+                slopes = self._call_model(rows, some, draws, scratch, gradient, rivals, route)
+        self.meter.add(draws * (1 if gradient else 0.5))
+        found = scratch.once("scores", lambda: by_example(self._chunk(scratch, total), examples))
         if remember:
             self.worst.add(inputs, found.log_loss)
             if self._worst_point and route != "rough":
@@ -124,9 +125,10 @@ class Problem:
                 self._worst_point.add(points, widened.copy_(found.log_loss))
         if slopes is None:
             return found
-        found = found._replace(gradient=self.region.pull_back(points, slopes.view_as(inputs)))
+        found = Scores(*found[:-1], self.region.pull_back(points, slopes.view_as(inputs)))
         self.task.follow_underflow(found.objective, found.gradient)
-        self.gradients.add(found.gradient, found.log_loss)
+        if watch:
+            self.gradients.add(found.gradient, found.log_loss, scratch)
         return found
 
     def inputs_at(self, points: Tensor, scratch: Scratch | None = None) -> Tensor:
@@ -174,8 +176,8 @@ class Problem:
         """The same batch under the task `Margins`, with records of its own."""
         assert self.clean
         other = copy.copy(self)
-        other.task = Margins(self.task, self.x.dtype)
-        other.worst, other.gradients = Worst(self.backend, self.x), GradientWatch(self.x)
+        other.task = Margins(self.task)
+        other._start_records()
         other._take_labels()
         other._worst_point = self._worst_point and Worst(self.backend, self._worst_point.point)
         other.may_go_flat = False
@@ -217,9 +219,6 @@ class Problem:
         groups = self.model.batching.stacks(draws, len(self), abreast)
         return [size for size, times in groups for _ in range(times)]
 
-    def hits(self, draws: int) -> Hits | None:
-        return None if self.classes is None else Hits(self.classes, draws)
-
     def repeat(self, step: Callable[[S], object], state: S, times: int) -> None:
         """`step(state)`, so many times, as a CUDA graph if it can be. See `model.state`."""
         graphs = self.model.graphs
@@ -244,6 +243,12 @@ class Problem:
         finally:
             self.worst, self._route = exact, "exact"
 
+    def _start_records(self) -> None:
+        self.worst, self.gradients = (
+            Worst(self.backend, self.x),
+            GradientWatch(self.backend, self.x),
+        )
+
     def _take_labels(self) -> None:
         classes = self.task.classes
         self.y = self.task.y[self.examples]
@@ -253,9 +258,10 @@ class Problem:
         self,
         rows: Tensor,
         some: slice,
+        draws: int,
         scratch: Scratch,
         differentiate: bool,
-        duels: Duels | None,
+        rivals: Tensor | None,
         route: Route,
     ) -> Tensor | None:
         """Fills in some rows' results. Returns where all the rows' gradients will be."""
@@ -263,82 +269,58 @@ class Problem:
         leaf = (rows if count == total else rows[some]).detach().requires_grad_(differentiate)
         given = self._fresh("input", leaf, dtype=self.model.input_dtype).detach()
         with torch.set_grad_enabled(differentiate):
-            extra = self.extra_of(self._owners(scratch, total, some)) if self.extra else {}
+            extra = self.extra_of(self._owners(scratch, draws)[some]) if self.extra else {}
             outputs = self.model(given.copy_(leaf), extra, route)
             logits = self.logits(outputs, count)
-            chunk = self._chunk(scratch, total, some, duels)
+            chunk = self._chunk(scratch, total, some)
+            starts: dict[Tensor, Tensor] = {}  # of the backward, with the objective's gradient
             if logits is not None:
-                chunk.logits.copy_(logits.detach())  # a model may reuse its output's memory
-            if task.is_fused and not differentiate:
-                return None
-            start, upstream = self._score(outputs, logits, chunk, duels, scratch)
+                logits = logits.to(self._like).contiguous()
+                aims = self._any_rival if rivals is None else rivals.view(-1)
+                place = some.start, draws, int(isinstance(task, Margins))
+                score_classes(self.backend, *chunk, logits.detach(), self.classes, aims, *place)
+                starts = {logits: chunk.slope}
+            if not task.is_fused:
+                y = self.y.index_select(0, self._owners(scratch, draws)[some])
+                has_rival = None if rivals is None else rivals.view(-1)[some] >= 0
+                starts = with_own_loss(chunk, logits, task.log_loss(outputs, logits, y), has_rival)
         if not differentiate:
             return None
-        gradient = input_gradient(start, upstream, leaf)
+        gradient = input_gradient(starts, leaf)
         if count == total and gradient.is_contiguous():
             return gradient
         scratch("gradient", rows)[some].copy_(gradient)
         return scratch("gradient", rows)
 
-    def _score(
-        self,
-        outputs: Any,
-        logits: Tensor | None,
-        chunk: Chunk,
-        duels: Duels | None,
-        scratch: Scratch,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns where the backward starts, and the objective's gradient there."""
-        if logits is not None and self.task.is_fused and logits.dtype == chunk.logits.dtype:
-            self._score_fused(chunk, duels, scratch)
-            return logits.to(self.device), chunk.slope
-        result = self.task.log_loss(outputs, logits, self._labels(chunk))
-        chunk.log_loss.copy_(result.detach())
-        if duels and logits is not None:
-            narrowed = duels.narrow(logits.to(self.device), chunk.rows)
-            against = log_ce(self.backend, narrowed, duels.classes[chunk.rows])
-            result = against.where(duels.has_rival[chunk.rows], result)
-        chunk.objective.copy_(result.detach())
-        return result, torch.ones_like(result)
+    def _owners(self, scratch: Scratch, draws: int) -> Tensor:
+        """Each row's example."""
+        rows = len(self) * draws
+        return scratch.once("owners", lambda: torch.arange(rows, device=self.device) // draws)
 
-    def _score_fused(self, chunk: Chunk, duels: Duels | None, scratch: Scratch) -> None:
-        y = self._labels(chunk)
-        if isinstance(self.task, Margins):
-            rivals = duels.rivals[chunk.rows] if duels else scratch("rivals", y).fill_(-1)
-            margin = chunk.objective if duels else scratch("margin", chunk.objective)
-            class_margins(
-                self.backend, chunk.logits, y, rivals, chunk.log_loss, margin, chunk.slope
-            )
-            return
-        log_cross_entropy(self.backend, chunk.logits, y, chunk.log_loss, chunk.slope)
-        if duels:
-            narrowed = duels.narrow(chunk.logits, chunk.rows, scratch("narrowed", chunk.logits))
-            log_cross_entropy(self.backend, narrowed, y, chunk.objective, chunk.slope)
+    def _chunk(self, scratch: Scratch, total: int, rows: slice = slice(None)) -> Chunk:
+        def make_whole() -> Chunk:
+            logits, slope = scratch("by class", self._like, (2, total, self.task.width))
+            log_loss, objective = scratch("by row", self._like, (2, total))
+            is_right = scratch("is right", self._any_rival, [total])
+            return Chunk(logits, log_loss, objective, slope, is_right)
 
-    def _labels(self, chunk: Chunk) -> Tensor:
-        return torch.index_select(self.y, 0, chunk.owners, out=chunk.y)
-
-    def _owners(self, scratch: Scratch, total: int, rows: slice) -> Tensor:
-        def make() -> Tensor:
-            return torch.arange(total, device=self.device) // (total // len(self))
-
-        return scratch.once("owners", make)[rows]
-
-    def _chunk(self, scratch: Scratch, total: int, rows: slice, duels: Duels | None) -> Chunk:
-        def make() -> Chunk:
-            log_loss = scratch("log-loss", self._like, [total])[rows]
-            logits = scratch("logits", self._like, (total, self.task.width))[rows]
-            objective = scratch("objective", self._like, [total])[rows]
-            objective = log_loss if self.task.is_fused and not duels else objective
-            owners = self._owners(scratch, total, rows)
-            y = scratch("y", self.y, (len(owners), *self.y.shape[1:]))
-            return Chunk(rows, owners, y, log_loss, logits, objective, scratch("slope", logits))
-
-        return scratch.once((rows.start, rows.stop), make)
+        return scratch.once(
+            (rows.start, rows.stop), lambda: Chunk._make(whole[rows] for whole in make_whole())
+        )
 
 
-def by_example(whole: Chunk, shape: torch.Size) -> Scores:
-    log_loss, logits, objective = (
-        rows.unflatten(0, shape) for rows in (whole.log_loss, whole.logits, whole.objective)
-    )
-    return Scores(log_loss, logits, objective, gradient=logits[..., :0])
+def with_own_loss(
+    chunk: Chunk, logits: Tensor | None, log_loss: Tensor, has_rival: Tensor | None
+) -> dict[Tensor, Tensor]:
+    """Puts the task's loss in place of the cross-entropy, but not in objectives against rivals."""
+    chunk.log_loss.copy_(log_loss.detach())
+    if logits is None or has_rival is None:
+        chunk.objective.copy_(chunk.log_loss)
+        return {log_loss: torch.ones_like(log_loss)}
+    torch.where(has_rival, chunk.objective, chunk.log_loss, out=chunk.objective)
+    return {log_loss: (~has_rival).to(log_loss), logits: chunk.slope.where(has_rival[:, None], 0)}
+
+
+def by_example(whole: Chunk, examples: int) -> Scores:
+    logits, log_loss, objective, _, is_right = (rows.unflatten(0, (examples, -1)) for rows in whole)
+    return Scores(log_loss, logits, objective, is_right, gradient=logits[..., :0])

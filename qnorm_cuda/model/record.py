@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ..ops import Backend
 from ..ops.signature import tiles_of
-from ..ops.worst import SAW_NAN, SAW_ZERO, keep_worst
+from ..ops.tiles import SLOTS
+from ..ops.worst import SAW_NAN, SAW_ZERO, keep_worst, watch_gradient
+from .state import Scratch
 
 LEAST_CHANGE = 1e-4  # of the log-loss, below which it counts as constant
 
@@ -47,14 +49,14 @@ def share(count: Tensor, total: int) -> Tensor:
 class GradientWatch:
     """Whether each example's gradients were of any use, kept with no wait for the device."""
 
-    def __init__(self, x: Tensor) -> None:
-        self._balance, self._norm = x.new_zeros(len(x)), x.new_zeros(len(x))
+    def __init__(self, backend: Backend, x: Tensor) -> None:
+        self.backend, self._balance = backend, x.new_zeros(len(x))
         self._least = x.new_full((len(x),), math.inf)
 
-    def add(self, gradient: Tensor, log_loss: Tensor) -> None:
-        norm = torch.linalg.vector_norm(gradient, dim=(1, 2), out=self._norm)
-        self._balance.add_(norm.div_(norm).nan_to_num_(-1))  # NaN where it is 0 or not finite
-        torch.fmin(self._least, log_loss[:, 0], out=self._least)
+    def add(self, gradient: Tensor, log_loss: Tensor, scratch: Scratch) -> None:
+        examples, _, size = gradient.shape
+        sums = scratch("sums", gradient, (examples, tiles_of(size), SLOTS), torch.float64)
+        watch_gradient(self.backend, gradient, log_loss, self._balance, self._least, sums)
 
     def give_up(self) -> None:
         """For a model that has no gradient at all."""

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..messages import require_choice, warn
 from ..ops import Backend
-from ..ops.cross_entropy import log_ce
+from ..ops.classes import log_ce
 from .labels import read_labels, top_class
 from .outputs import (
     OutputKind,

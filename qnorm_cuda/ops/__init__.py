@@ -1,38 +1,11 @@
 """The operators in torch.ops.qnorm_cuda. Importing this package registers them all."""
 
-from . import (
-    added,
-    anneal,
-    attack,
-    ball,
-    box,
-    cross_entropy,
-    hmc,
-    margin,
-    normal,
-    qnorm,
-    tilt,
-    walk,
-    warp,
-    worst,
-)
+import importlib
+import pkgutil
+
 from .operator import OPERATORS, Backend
 
-__all__ = [
-    "OPERATORS",
-    "Backend",
-    "added",
-    "anneal",
-    "attack",
-    "ball",
-    "box",
-    "cross_entropy",
-    "hmc",
-    "margin",
-    "normal",
-    "qnorm",
-    "tilt",
-    "walk",
-    "warp",
-    "worst",
-]
+__all__ = ["OPERATORS", "Backend"]
+
+for module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{module.name}")

@@ -54,6 +54,6 @@ def launch(name: str, device: torch.device, dtype: torch.dtype, words: list[int]
     kernel = find_kernel(name, device, dtype)
     if device.type == "cpu":
         kernel(words, torch.get_num_threads(), 0, 0)
-    else:
-        with torch.cuda.device(device):
-            kernel(words, 0, device.index, torch.cuda.current_stream(device).cuda_stream)
+        return
+    with torch.cuda.device(device.index):  # which puts back the device that the kernel selects
+        kernel(words, 0, device.index, torch._C._cuda_getCurrentRawStream(device.index))

@@ -35,7 +35,9 @@ class Operator(Generic[P]):
         """A sampler passes its state by name, as `**state._asdict()`."""
         arguments = self.signature.in_order(args, kwargs) if kwargs else args
         if backend == "native":
-            self.native(*arguments)
+            # torch's dispatcher costs more than a small kernel, and only a tracer has need of it.
+            is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+            (self.native if is_traced else self._launch)(*arguments)
         elif all(self.signature.check(arguments)):
             with torch.no_grad():
                 self.twin(*args, **kwargs)
@@ -44,10 +46,10 @@ class Operator(Generic[P]):
         self.signature.check(arguments)
 
     def _launch(self, *arguments: Any) -> None:
-        sizes = self.signature.check(arguments, remember=True)
-        if not all(sizes):
-            return
-        pointers = self.signature.pointers(arguments)
-        words = [*sizes, *pointers, *arguments[len(pointers) :]]
-        native.launch(self.name, arguments[0].device, arguments[0].dtype, words)
-        torch.autograd.graph.increment_version([arguments[i] for i in self.signature.written])
+        signature = self.signature
+        tensors = arguments[: len(signature.specs)]
+        sizes = signature.check_once(tensors)
+        if all(sizes):
+            words = [*sizes, *signature.pointers(tensors), *arguments[len(tensors) :]]
+            native.launch(self.name, tensors[0].device, tensors[0].dtype, words)
+            torch._C._increment_version([tensors[i] for i in signature.written])

@@ -16,6 +16,7 @@ SIZES = {
     "C": 3,
     "Q": 3,
     "M": 3,
+    "N": 3,
     "S": 2,
     "P": 6,
     "H": 29,
@@ -31,6 +32,10 @@ INTEGERS = {
     "padding": 0,
     "align_corners": 0,
     "on_sphere": 1,
+    "first": 1,
+    "draws": 2,
+    "by_margin": 0,
+    "softness": 4,
 }
 MOST_TIES = 0.005  # the share of warped pixels that may round to another neighbour
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
@@ -51,6 +56,9 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "labels": lambda u: u * 2,
     "rivals": lambda u: u * 5 - 2,
     "schedule": lambda u: u * _cycle(1, 30, 1)(u),
+    "roughness": lambda u: 0.5 + 9 * u,
+    "path": lambda u: u * (u > 0.2),
+    "accepted": lambda u: u * 3,
     "logits": lambda u: 60 * u,
     "q": _cycle(0.5, 3, 1000),
     "tilt": lambda u: (16 * u - 8).sinh() / 50,  # from nearly flat to steep

@@ -4,6 +4,7 @@ Sizes are letters: B examples, K draws of each, D coordinates, or C channels of 
 and T for the tiles that those coordinates or pixels make.
 """
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 TILE_SIZE = 1024  # kTileSize in csrc/math/tile.h
-FIXED_SIZES = {"2": 2, "3": 3, "5": 5, "10": 10}
+FIXED_SIZES = {"2": 2, "3": 3, "4": 4, "5": 5, "10": 10}
 
 
 def tiles_of(size: int) -> int:
@@ -48,7 +49,8 @@ Sums = Annotated[Tensor, Spec("B K T 10", torch.float64, written=True, is_worksp
 Edge = Annotated[Tensor, Spec("B D")]
 Counters = Annotated[Tensor, Spec("B K 3", torch.int64)]
 
-Layout = tuple[torch.Size, torch.dtype, torch.device, bool]  # the last: whether it is contiguous
+Layout = tuple[torch.Size, torch.dtype, torch.device]
+layout_of = operator.attrgetter("shape", "dtype", "device")
 
 
 class Signature:
@@ -66,7 +68,7 @@ class Signature:
         letters = (letter for _, _, shape in self._parameters for letter in shape)
         self.letters = [c for c in dict.fromkeys(letters) if c.isalpha() and c != "T"]
         self.written = [i for i, spec in enumerate(self.specs.values()) if spec.written]
-        self._check_once = functools.lru_cache(self._check)
+        self._sizes_once = functools.lru_cache(self._sizes)
 
     def schema(self) -> str:
         tensors = [
@@ -78,26 +80,33 @@ class Signature:
     def in_order(self, first: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
         """All the arguments, of which the `first` few were given by position."""
         rest = self.names[len(first) :]
-        if named.keys() != set(rest):
-            raise TypeError(f"{self.name} lacks or does not take {sorted(named.keys() ^ rest)}")
-        return [*first, *map(named.__getitem__, rest)]
+        if len(named) == len(rest):
+            with contextlib.suppress(KeyError):
+                return [*first, *map(named.__getitem__, rest)]
+        raise TypeError(f"{self.name} lacks or does not take {sorted(named.keys() ^ rest)}")
 
-    def check(self, arguments: Sequence[Any], remember: bool = False) -> tuple[int, ...]:
-        """Raises unless the tensors fit. Returns their sizes, in order of first appearance.
-
-        A chain repeats its shapes, so `remember` saves most of this. Symbolic ones cannot use it.
-        """
+    def check(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """Raises unless the tensors fit. Returns their sizes, in order of first appearance."""
         tensors = arguments[: len(self.specs)]
-        layouts = tuple([(t.shape, t.dtype, t.device, t.is_contiguous()) for t in tensors])
-        return self._check_once(layouts) if remember else self._check(layouts)
+        sizes = self._sizes(tuple(map(layout_of, tensors)))
+        for name, tensor in zip(self.specs, tensors, strict=True):
+            if not tensor.is_contiguous():
+                raise ValueError(f"{self.name}: {name} must be contiguous: call .contiguous()")
+        return sizes
 
-    def _check(self, layouts: tuple[Layout, ...]) -> tuple[int, ...]:
-        _, call_dtype, call_device, _ = layouts[0]
+    def check_once(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        """The same, but quicker for layouts that it has seen. Symbolic ones cannot use it."""
+        if not all(map(Tensor.is_contiguous, tensors)):
+            self.check(tensors)
+        return self._sizes_once(tuple(map(layout_of, tensors)))
+
+    def _sizes(self, layouts: tuple[Layout, ...]) -> tuple[int, ...]:
+        _, call_dtype, call_device = layouts[0]
         if call_dtype not in (torch.float32, torch.float64):
             raise TypeError(f"{self.name} takes float32 or float64, got {call_dtype}")
         sizes = dict(FIXED_SIZES)
         for (name, spec, letters), layout in zip(self._parameters, layouts, strict=False):
-            shape, dtype, device, contiguous = layout
+            shape, dtype, device = layout
             if "T" in letters:
                 sizes["T"] = tiles_in(sizes, self.letters)
             expected = tuple(map(sizes.setdefault, letters, shape))
@@ -109,13 +118,11 @@ class Signature:
                 raise TypeError(f"{self.name}: {name} must be {wanted}, got {dtype}")
             if device != call_device:
                 raise ValueError(f"{self.name}: {name} must be on {call_device}, got {device}")
-            if not contiguous:
-                raise ValueError(f"{self.name}: {name} must be contiguous: call .contiguous()")
         return tuple(sizes[letter] for letter in self.letters)
 
-    def pointers(self, arguments: Sequence[Any]) -> list[int]:
+    def pointers(self, tensors: Sequence[Tensor]) -> list[int]:
         """The tensors' addresses, once they are known to be aligned and safe to write."""
-        pointers = [tensor.data_ptr() for tensor in arguments[: len(self.specs)]]
+        pointers = list(map(Tensor.data_ptr, tensors))
         # The usual case, settled without a loop in Python: no dtype is wider than 8 bytes.
         if (
             len(set(pointers)) == len(pointers)
@@ -123,7 +130,7 @@ class Signature:
         ):
             return pointers
         for (name, spec, _), tensor, pointer in zip(
-            self._parameters, arguments, pointers, strict=False
+            self._parameters, tensors, pointers, strict=False
         ):
             if pointer % tensor.itemsize:
                 raise ValueError(f"{self.name}: {name} is not aligned to its dtype: clone it")

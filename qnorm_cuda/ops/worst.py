@@ -1,4 +1,4 @@
-"""The record of each example's largest loss, the input that caused it, and any unusable losses."""
+"""The record of each example's largest loss, its input, and any unusable losses or gradients."""
 
 import math
 from typing import Annotated
@@ -28,3 +28,20 @@ def keep_worst(
     worst_input.copy_(torch.where(beaten, chosen, worst_input))
     worst_log_loss.copy_(torch.where(beaten, largest, worst_log_loss))
     faults |= SAW_NAN * log_loss.isnan().any(1) + SAW_ZERO * (log_loss == -math.inf).any(1)
+
+
+@Operator
+def watch_gradient(
+    gradient: Rows,
+    log_loss: PerRow,
+    balance: Annotated[Tensor, Spec("B", written=True)],
+    least: Annotated[Tensor, Spec("B", written=True)],
+    sums: Annotated[Tensor, Spec("B T 10", torch.float64, written=True, is_workspace=True)],
+) -> None:
+    """By each example's first row: adds 1 to `balance`, or -1 if the gradient is 0 or not finite.
+
+    `least` is the least log-loss so far.
+    """
+    size = gradient[:, 0].abs().sum(1, dtype=torch.float64)
+    balance.add_(torch.where((size > 0) & size.isfinite(), 1, -1))
+    least.copy_(least.fmin(log_loss[:, 0]))

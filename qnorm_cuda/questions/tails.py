@@ -174,14 +174,11 @@ class FailureCount:
     def __init__(self, problem: Problem, question: Failure) -> None:
         question.scored(problem)  # which refuses a model that has no classes
         self.question = question
-        self.classes = None if problem.classes is None else problem.classes.clone()
         self.count = problem.x.new_zeros(len(problem), dtype=torch.int64)
 
     def add(self, scores: Scores) -> None:
         if self.question.threshold is None:
-            assert self.classes is not None
-            largest, predicted = scores.logits.max(-1)
-            self.count += ((predicted != self.classes[:, None]) | largest.isnan()).sum(1)
+            self.count += (1 - scores.is_right).sum(1)
         else:
             self.count += self.question.fails(scores.log_loss).sum(1)
 

@@ -12,10 +12,9 @@ from torch import nn
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact import Quadrature, linear_modes, small_network
-from qnorm_cuda.methods import annealing
 from qnorm_cuda.methods.adaptive import fit, method
 from qnorm_cuda.methods.adaptive.method import make_plan, pilot_draws
-from qnorm_cuda.ops import anneal
+from qnorm_cuda.ops import anneal, records
 from qnorm_cuda.questions import qnorm
 
 from ..models import Wrapped, small_problem
@@ -92,7 +91,7 @@ def test_the_weights_are_unbiased(monkeypatch, device, anneals):
 
 def test_chains_that_accept_every_move_are_biased(monkeypatch):
     monkeypatch.setattr(anneal, "metropolis_accepts", lambda _, change: change < math.inf)
-    monkeypatch.setattr(annealing, "to_step_size", lambda roughness: roughness.fill_(1.5))
+    monkeypatch.setattr(records, "STEP_SCALE", 100)
     with pytest.raises(AssertionError):
         assert_unbiased(weight_errors(monkeypatch, anneals=True, backend="torch"))
 

@@ -4,7 +4,7 @@ import mpmath
 import pytest
 import torch
 
-from qnorm_cuda.ops.cross_entropy import log_ce
+from qnorm_cuda.ops.classes import log_ce
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-12)])

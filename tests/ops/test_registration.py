@@ -65,7 +65,8 @@ def test_unsafe_memory_is_refused():
 def test_every_operator_has_all_its_kernels():
     from tests.emulator.build import emulated_kernels
 
-    assert {name.split(".")[1] for name in emulated_kernels()} == {*OPERATORS, "planted"}
+    names = {name.split(".")[1] for name in emulated_kernels()}
+    assert names == {*OPERATORS, "planted", "elementary"}
 
 
 @every_operator

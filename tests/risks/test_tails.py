@@ -58,8 +58,8 @@ def test_a_chance_below_what_float32_holds():
 
 
 def test_weights_from_the_wrong_density_fail(monkeypatch):
-    right = Mixture.log_density
-    monkeypatch.setattr(Mixture, "log_density", lambda *given: 0.98 * right(*given))
+    right = Mixture.densities
+    monkeypatch.setattr(Mixture, "densities", lambda *given: [0.98 * t for t in right(*given)])
     with pytest.raises(AssertionError):
         assert_honest(chances(failing("linf", 1e-9, size=60)), 1e-9, most_error=1)
 
@@ -68,7 +68,7 @@ def test_annealing_is_unbiased_and_fails_without_its_last_weight(monkeypatch):
     monkeypatch.setattr(method, "MOST_ROUGHNESS", -1)
     target, options = failing("linf", 1e-12, 3, size=120), {"method": qn.Adaptive(800)}
     assert_honest(chances(target, 48, **options), 1e-12, most_error=0.5)
-    monkeypatch.setattr(anneal.SoftFailure, "accept", lambda *given: None)
+    monkeypatch.setattr(anneal.SoftFailure, "harvest", lambda chains, steps: chains.estimates)
     with pytest.raises(AssertionError):
         assert_honest(chances(target, 48, **options), 1e-12, most_error=0.5)
 

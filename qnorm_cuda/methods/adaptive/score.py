@@ -12,14 +12,16 @@ from torch import Tensor
 from ...model.problem import Problem
 from ...model.record import share
 from ...ops.random import later_streams
+from ...ops.records import LEAST_ROUGHNESS
 from ...questions.qnorm import QNorm
-from ..annealing import LEAST_ROUGHNESS, Annealing, TiltedHmc, Tuning
+from ..annealing import TiltedHmc
 from ..tilts import Mixture
 from .fit import Findings
 from .plan import clip
 
 REPLICATES = 8
 LARGEST_LATTICE = 127
+BLOCK = 2048  # draws that are laid out at once, so that memory does not grow with the budget
 CHAINS = 4
 FLOOR_SPREADS, FLOOR_NATS = 4, 6  # how far below the fit's level the chains' floor lies
 
@@ -43,16 +45,15 @@ def importance_sample(problem: Problem, question: QNorm, mixture: Mixture, draws
     draws, each = replicates * lattices * points, torch.arange(replicates, device=device)[:, None]
     # A lattice has a stream for its draws' components, and then one for the draws.
     first = problem.streams.take(1, times=2 * replicates * lattices)
-    sums, done = question.sums(problem, replicates), 0
-    for stack in problem.stacks(draws):
-        numbers = torch.arange(done, done + stack, device=device)
+    sums = question.sums(problem, replicates)
+    for done in range(0, draws, BLOCK):
+        numbers = torch.arange(done, min(done + BLOCK, draws), device=device)
         lattice, point = numbers // points, (numbers % points).repeat(examples, 1)
         component = mixture.allot(later_streams(first, 2 * lattice), point, points)
-        position = mixture.draw(component, later_streams(first, 2 * lattice + 1), point, points)
-        residual = question.residual(problem(position).log_loss, mixture.log_density(position))
-        # A stack may span replicates, so each sees all of it, with no weight on the others' draws.
+        counter = later_streams(first, 2 * lattice + 1)
+        residual = question.residual(*mixture.score(problem, component, counter, point, points))
+        # A block may span replicates, so each sees all of it, with no weight on the others' draws.
         sums.add(residual[:, None].where(lattice // lattices == each, -math.inf).flatten(0, 1))
-        done += stack
     return sums.log_value.view(examples, replicates) + math.log(replicates) / question.temperature
 
 
@@ -61,14 +62,11 @@ def anneal(problem: Problem, findings: Findings, q: float, passes: int) -> tuple
     pilot_steps = clip(passes / 10, 8, 60)
     steps = (passes - pilot_steps) // CHAINS
     # The roughness is first guessed from the fit, and then corrected by an unscored chain.
-    floor = findings.level - FLOOR_SPREADS * findings.spread - FLOOR_NATS / q
-    pilot = TiltedHmc(problem, findings.mixture, floor, q, 1)
-    roughness = (q * findings.spread).clamp_min(LEAST_ROUGHNESS).to(pilot.state.residual)[:, None]
-    problem.repeat(Tuning.step, Tuning(pilot, roughness, pilot_steps), pilot_steps)
-
-    chains = TiltedHmc(problem, findings.mixture, floor, q, CHAINS)
-    path = Annealing(chains, roughness, steps)
-    problem.repeat(Annealing.step, path, steps)
+    floor = (findings.level - FLOOR_SPREADS * findings.spread - FLOOR_NATS / q)[:, None]
+    guess = (q * findings.spread).clamp_min(LEAST_ROUGHNESS)[:, None]
+    roughness = TiltedHmc(problem, findings.mixture, q, 1, guess, floor).tune(pilot_steps)
+    chains = TiltedHmc(problem, findings.mixture, q, CHAINS, roughness, floor)
+    chains.anneal(steps)
     acceptance = share((chains.state.accepted - 1).sum(1), CHAINS * (steps - 1)).float()
     # The last importance step goes to the true target, not to the one with a floor.
-    return path.estimates - chains.shortfall, acceptance
+    return chains.estimates + chains.last_weight, acceptance

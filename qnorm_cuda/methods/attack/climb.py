@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...model.problem import Problem
-from ...model.rivals import Duels
 from ...model.state import Scratch
 from ...ops.random import advance
 
@@ -73,16 +72,15 @@ class Mover:
         advance(self.counter)
 
 
+@dataclass
 class Climb:
     """One pass a step for each of the climbers, which it changes in place."""
 
-    def __init__(self, mover: Mover, climbers: Climbers) -> None:
-        problem, self.mover, self.climbers = mover.problem, mover, climbers
-        assert problem.classes is not None
-        self.duels = Duels(problem.classes, climbers.rival, problem.task.width)
+    mover: Mover
+    climbers: Climbers
 
     def step(self) -> None:
-        mover, (_, peak, trend) = self.mover, self.climbers
-        found = mover.problem(mover.position, mover.scratch, gradient=True, duels=self.duels)
+        mover, (rival, peak, trend) = self.mover, self.climbers
+        found = mover.problem(mover.position, mover.scratch, gradient=True, rivals=rival)
         torch.fmax(peak, found.objective, out=peak)
         mover.move(trend, found.gradient)

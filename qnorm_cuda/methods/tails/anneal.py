@@ -4,12 +4,12 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from ...model.problem import Problem, Scores
+from ...ops.records import soften_failure
 from ...questions.tails import Failure
 from ..adaptive.plan import clip
-from ..annealing import Annealing, TiltedHmc, Tuning
+from ..annealing import TiltedHmc
 from .lean import Proposal
 
 CHAINS = 8
@@ -23,37 +23,32 @@ class SoftFailure(TiltedHmc):
     So they gather at the boundary even where the tilt's power was wrong.
     """
 
-    def __init__(self, problem: Problem, question: Failure, proposal: Proposal, count: int) -> None:
-        no_floor = torch.full_like(proposal.roughness[:, 0], -math.inf)
-        super().__init__(problem, proposal.mixture(problem), no_floor, 1, count)
-        self.power, self.question = (
-            proposal.powers.gather(1, self.component).to(problem.x),
-            question,
+    def __init__(
+        self, problem: Problem, question: Failure, proposal: Proposal, count: int, roughness: Tensor
+    ) -> None:
+        super().__init__(problem, proposal.mixture(problem), 1, count, roughness)
+        self.power = proposal.powers.gather(1, self.component).to(problem.x)
+        self.boundary = torch.full_like(self.power, question.boundary)
+        self.potential, self.pull, self.to_failure = self.power.new_zeros(3, *self.power.shape)
+        self.total: Tensor | None = None
+
+    def target(self, found: Scores) -> tuple[Tensor, Tensor, Tensor]:
+        results = self.potential, self.pull, self.to_failure
+        soften_failure(
+            self.problem.backend, *results, found.log_loss, self.boundary, self.power, SOFTNESS
         )
-        # The log-weight from the soft target to the failure, at the proposal and at the chain.
-        self.tried, self.to_failure = (torch.zeros_like(self.shortfall) for _ in range(2))
-        self.total = torch.full_like(self.shortfall, -math.inf, dtype=torch.float64)
-
-    def target(self, found: Scores) -> tuple[Tensor, Tensor]:
-        gap = self.question.boundary - found.log_loss
-        behind = (self.power * gap / SOFTNESS).nan_to_num(-1e30).clamp_max(1e30)
-        potential = -2 * SOFTNESS * softplus(behind)
-        torch.neg(potential, out=self.tried).masked_fill_(gap >= 0, -math.inf)
-        return potential, found.gradient * (2 * self.power * behind.sigmoid())[..., None]
-
-    def accept(self, moved: Tensor) -> None:
-        torch.where(moved, self.tried, self.to_failure, out=self.to_failure)
-
-
-class Harvest:
-    """At the soft target every state of a chain has the chain's weight, so all of them count."""
-
-    def __init__(self, chains: SoftFailure, roughness: Tensor) -> None:
-        self.chains, self.roughness, self.beta = chains, roughness, chains.total.new_ones(())
+        return self.potential, found.gradient.mul_(self.pull[..., None]), self.to_failure
 
     def step(self) -> None:
-        self.chains.step(self.beta, self.roughness)
-        torch.logaddexp(self.chains.total, self.chains.to_failure, out=self.chains.total)
+        super().step()
+        if self.total is not None:
+            torch.logaddexp(self.total, self.last_weight, out=self.total)
+
+    def harvest(self, steps: int) -> Tensor:
+        """At the soft target every state of a chain has the chain's weight, so they all count."""
+        self.total = torch.full_like(self.estimates, -math.inf)
+        self.follow([(1, 0, 0)], steps)
+        return self.estimates + self.total - math.log(steps)
 
 
 def anneal(problem: Problem, question: Failure, proposal: Proposal, passes: int) -> Tensor:
@@ -61,12 +56,7 @@ def anneal(problem: Problem, question: Failure, proposal: Proposal, passes: int)
     pilot_steps = clip(passes / 20, 8, 60)
     steps = (passes - pilot_steps) // CHAINS
     harvested = int(HARVEST_SHARE * steps)
-    roughness = proposal.roughness.to(problem.x).clamp_min(1)
-    pilot = SoftFailure(problem, question, proposal, 1)
-    problem.repeat(Tuning.step, Tuning(pilot, roughness, pilot_steps), pilot_steps)
-
-    chains = SoftFailure(problem, question, proposal, CHAINS)
-    path = Annealing(chains, roughness, steps - harvested)
-    problem.repeat(Annealing.step, path, steps - harvested)
-    problem.repeat(Harvest.step, Harvest(chains, roughness), harvested)
-    return path.estimates + chains.total - math.log(harvested)
+    pilot = SoftFailure(problem, question, proposal, 1, proposal.roughness.clamp_min(1))
+    chains = SoftFailure(problem, question, proposal, CHAINS, pilot.tune(pilot_steps))
+    chains.anneal(steps - harvested)
+    return chains.harvest(harvested)

@@ -64,7 +64,8 @@ class RareEvents(Method[TailQuestion]):
 
 
 def plain_draws(problem: Problem, draws: int) -> Scores:
-    found = [problem(problem.draw(stack)) for stack in problem.stacks(draws)]
+    stacks = problem.streams.take(draws).split(problem.stacks(draws), dim=1)
+    found = [problem(problem.region.draw(stack.contiguous())) for stack in stacks]
     return Scores(*(torch.cat(parts, dim=1) for parts in zip(*found, strict=True)))
 
 
@@ -105,12 +106,8 @@ def by_gradients(problem: Problem, question: TailQuestion, plain: Scores, passes
 
 def weighted_draws(problem: Problem, proposal: Proposal, draws: int) -> tuple[Tensor, Tensor]:
     """The (B, draws) scores and log-weights. The components get their shares almost exactly."""
-    mixture, lot, done, found = proposal.mixture(problem), problem.streams.take(1), 0, []
-    for stack in problem.stacks(draws):
-        component = mixture.allot(lot, torch.arange(done, done + stack, device=lot.device), draws)
-        alone = torch.zeros_like(component)
-        position = mixture.draw(component, problem.streams.take(stack), alone, 1)
-        found.append((problem(position).log_loss, -mixture.log_density(position)))
-        done += stack
-    scores, log_weights = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
-    return scores, log_weights
+    mixture, turns = proposal.mixture(problem), torch.arange(draws, device=problem.device)
+    component = mixture.allot(problem.streams.take(1), turns, draws)
+    counter, alone = problem.streams.take(draws), torch.zeros_like(component)
+    scores, log_density = mixture.score(problem, component, counter, alone, 1)
+    return scores, -log_density

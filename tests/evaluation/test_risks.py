@@ -130,6 +130,12 @@ def test_which_examples_are_too_close_to_call(columns, share, flags):
     assert (found.value, found.flags) == (share, flags)
 
 
+def test_the_error_of_a_rough_chance_spans_its_bounds():
+    found = risks_of(example(1e-40, flagged=True, bound=0.01), [0.1], None)
+    assert found["failure_probability"].sampling_error == pytest.approx(0.01)
+    assert found["stays_right"].sampling_error == pytest.approx(0.01)
+
+
 @given(st.lists(st.tuples(st.floats(0, 1.2), st.floats(0, 9)), min_size=1, max_size=5))
 def test_shares_lie_in_order_between_0_and_1(estimates):
     rows = [example(*estimate) for estimate in estimates]

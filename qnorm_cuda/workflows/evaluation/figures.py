@@ -117,7 +117,7 @@ def against_rho(axes: Axes, runs: Sequence["Evaluation"], names: Sequence[str]) 
             entries.append((line, f"{name} ({scope})" if name else scope))
     axes.set(xscale="log", xlabel="ρ", xlim=(least, 1), ylim=(-0.03, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _style(axes, "examples with a chance of failure under ρ")
+    _style(axes, "ProbAcc")
     return entries
 
 

@@ -14,6 +14,7 @@ from .summary import Z_95, Mean, mean_of, share_of
 RHO, ALPHA = (0.1, 0.01, 1e-6), 0.05
 IF_RIGHT = "_if_right"  # ends the key of a figure over only the examples that are right when clean
 SHARE_KEYS = ("stays_right", "ProbAcc")
+CHANCE_KEYS = ("failure_probability", "stays_right")  # whose errors cover their flagged examples
 MARKOV_95 = 0.05  # an unbiased estimate times this is a lower bound, at 95% confidence
 
 
@@ -119,7 +120,8 @@ def _chances(examples: Mapping[str, Tensor], rho: Sequence[float]) -> Iterator[t
     value, unseen = examples["failure_probability"], examples["no_failure"]
     flags = {"no_failure": unseen, "rough": examples["failure_flagged"]}
     low, high = failure_range(examples)
-    errors, value = _errors(value, examples["failure_stderr"]), value.clamp_max(1)
+    errors = (high - low).where(flags["rough"], _errors(value, examples["failure_stderr"]))
+    value = value.clamp_max(1)
     if value.any():
         yield "failure_probability", _risk(mean_of(value, errors), flags)
         yield "stays_right", _risk(share_of(1 - value, errors), flags)

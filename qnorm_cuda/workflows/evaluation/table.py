@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...api import html_table
 from ...messages import brief
 from ..wording import counted
-from .risks import IF_RIGHT, SHARE_KEYS
+from .risks import CHANCE_KEYS, IF_RIGHT, SHARE_KEYS
 from .summary import Mean, interval_of
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ FLAG_MEANINGS = {
         "The model gave no gradient to follow, so the losses may be far too low and the robust "
         "accuracy too high."
     ),
+    IN_DOUBT: "The sampling error is left out, as a flagged example can be far outside it.",
     "no_failure": "No wrong class was found, which counts as a chance of 0. It may not be.",
     "rough": "The value rests on a few draws, so it may be far off: raise --risk-budget.",
     "too_close": "The chance of failure could lie on either side of ρ. It counts by its estimate.",
@@ -74,6 +75,8 @@ class Measured(NamedTuple):
     @property
     def doubts(self) -> int:
         """The flags that its sampling error does not allow for. With any, that is not shown."""
+        if self.key.startswith(CHANCE_KEYS):
+            return 0
         return sum(count for name, count in self.flags.items() if name not in NOTHING_FOUND)
 
     @property
@@ -157,7 +160,9 @@ def scope_of(evaluation: "Evaluation") -> str:
 
 def flag_meanings(evaluation: "Evaluation") -> dict[str, str]:
     """Of the flags that it has."""
-    kinds = sorted({name for figure in measured(evaluation) for name in figure.flags})
+    figures = measured(evaluation)
+    kinds = sorted({name for figure in figures for name in figure.flags})
+    kinds += [IN_DOUBT] * any(figure.doubts for figure in figures)
     return {kind: FLAG_MEANINGS.get(kind, "The value may be inexact.") for kind in kinds}
 
 
@@ -167,8 +172,6 @@ def flags_of(evaluation: "Evaluation") -> str:
     if set().union(*evaluation.flags.values()) - {"nan", "no_gradient"}:
         budget = 5 * evaluation.settings["budget"]
         sentence += f" Flagged values may read low: raise the budget, as in --budget {budget}."
-    if any(figure.doubts for figure in measured(evaluation)):
-        sentence += f' A sampling error that would not cover them is shown as "{IN_DOUBT}".'
     return sentence
 
 

@@ -24,6 +24,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     exec("\n".join(examples), {})
 
 
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in qnorm_cuda.__all__ if not re.search(rf"\b{name}\b", text)] == []
+def test_the_reference_opens_with_every_public_name():
+    index = (ROOT / "docs/reference.md").read_text().partition("\n## ")[0]
+    assert [name for name in qnorm_cuda.__all__ if f"`{name}`" not in index] == []
+
+
+def test_the_readme_links_every_page():
+    text = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in text] == []

@@ -47,9 +47,8 @@ def read_risks(
         raise UsageError(f"risks must be True or False, got {risks!r}: give values as rho or alpha")
     if rho is not None and not has_classes:
         raise UsageError("rho needs classes, and with a loss there are none: give only alpha")
-    if rho is None:
-        levels = RHO if risks and has_classes else ()
-    else:
+    levels: tuple[float, ...] = RHO if risks and has_classes else ()
+    if rho is not None:
         given = rho.tolist() if hasattr(rho, "tolist") else rho
         each = given if isinstance(given, list | tuple) and given else [given]
         levels = tuple(sorted({_read_share("rho", value) for value in each}, reverse=True))
@@ -105,7 +104,7 @@ def failure_range(examples: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
 def risks_of(
     examples: Mapping[str, Tensor], rho: Sequence[float], alpha: float | None
 ) -> dict[str, Risk]:
-    found = {}
+    found: dict[str, Risk] = {}
     for ending, some in conventions(examples).items():
         figures = dict(_chances(some, rho)) if rho else {}
         if alpha:

@@ -65,8 +65,8 @@ template <class T>
 void take_step(const TiltUpdate<T>& op, const Tile tile) {
   const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
   const T *gradient = op.gradient + tile.at, power = op.power[tile.row], rate = op.rate[tile.row];
-  const T capped = T(capped_rate(rate, row_sum(op.step_squares, op.shape, tile.row),
-                                 row_sum(op.tilt_squares, op.shape, tile.row), op.shape.size));
+  const T capped = capped_rate<T>(rate, row_sum(op.step_squares, op.shape, tile.row),
+                                  row_sum(op.tilt_squares, op.shape, tile.row), op.shape.size);
   const TileBits bits(op.counter[tile.row], tile);
   T *tilt = op.tilt + tile.at, *position = op.position + tile.at;
   T level[kTileSize], divergence[kTileSize];

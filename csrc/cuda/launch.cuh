@@ -48,6 +48,13 @@ struct Slot {
 
   __device__ uint32_t quad() const { return uint32_t(coordinate / 4); }
 
+  template <class T>
+  __device__ T sum(const Quad<T>& values) const {
+    T total = 0;
+    for (int i = 0; i < 4; ++i) total += i < count ? values[i] : T(0);
+    return total;
+  }
+
   __device__ bool is_wide(const void* address) const {
     return count == 4 && reinterpret_cast<uintptr_t>(address) % 16 == 0;
   }

@@ -32,14 +32,23 @@ __device__ T block_max(T value) {
   return block_reduce(value, [](T a, T b) { return larger(a, b); });
 }
 
-// Sums the tile's coordinates, and has one thread store the sum too.
-template <class T>
-__device__ double tile_sum(const Slot& slot, const Quad<T>& values, double& stored) {
-  T own = 0;
-  for (int i = 0; i < 4; ++i) own += i < slot.count ? values[i] : T(0);
-  const double sum = block_sum(double(own));
-  if (threadIdx.x == 0) stored = sum;
-  return sum;
+// Replaces each value by its sum, with one pair of barriers for all.
+template <class T, int kCount>
+__device__ void block_sums(T (&values)[kCount]) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ T of_warp[kCount][kWarps];
+  for (int n = 0; n < kCount; ++n) {
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      values[n] += __shfl_xor_sync(0xFFFFFFFFu, values[n], distance);
+    }
+    if (threadIdx.x % kWarpSize == 0) of_warp[n][threadIdx.x / kWarpSize] = values[n];
+  }
+  __syncthreads();
+  for (int n = 0; n < kCount; ++n) {
+    values[n] = of_warp[n][0];
+    for (int warp = 1; warp < kWarps; ++warp) values[n] += of_warp[n][warp];
+  }
+  __syncthreads();
 }
 
 // The sum of what an earlier launch wrote for each tile of a row.

@@ -36,7 +36,8 @@ QNORM_KERNEL tilt_log_density_kernel(const TiltLogDensity<T> op) {
       terms[i] =
           at_wall[i] - std::fabs(tilt[i]) * depth_of(position[i], tilt[i], lower[i], upper[i]);
     }
-    tile_sum(slot, terms, op.result(slot.tile, draw));
+    const T sum = block_sum(slot.sum(terms));
+    if (threadIdx.x == 0) op.result(slot.tile, draw) = sum;
   }
 }
 
@@ -62,7 +63,7 @@ struct Fit {
   }
 
   // Returns the capped rate that this tile's sums alone would give.
-  __device__ double measure(const TiltUpdate<T>& op) const {
+  __device__ T measure(const TiltUpdate<T>& op) const {
     Quad<T> log_density, step_squares, tilt_squares;
     for (int i = 0; i < 4; ++i) {
       const FitTerms<T> terms = terms_of(i);
@@ -70,11 +71,14 @@ struct Fit {
       step_squares[i] = terms.step * terms.step;
       tilt_squares[i] = tilt[i] * tilt[i];
     }
-    const int64_t index = slot.tile.index;
-    tile_sum(slot, log_density, op.log_density[index]);
-    const double steps = tile_sum(slot, step_squares, op.step_squares[index]);
-    const double tilts = tile_sum(slot, tilt_squares, op.tilt_squares[index]);
-    return capped_rate(rate, steps, tilts, op.shape.size);
+    T sums[] = {slot.sum(log_density), slot.sum(step_squares), slot.sum(tilt_squares)};
+    block_sums(sums);
+    if (threadIdx.x == 0) {
+      op.log_density[slot.tile.index] = sums[0];
+      op.step_squares[slot.tile.index] = sums[1];
+      op.tilt_squares[slot.tile.index] = sums[2];
+    }
+    return capped_rate(rate, sums[1], sums[2], T(op.shape.size));
   }
 
   __device__ void step(const TiltUpdate<T>& op, T capped) const {
@@ -89,15 +93,17 @@ struct Fit {
     }
     slot.store(op.tilt + slot.at, moved);
     slot.store(op.position + slot.at, drawn);
-    tile_sum(slot, gain, op.gain[slot.tile.index]);
-    tile_sum(slot, divergence, op.divergence[slot.tile.index]);
+    T sums[] = {slot.sum(gain), slot.sum(divergence)};
+    block_sums(sums);
+    if (threadIdx.x == 0)
+      op.gain[slot.tile.index] = sums[0], op.divergence[slot.tile.index] = sums[1];
   }
 };
 
 template <class T>
 QNORM_KERNEL tilt_update_kernel(const TiltUpdate<T> op) {
   const Fit<T> fit(op);
-  fit.step(op, T(fit.measure(op)));
+  fit.step(op, fit.measure(op));
 }
 
 template <class T>
@@ -108,9 +114,13 @@ QNORM_KERNEL tilt_measure_kernel(const TiltUpdate<T> op) {
 template <class T>
 QNORM_KERNEL tilt_step_kernel(const TiltUpdate<T> op) {
   const Fit<T> fit(op);
-  const double steps = row_sum(op.step_squares, op.shape, fit.slot.tile.row);
-  const double tilts = row_sum(op.tilt_squares, op.shape, fit.slot.tile.row);
-  fit.step(op, T(capped_rate(fit.rate, steps, tilts, op.shape.size)));
+  const int64_t tiles = op.shape.row_tiles(), first = fit.slot.tile.row * tiles;
+  T sums[2] = {};
+  for (int64_t tile = first + threadIdx.x; tile < first + tiles; tile += kThreads) {
+    sums[0] += T(op.step_squares[tile]), sums[1] += T(op.tilt_squares[tile]);
+  }
+  block_sums(sums);
+  fit.step(op, capped_rate(fit.rate, sums[0], sums[1], T(op.shape.size)));
 }
 
 template <class T>

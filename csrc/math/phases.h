@@ -38,14 +38,14 @@ QNORM_PHASE void set_row(const Team& team, double* by_tile, double value) {
 
 }  // namespace qnorm
 
-// For a struct whose `run_row(row)` is all the work of one of so many rows.
-#define QNORM_EACH_ROW(rows)                                  \
-  template <class Team>                                       \
-  QNORM_PHASE void run(const Team& team, int) const {         \
-    team.each([&](int i) { run_row(team.tile.begin + i); });  \
-  }                                                           \
-  QNORM_INLINE Phases phases() const { return {0, 0}; }       \
-  QNORM_INLINE Shape tiles() const { return {1, 1, (rows)}; } \
+// For a struct whose `run_row(row)` is all the work of one row.
+#define QNORM_EACH_ROW(examples, draws)                                 \
+  template <class Team>                                                 \
+  QNORM_PHASE void run(const Team& team, int) const {                   \
+    team.each([&](int i) { run_row(team.tile.begin + i); });            \
+  }                                                                     \
+  QNORM_INLINE Phases phases() const { return {0, 0}; }                 \
+  QNORM_INLINE Shape tiles() const { return {1, 1, examples * draws}; } \
   static_assert(true)
 
 // In the namespace of a device, makes a struct of phases the kernel of this name.

@@ -80,7 +80,7 @@ QNORM_INLINE Quad<T> normals(const Counter& counter, uint32_t quad) {
 
 // The Metropolis test. Its uniform comes from a quad that no coordinate has. NaN is rejected.
 QNORM_INLINE bool metropolis_accepts(const Counter& counter, double energy_change) {
-  return energy_change <= 0 || log(uniforms<double>(counter, 0xFFFFFFFFu)[0]) < -energy_change;
+  return energy_change <= 0 || log(uniforms<float>(counter, 0xFFFFFFFFu)[0]) < -energy_change;
 }
 
 }  // namespace qnorm

@@ -32,7 +32,7 @@ struct RecordFit {
   const T* schedule;
   QNORM_ARGUMENTS(rate, weight, loss_trace, sum_trace, counter, log_loss, objective, by_tile,
                   schedule);
-  QNORM_EACH_ROW(examples* draws);
+  QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     const int64_t rows = examples * draws, step = step_of(counter[row], steps);
@@ -53,14 +53,12 @@ struct RecordFit {
 template <class Op>
 QNORM_INLINE double mixture_at(const Op& op, int64_t row) {
   const int64_t example = row / op.draws, draw = row % op.draws;
-  double peak = -kInfinity, mass = 0;
+  LogSum total;
   for (int64_t at = example * op.components; at < (example + 1) * op.components; ++at) {
     const double* tiles = op.by_tile + (at * op.draws + draw) * op.row_tiles;
-    const double term = op.log_shares[at] + sum_of(tiles, op.row_tiles);
-    mass = term > peak ? 1 + mass * exp(peak - term) : mass + share_of_peak(term, peak);
-    peak = larger(term, peak);
+    total.add(op.log_shares[at] + sum_of(tiles, op.row_tiles));
   }
-  return peak + log(mass);
+  return total.value();
 }
 
 template <class T>
@@ -71,7 +69,7 @@ struct WeighDraws {
   const T* log_loss;
   const double *by_tile, *log_shares;
   QNORM_ARGUMENTS(kept, log_density, log_loss, by_tile, log_shares);
-  QNORM_EACH_ROW(examples* draws);
+  QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     kept[row] = log_loss[row];
@@ -88,7 +86,7 @@ struct AnnealPrepare {
   const Counter* counter;
   QNORM_ARGUMENTS(proposal_residual, proposal_weight, next_step_size, next_temperature, log_loss,
                   floor, roughness, power, by_tile, log_shares, path, counter);
-  QNORM_EACH_ROW(examples* draws);
+  QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     const double beta = path[4 * step_of(counter[row], steps, 1)];
@@ -116,7 +114,7 @@ struct AnnealSettle {
   QNORM_ARGUMENTS(last_weight, estimates, roughness, step_size, temperature, persistence, counted,
                   counter, accepted, proposal_weight, residual, next_step_size, next_temperature,
                   energy_change, path);
-  QNORM_EACH_ROW(examples* draws);
+  QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     const double* now = path + 4 * step_of(counter[row], steps, 1);
@@ -144,7 +142,7 @@ struct SoftenFailure {
   const T *score, *boundary, *power;
   int64_t softness;
   QNORM_ARGUMENTS(potential, pull, to_failure, score, boundary, power, softness);
-  QNORM_EACH_ROW(examples* draws);
+  QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     const T gap = boundary[row] - score[row];

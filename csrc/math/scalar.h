@@ -1,8 +1,8 @@
 // Elementary functions for host and device.
 //
 // A call into libm stops a CPU loop from vectorising, and its vector versions need fast-math. So
-// the host's float versions are branch-free series, good to a few ulps. Doubles and the GPU use
-// the standard library.
+// the host's float versions are branch-free series, good to a few ulps. Doubles use the standard
+// library, and so does the GPU where that has the function.
 #pragma once
 
 #include <cmath>
@@ -61,9 +61,31 @@ QNORM_INLINE T log(T x) {
   return std::log(x);
 }
 
+// A division good to two ulps, which a GPU does in two instructions. |b| must be under 2^126.
 template <class T>
-QNORM_INLINE T expm1(T x) {
-  return std::expm1(x);
+QNORM_INLINE T quotient(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) return __fdividef(a, b);
+#endif
+  return a / b;
+}
+
+// exp(-x) and 1 - exp(-x). Each is given, since whichever is small has the precision.
+template <class T>
+struct Decay {
+  T left, lost;
+};
+
+// For x >= 0.
+template <class T>
+QNORM_INLINE Decay<T> decay_after(T x) {
+  return {std::exp(-x), -std::expm1(-x)};
+}
+
+// The inverse of decay_after, for a positive, normal `left`.
+template <class T>
+QNORM_INLINE T time_of(Decay<T> decay) {
+  return decay.left < T(0.5) ? -std::log(decay.left) : -std::log1p(-decay.lost);
 }
 
 // The chance that a standard normal exceeds z >= 0.
@@ -82,8 +104,6 @@ QNORM_INLINE Direction<T> direction(T turns) {
 #endif
 }
 
-#ifndef __CUDACC__
-
 template <class To, class From>
 QNORM_INLINE To bit_cast(From from) {
   To to;
@@ -91,26 +111,50 @@ QNORM_INLINE To bit_cast(From from) {
   return to;
 }
 
-// Results below 1e-38 are flushed to zero, and those above 1e38 are infinite.
-template <>
-QNORM_INLINE float exp(float x) {
+// exp(x) as scale * (1 + excess), for |x| <= 88. The scale is a power of two, or 0 below 1e-38.
+struct SplitExp {
+  float scale, excess;
+};
+
+// The polynomials here and in log_near are least-squares fits at Chebyshev nodes.
+QNORM_INLINE SplitExp split_exp(float x) {
   // Adding 1.5 * 2^23 rounds to a whole number, which lands in the low bits with its bias of 127.
   constexpr float kShift = 12582912 + 127;
   const float shifted = x * float(M_LOG2E) + kShift, power = shifted - kShift;
   // log 2 in two parts, the first so short that its product is exact.
   const float rest = x - power * 0.693145751953125f - power * float(M_LN2 - 0.693145751953125);
-  const float series =
-      polynomial(rest, 1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
-  const float result = series * bit_cast<float>(bit_cast<uint32_t>(shifted) << 23);
-  return x < -87.0f ? 0.0f : x > 88.0f ? float(kInfinity) : result;
+  const float series = polynomial(rest, .5, .16666577, .041666465, .00836317557, .00139336435);
+  return {bit_cast<float>(bit_cast<uint32_t>(shifted) << 23), rest + rest * rest * series};
 }
 
 template <>
-QNORM_INLINE float expm1(float x) {
-  const float series =
-      x * polynomial(x, 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
-  const float direct = exp(x) - 1;
-  return std::fabs(x) < 0.35f ? series : direct;
+QNORM_INLINE Decay<float> decay_after(float x) {
+  const SplitExp split = split_exp(-smaller(x, 88.0f));
+  return {split.scale + split.scale * split.excess, 1 - split.scale - split.scale * split.excess};
+}
+
+// log(x) for positive, normal, finite x. Near 1 its precision is that of `x_minus_one`.
+QNORM_INLINE float log_near(float x, float x_minus_one) {
+  const int32_t bits = bit_cast<int32_t>(x);
+  const int32_t power = (bits - bit_cast<int32_t>(float(M_SQRT1_2))) >> 23;
+  const float mantissa = bit_cast<float>(bits - power * (1 << 23));
+  const float s = quotient(power ? mantissa - 1 : x_minus_one, mantissa + 1);
+  return float(power) * float(M_LN2) +
+         s * polynomial(s * s, 2., .666666852, .399887412, .295813611);
+}
+
+template <>
+QNORM_INLINE float time_of(Decay<float> decay) {
+  return -log_near(decay.left, -decay.lost);
+}
+
+#ifndef __CUDACC__
+
+// Results below 1e-38 are flushed to zero, and those above 1e38 are infinite.
+template <>
+QNORM_INLINE float exp(float x) {
+  const SplitExp split = split_exp(x);
+  return x < -87.0f ? 0.0f : x > 88.0f ? float(kInfinity) : split.scale * (1 + split.excess);
 }
 
 // The polynomial is a least-squares fit of the relative error on 0 <= z <= 14.
@@ -125,11 +169,7 @@ QNORM_INLINE float normal_tail(float z) {
 // For positive, normal, finite x.
 template <>
 QNORM_INLINE float log(float x) {
-  const int32_t bits = bit_cast<int32_t>(x);
-  const int32_t power = (bits - bit_cast<int32_t>(float(M_SQRT1_2))) >> 23;
-  const float mantissa = bit_cast<float>(bits - power * (1 << 23));
-  const float s = (mantissa - 1) / (mantissa + 1);
-  return float(power) * float(M_LN2) + s * polynomial(s * s, 2., 2. / 3, 2. / 5, 2. / 7, 2. / 9);
+  return log_near(x, x - 1);
 }
 
 template <>
@@ -149,5 +189,16 @@ template <class T>
 QNORM_INLINE T share_of_peak(T value, T peak, T power = 1) {
   return value == peak ? T(1) : exp(power * (value - peak));
 }
+
+// The log of a sum, from the logs of its terms.
+struct LogSum {
+  double peak = -kInfinity, mass = 0;
+
+  QNORM_INLINE void add(double term) {
+    mass = term > peak ? 1 + mass * exp(peak - term) : mass + share_of_peak(term, peak);
+    peak = larger(term, peak);
+  }
+  QNORM_INLINE double value() const { return peak + log(mass); }
+};
 
 }  // namespace qnorm

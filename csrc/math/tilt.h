@@ -64,39 +64,42 @@ struct Quantile {
 template <class T>
 struct Tilt {
   T a, rate, far, mass;  // `far` is the density at the far wall over that at the near one
+  T over_rate, over_mass;
 
-  QNORM_INLINE explicit Tilt(T a)
-      : a(a), rate(larger(std::fabs(a), T(1e-12))), far(exp(-2 * rate)), mass(-expm1(-2 * rate)) {}
+  QNORM_INLINE explicit Tilt(T a) : a(a), rate(larger(std::fabs(a), T(1e-12))) {
+    const Decay<T> across = decay_after(2 * rate);
+    far = across.left, mass = across.lost;
+    const T over_both = quotient(T(1), rate * mass);
+    over_rate = over_both * mass, over_mass = over_both * rate;
+  }
 
   QNORM_INLINE T sign() const { return a < 0 ? T(-1) : T(1); }
 
   // Densities are with respect to the uniform distribution.
-  QNORM_INLINE T log_density(T depth) const { return log(2 * rate / mass) - rate * depth; }
+  QNORM_INLINE T log_density(T depth) const { return log(2 * rate * over_mass) - rate * depth; }
 
   // The inverse CDF. It takes both tails, since whichever is small has the precision.
   QNORM_INLINE Quantile<T> quantile(T below, T above) const {
-    const T decay = larger(above + below * far, T(1e-30));  // exp(-rate * depth)
-    const T direct = -log(decay);
-    // Near 1, log(decay) / (1 - decay) is accurate though neither of its parts is.
-    const T ratio = direct / (1 - decay);
-    const T scaled = decay < T(0.5) ? direct : below * mass * (decay == 1 ? T(1) : ratio);
-    return {scaled / rate, mass / (rate * decay)};
+    const Decay<T> decay{larger(above + below * far, T(1e-30)), below * mass};
+    return {time_of(decay) * over_rate, quotient(mass * over_rate, decay.left)};
   }
 
   QNORM_INLINE T mean_depth() const {
     const T series = 1 - rate * polynomial(rate * rate, 1. / 3, -1. / 45, 2. / 945);
-    const T closed = 1 / rate - 2 * far / mass;
+    const T closed = over_rate - 2 * far * over_mass;
     return rate < T(0.2) ? series : closed;
   }
 
   QNORM_INLINE T mean() const { return sign() * (1 - mean_depth()); }
 
-  // The Stein kernel over its mean, the variance. With this weight on the gradient, the fit's fixed
-  // point is the best tilt even where the log-loss is not linear.
-  QNORM_INLINE T stein_weight(T depth) const {
-    const T kernel = depth - 2 * (exp(rate * (depth - 2)) - far) / mass;
-    const T closed = kernel / (1 / rate - 4 * rate * far / (mass * mass));
-    return larger(rate < T(0.2) ? T(1.5) * depth * (2 - depth) : closed, T(0));
+  // The Stein kernel over its mean, the variance, is the weight of a draw's gradient. With it, the
+  // fit's fixed point is the best tilt even where the log-loss is not linear. It is damped to
+  // weight / (1 + damping * (weight - 1)), so that no step passes its goal.
+  QNORM_INLINE T stein_weight(T depth, T damping) const {
+    const T closed = depth - 2 * (exp(rate * (depth - 2)) - far) * over_mass;
+    const T kernel = larger(rate < T(0.2) ? T(1.5) * depth * (2 - depth) : closed, T(0));
+    const T variance = rate < T(0.2) ? T(1) : over_rate - 4 * rate * far * over_mass * over_mass;
+    return quotient(kernel, variance + damping * (kernel - variance));
   }
 };
 
@@ -130,10 +133,10 @@ struct FitTerms {
 
   QNORM_INLINE FitTerms(T a, T position, T gradient, T lower, T upper, T power, T rate) {
     const Tilt<T> tilt(a);
-    const T depth = depth_of(position, a, lower, upper), weight = tilt.stein_weight(depth);
+    const T depth = depth_of(position, a, lower, upper);
     u = tilt.sign() * (1 - depth);
     pull = scaled_gradient(gradient, power, lower, upper);
-    step = (pull - a) * weight / (1 + rate * (weight - 1));
+    step = (pull - a) * tilt.stein_weight(depth, rate);
     log_density = tilt.log_density(depth);
   }
 
@@ -142,10 +145,10 @@ struct FitTerms {
 };
 
 // Far from the answer a whole step overshoots, so its RMS may not much exceed the tilt's own.
-QNORM_INLINE double capped_rate(double rate, double step_squares, double tilt_squares,
-                                int64_t size) {
-  const double cap = larger(1 + std::sqrt(tilt_squares / size), 2.5);
-  return smaller(cap / std::sqrt(step_squares / size), rate);
+template <class T>
+QNORM_INLINE T capped_rate(T rate, T step_squares, T tilt_squares, T size) {
+  const T cap = larger(1 + std::sqrt(quotient(tilt_squares, size)), T(2.5));
+  return smaller(cap / std::sqrt(quotient(step_squares, size)), rate);
 }
 
 }  // namespace qnorm

@@ -8,7 +8,7 @@ from ..methods.pgd import Pgd
 from ..methods.tails.method import LEAST_BUDGET as LEAST_TAIL_BUDGET
 from ..model.backward import NoGradient
 from ..model.batching import is_out_of_memory, usual_rows
-from ..model.graphs import Graphs
+from ..model.graphs import GraphChoice, Graphs
 from ..model.model import (
     Forward,
     InOwnMode,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..messages import brief, require_whole
 from ..methods.paper import Paper
-from ..model.graphs import Graphs
+from ..model.graphs import GraphChoice, Graphs
 from ..model.labels import first_true
 from ..model.model import Precision
 from ..model.outputs import OutputKind
@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
     batch_size: int | None
     progress: bool
     backend: BackendChoice
-    graphs: bool | Graphs
+    graphs: GraphChoice
     compile: bool
     precision: Precision
 
@@ -51,7 +51,7 @@ DEFAULTS: Options = {
     "batch_size": None,
     "progress": False,
     "backend": "auto",
-    "graphs": False,
+    "graphs": "auto",
     "compile": False,
     "precision": "full",
 }
@@ -183,10 +183,12 @@ def require_suited(
         )
 
 
-def read_graphs(graphs: bool | Graphs) -> Graphs | None:
+def read_graphs(graphs: GraphChoice) -> Graphs | None:
     """A caller that makes many calls on one model passes its own, so that they share graphs."""
+    if graphs == "auto":
+        return Graphs(asked=False)
     if not isinstance(graphs, bool | Graphs):
-        raise TypeError(f"graphs must be True or False, got {graphs!r}")
+        raise TypeError(f"graphs must be True or False, or 'auto', got {graphs!r}")
     return Graphs() if graphs is True else graphs or None
 
 

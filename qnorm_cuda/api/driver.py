@@ -71,7 +71,6 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         warn("This method scores every pass, so precision= changes nothing: leave it out.")
         options["precision"] = "full"
     session = Session(model, x, y, request.perturbation, request.settings["bounds"], options)
-    settings |= {"graphs": bool(options["graphs"]), "seed": session.seed}
 
     batches, total = [], method.passes(len(questions), uses_gradient) * len(x)
     with session.model.sampling(), progress_bar(session, request, total, options["progress"]):
@@ -79,6 +78,8 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
             with attempt as examples:
                 problem = session.open(examples, uses_gradient)
                 batches.append(finish(problem, method.run(problem, questions), questions[0]))
+        graphs = session.model.graphs
+        settings |= {"graphs": bool(graphs and graphs.were_used), "seed": session.seed}
         result = gather(request, batches or [no_examples(request, session)], session, settings)
     warn_of_flags(
         result, {"nan": NAN_ADVICE if questions[0].is_loss else NAN_FAILS} | method.advice()

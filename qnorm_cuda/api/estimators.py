@@ -70,7 +70,8 @@ def ps_hmc(
         batch_size: The most inputs in one model call. It is halved if memory runs out.
         progress: Whether to show a progress bar.
         backend: "native" for the compiled kernels, "torch" for their twins, or "auto".
-        graphs: Whether to replay the sampler's steps, model included, as CUDA graphs.
+        graphs: Whether to replay the sampler's steps, model included, as CUDA graphs. By default
+            ("auto") that is done for a plain module, where it is likely to pay.
         compile: Whether to call the model through `torch.compile`.
         precision: "bf16" runs the search under autocast. Scored passes stay at full precision.
     """

@@ -12,6 +12,7 @@ from ..messages import brief, require_choice, require_count, warn
 from ..methods.adaptive.method import Adaptive
 from ..methods.method import Draws, TrainingMethod
 from ..methods.monte_carlo import MonteCarlo
+from ..model.graphs import GraphChoice
 from ..model.model import Forward, Precision, check_shortcuts
 from ..model.outputs import OutputKind
 from ..model.task import LossFunction
@@ -63,7 +64,8 @@ class QNormLoss(nn.Module):
         seed: With None, it is drawn from torch's generator once, here.
 
     `bounds`, `loss`, `outputs`, `backend`, `graphs`, `compile` and `precision` are as in `ps_hmc`.
-    The last three apply to the sampling, and not to the training forward.
+    The last three apply to the sampling, and not to the training forward. Graphs are off unless
+    asked for, since your code may change the model between two calls in ways that they cannot see.
     """
 
     def __init__(
@@ -80,7 +82,7 @@ class QNormLoss(nn.Module):
         seed: int | None = None,
         batch_size: int | None = None,
         backend: BackendChoice = "auto",
-        graphs: bool = False,
+        graphs: GraphChoice = False,
         compile: bool = False,
         precision: Precision = "full",
     ) -> None:

@@ -16,6 +16,7 @@ from ..ops.backend import choose_backend
 from ..ops.random import Streams
 from ..perturbations.inputs import Bounds, Inputs
 from ..perturbations.region import Batch, Perturbation
+from ..perturbations.transform import Transform
 from .arguments import Options, read_extra, read_graphs, read_index, read_seed
 
 
@@ -35,7 +36,10 @@ class Session:
         bounds: Bounds,
         options: Options,
     ) -> None:
-        shortcuts = read_graphs(options["graphs"]), options["compile"], options["precision"]
+        graphs = read_graphs(options["graphs"])
+        if graphs and not graphs.asked and (options["loss"] or isinstance(perturbation, Transform)):
+            graphs = None  # nothing shows what else a user's function does
+        shortcuts = graphs, options["compile"], options["precision"]
         self.model, self.x = Model(model, x, options["batch_size"], *shortcuts), x
         device = self.model.device
         self._region_of = perturbation.place(Inputs(x, bounds, self.model.input_dtype))
@@ -62,7 +66,10 @@ class Session:
         region = self._region_of(batch)
         extra = {name: rows[examples].to(x.device, copy=True) for name, rows in self.extra.items()}
         problem = Problem(model, self.task, batch, extra, region, streams, meter, uses_gradient)
-        for notice in probe(problem) if check_model else ():
+        notices = probe(problem) if check_model else []
+        if check_model and model.graphs:
+            model.graphs.require_steady(None if notices else model.identity())
+        for notice in notices:
             if notice not in self._given:
                 self._given.add(notice)
                 warn(notice.text, notice.kind)

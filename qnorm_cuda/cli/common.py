@@ -74,4 +74,9 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_device_arguments(add: Callable[..., object]) -> None:
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
-    add("--graphs", action="store_true", help="replay the samplers' steps as CUDA graphs")
+    add(
+        "--graphs",
+        action=argparse.BooleanOptionalAction,
+        default="auto",
+        help="replay the samplers' steps as CUDA graphs; by default, where that is safe",
+    )

@@ -90,7 +90,6 @@ class WalkState(NamedTuple):
     cube: Tensor
     proposal: Tensor
     accepted: Tensor
-    proposal_log_loss: Tensor
     temperature: Tensor
     step_size: Tensor
     counter: Tensor
@@ -112,14 +111,15 @@ class RandomWalk:
             cube=cube.new_empty(*copies, cube.shape[2]),
             proposal=cube.new_empty(*copies, cube.shape[2]),
             accepted=log_loss.new_zeros(log_loss.shape, dtype=torch.int64),
-            proposal_log_loss=log_loss.new_empty(log_loss.shape),
             temperature=log_loss.new_zeros(log_loss.shape),
             step_size=step_size.expand_as(cube).contiguous(),
             counter=counter,
         )
         self.accepted, self.tried = self.state.accepted, cube.new_zeros(cube.shape)
         self._inputs = log_loss.new_empty(*log_loss.shape, problem.x.shape[1])
-        self.restart(cube, log_loss)
+        self._unjudged = log_loss.new_full(log_loss.shape, math.nan)
+        for copied, value in zip(self.state[:3], (log_loss, cube, cube), strict=True):
+            copied.copy_(value[:, :, None])
 
     @property
     def log_loss(self) -> Tensor:
@@ -129,25 +129,21 @@ class RandomWalk:
     def position(self) -> Tensor:
         return self.state.cube[:, :, 0]
 
-    def restart(self, cube: Tensor, log_loss: Tensor) -> None:
-        """Moves the chains to other points whose losses are known, at no cost in passes."""
-        state = self.state
-        for copies, value in zip(state[:3], (log_loss, cube, cube), strict=True):
-            copies.copy_(value[:, :, None])
-        state.proposal_log_loss.fill_(math.nan)
-        self._judge_and_propose()
-        state.accepted.zero_()
+    def propose(self) -> None:
+        """The first proposal from where the chains have been put, at no cost in passes."""
+        self._judge_and_propose(self._unjudged)
 
-    def step(self) -> None:
-        """Leaves its proposals in `tried`, and their losses in the state's `proposal_log_loss`."""
+    def step(self) -> Tensor:
+        """Leaves its proposals in `tried`, and returns their log-losses."""
         self.tried.copy_(self.state.proposal[:, :, 0])
-        found = self.problem(self.tried, self.scratch, inputs=self._inputs)
-        self.state.proposal_log_loss.copy_(found.log_loss)
-        self._judge_and_propose()
+        log_loss = self.problem(self.tried, self.scratch, inputs=self._inputs).log_loss
+        self._judge_and_propose(log_loss)
+        return log_loss
 
-    def _judge_and_propose(self) -> None:
-        advance(self.state.counter)
-        self.problem.region.walk_step(self._inputs, **self.state._asdict())
+    def _judge_and_propose(self, log_loss: Tensor) -> None:
+        state = self.state
+        advance(state.counter)
+        self.problem.region.walk_step(self._inputs, **state._asdict(), proposal_log_loss=log_loss)
 
 
 class PublishedWalk(RandomWalk):
@@ -159,6 +155,7 @@ class PublishedWalk(RandomWalk):
         step_size = start.new_tensor(problem.region.published_steps())
         super().__init__(problem, start, problem(start).log_loss, step_size, counter)
         self.moves, self.next_temperature = moves, self.state.temperature.clone()
+        self.propose()
 
     def transition(self) -> None:
         for _ in range(self.moves):

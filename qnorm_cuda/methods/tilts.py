@@ -187,10 +187,10 @@ class Mixture:
             )
             log_loss = problem.x.new_empty(components.shape)
             log_density, scratch = torch.empty_like(log_loss, dtype=torch.float64), Scratch()
-            for *chosen, kept, density in zip(
+            for chosen, stream, place, kept, density in zip(
                 components, counters, places, log_loss, log_density, strict=True
             ):
-                position = self.draw(*chosen, points)
+                position = self.draw(chosen, stream, place, points)
                 losses = problem(position, scratch).log_loss
                 densities = self.densities(position, scratch)
                 weigh_draws(problem.backend, kept, density, losses, *densities)

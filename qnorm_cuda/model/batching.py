@@ -18,7 +18,7 @@ class Limits(NamedTuple):
 
 
 # On a CPU larger calls are slower: their activations leave the cache, and fault in new pages.
-LIMITS = {"cpu": Limits(256, 1 << 17, 0.0, 4), "cuda": Limits(2048, 1 << 24, 0.5, 1)}
+LIMITS = {"cpu": Limits(256, 1 << 17, 1.0, 4), "cuda": Limits(2048, 1 << 24, 0.5, 1)}
 # An example's draws are stacked this high, so that memory does not depend on how many there are.
 STACK = 8
 MOST_ELEMENTS = 1 << 22  # large inputs get a whole stack, if it is within this
@@ -65,14 +65,13 @@ class Batching:
             self._fill, self._calls = 0.0, 1
         self._warned = False
 
-    def stacks(self, draws: int, examples: int, abreast: int = 1) -> list[tuple[int, int]]:
+    def stacks(self, draws: int, examples: int) -> list[tuple[int, int]]:
         """Splits independent draws into groups that fill a model call, or a few of them.
 
-        Returns each size of group, and how many there are of it. Each example has `abreast` series
-        of draws, which go side by side.
+        Returns each size of group, and how many there are of it.
         """
         height = max(self._stack, int(self._fill * self.rows) // examples)
-        size = max(1, min(height, self._calls * self.rows // examples) // abreast)
+        size = max(1, min(height, self._calls * self.rows // examples))
         return [group for group in ((size, draws // size), (draws % size, 1)) if all(group)]
 
     def attempts(self, count: int) -> Iterator["Attempt"]:

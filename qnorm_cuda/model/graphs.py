@@ -5,9 +5,11 @@ of the same layout is copied in, stepped and copied out: one graph serves every 
 """
 
 import contextlib
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
@@ -18,6 +20,8 @@ S = TypeVar("S")
 
 REHEARSALS = 3  # real steps before a capture: libraries set themselves up in the first few
 MOST_GRAPHS = 40  # past this, the one unused for longest is dropped
+# Unless graphs were asked for, a step gets one only if it runs often and waits on launches.
+LEAST_STEPS, MOST_ELEMENTS = 16, 1 << 22
 
 
 class NotCapturable(Exception):
@@ -43,14 +47,21 @@ class CudaRecorder:
 
     def rehearse(self, step: Callable[[], None], strictly: bool) -> None:
         """`strictly`, a wait for the device raises here, with less harm than in a capture."""
+        if not strictly:
+            with self._aside():
+                return step()
         usual = torch.cuda.get_sync_debug_mode()
-        with self._aside(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        # The mode holds for the whole process, so "error" would raise in other threads too.
+        with self._aside(), warnings.catch_warnings(record=True, action="ignore") as waits:
+            warnings.filterwarnings("always", "called a synchronizing")
             try:
-                torch.cuda.set_sync_debug_mode("error" if strictly else usual)
+                torch.cuda.set_sync_debug_mode("warn")
                 step()
             finally:
                 torch.cuda.set_sync_debug_mode(usual)
+        if waits:
+            raise RuntimeError("it waits for the device")
+        return None
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Records the step without running it."""
@@ -94,6 +105,14 @@ class CudaRecorder:
 RECORDERS = {"cuda": CudaRecorder}
 
 
+def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In a launch for each dtype. Given several, torch would take one for each tensor."""
+    for dtype in {tensor.dtype for tensor in sources}:
+        pairs = (pair for pair in zip(destinations, sources, strict=True) if pair[1].dtype == dtype)
+        ours, theirs = zip(*pairs, strict=True)
+        torch._foreach_copy_(ours, theirs)
+
+
 class Graph(Generic[S]):
     def __init__(
         self, step: Callable[[S], object], state: S, meter: Meter, recorder: CudaRecorder
@@ -106,7 +125,7 @@ class Graph(Generic[S]):
 
     def run(self, state: StateCopy[S], times: int, meter: Meter) -> None:
         """If it raises, `state` and `meter` are as they were."""
-        torch._foreach_copy_(self._copy.tensors, state.tensors)
+        copy_all(self._copy.tensors, state.tensors)
         done = 0
         while done < times and self._replay is None:
             done += self._prepare()
@@ -116,7 +135,7 @@ class Graph(Generic[S]):
             self._replay()
             meter.add(self._passes)
         ours, theirs = ([side.tensors[at] for at in self._written] for side in (self._copy, state))
-        torch._foreach_copy_(theirs, ours)
+        copy_all(theirs, ours)
 
     def _prepare(self) -> int:
         """A rehearsal or the capture. Returns how many steps that took."""
@@ -140,22 +159,36 @@ class Graph(Generic[S]):
 
 
 class Graphs:
-    """The graphs of one model. They outlive a call if its caller keeps this."""
+    """The graphs of one model. They outlive a call if its caller keeps this.
 
-    def __init__(self) -> None:
+    Unless they are `asked` for, they are used only where they are safe and likely to pay.
+    """
+
+    def __init__(self, asked: bool = True) -> None:
+        self.asked, self.were_used, self._is_ruled_out = asked, False, False
         self._graphs: dict[Hashable, Graph] = {}
+        self._steps: Counter[Hashable] = Counter()
         self._recorder: CudaRecorder | None = None
         self._serves: Hashable = None
+
+    def may_serve(self, device: torch.device) -> bool:
+        is_alone = threading.current_thread() is threading.main_thread()  # one capture at a time
+        return self.asked or (device.type == "cuda" and is_alone and not self._is_ruled_out)
 
     def serve(self, model: Hashable, device: torch.device) -> None:
         """`model` is whatever a graph depends on apart from its state."""
         if model == self._serves:
             return
-        self._graphs, self._recorder, self._serves = {}, None, model
+        self._graphs, self._steps, self._recorder, self._serves = {}, Counter(), None, model
         if device.type in RECORDERS:
             self._recorder = RECORDERS[device.type](device)
         else:
             warn(f"graphs=True needs CUDA, and the model is on {device}: running without graphs.")
+
+    def require_steady(self, model: Hashable) -> None:
+        """A replay runs no Python, so a model whose forward has changed it gets none unasked."""
+        if not self.asked and model != self._serves:
+            self._give_up()
 
     def repeat(self, step: Callable[[S], object], state: S, times: int, meter: Meter) -> bool:
         """Whether the steps were taken. If not, `state` is as it was."""
@@ -163,20 +196,34 @@ class Graphs:
             return False
         found = StateCopy(state, lambda tensor: tensor)
         key = step, *found.layout
+        if not self.asked and key not in self._graphs:
+            self._steps[hash(key)] += times
+            largest = max(tensor.numel() for tensor in found.tensors)
+            if self._steps[hash(key)] < LEAST_STEPS or largest > MOST_ELEMENTS:
+                return False
         graph = self._graphs.pop(key, None) or Graph(step, state, meter, self._recorder)
         self._graphs[key] = graph  # last in the order of use
         try:
             graph.run(found, times, meter)
         except NotCapturable as error:
-            self._graphs, self._recorder = {}, None
-            warn(
-                f"The model's step cannot be captured as a CUDA graph ({error}): running without "
-                "graphs. Reading a value on the host, as .item() does, is the usual cause."
-            )
+            self._give_up()
+            if self.asked:
+                warn(
+                    f"The model's step cannot be captured as a CUDA graph ({error}): running "
+                    "without graphs. Reading a value on the host, as .item() does, is the usual "
+                    "cause."
+                )
             return False
         if len(self._graphs) > MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
+        self.were_used = True
         return True
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Graphs, ()  # a copy or a pickle of whatever holds this starts afresh
+    def _give_up(self) -> None:
+        self._graphs, self._recorder, self._is_ruled_out = {}, None, True
+
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return Graphs, (self.asked,)  # a copy or a pickle of whatever holds this starts afresh
+
+
+GraphChoice = bool | Literal["auto"] | Graphs

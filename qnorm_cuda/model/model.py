@@ -80,7 +80,11 @@ class Model(Shared):
             self.call = functools.partial(_call_with, self.module, copies)
 
         self.batching = Batching(batch_size, math.prod(x.shape[1:]), self.device)
-        self.graphs, self.is_rough = graphs, precision == "bf16"
+        self.is_rough, is_plain = precision == "bf16", model is self.module and not compile
+        is_served = graphs and graphs.may_serve(self.device)
+        if graphs and is_served and not graphs.asked:
+            is_served = is_plain and not runs_other_python(self.module)
+        self.graphs = graphs if is_served else None
         self.examples, self.is_tied, self.may_mix_rows = len(x), False, isinstance(model, InOwnMode)
         self._compiled = torch.compile(self.call) if compile else None
         if self.is_rough:
@@ -145,16 +149,17 @@ class Model(Shared):
             if self._compiled:
                 stack.enter_context(compiling(self.module))
             if self.graphs:
-                self.graphs.serve(self._identity(), self.device)
+                self.graphs.serve(self.identity(), self.device)
             yield
 
-    def _identity(self) -> Hashable:
+    def identity(self) -> Hashable:
         """It changes when a recording of a call would no longer be right."""
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         addresses = (None if is_lazy(t) else (t.data_ptr(), t.dtype) for t in tensors)
         kind = self.device.type
         autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-        return self.call, self._compiled is None, *autocast, *addresses
+        attributes = () if self.graphs and self.graphs.asked else attributes_of(self.module)
+        return self.call, self._compiled is None, *autocast, *addresses, *attributes
 
     def _check_bf16(self) -> None:
         if self.input_dtype != torch.float32:
@@ -174,6 +179,25 @@ def owner_of(model: object) -> object:
     while isinstance(model, functools.partial):
         model = model.func
     return getattr(model, "__self__", model)
+
+
+def runs_other_python(module: nn.Module) -> bool:
+    """Whether it has hooks, or was compiled, which may make graphs of its own."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    if any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds):
+        return True
+    names = *kinds, "_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx"
+    return any(vars(part).get(name) for part in module.modules() for name in names)
+
+
+def attributes_of(module: nn.Module) -> Iterator[Hashable]:
+    """Enough of each plain attribute to tell that a counter, a log or a setting has changed."""
+    for part in module.modules():
+        for value in vars(part).values():
+            if isinstance(value, list | dict | set):
+                yield len(value)
+            else:
+                yield value if isinstance(value, int | float | str) else id(value)
 
 
 def distributed_wrapper(model: Forward) -> DistributedDataParallel | None:

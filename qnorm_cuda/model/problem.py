@@ -75,9 +75,6 @@ class Problem:
         self.input_shape, self.device = tuple(batch.x.shape[1:]), batch.x.device
         self.extra = tuple(extra.items())  # a dict cannot be part of a step's state
         self._start_records()
-        self._worst_point = None
-        if region.describes_points:
-            self._worst_point = Worst(self.backend, region.new_points(1)[:, 0].zero_())
         self._route: Route = "exact"
         self._fresh, self._like = Fresh(), self.x.new_empty(0)
         self._any_rival = streams.index.new_full((1,), -1)
@@ -121,8 +118,7 @@ class Problem:
         if remember:
             self.worst.add(inputs, found.log_loss)
             if self._worst_point and route != "rough":
-                widened = scratch("widened", found.log_loss, dtype=points.dtype)
-                self._worst_point.add(points, widened.copy_(found.log_loss))
+                self._worst_point.add(points, found.log_loss)
         if slopes is None:
             return found
         found = Scores(*found[:-1], self.region.pull_back(points, slopes.view_as(inputs)))
@@ -179,7 +175,6 @@ class Problem:
         other.task = Margins(self.task)
         other._start_records()
         other._take_labels()
-        other._worst_point = self._worst_point and Worst(self.backend, self._worst_point.point)
         other.may_go_flat = False
         lead = other.task.log_loss(None, self.clean.logits[:, 0], other.y)[:, None]
         other.clean = self.clean._replace(log_loss=lead, objective=lead)
@@ -214,9 +209,12 @@ class Problem:
         """`count` fresh, independent points for each example."""
         return self.region.draw(self.streams.take(count))
 
-    def stacks(self, draws: int, abreast: int = 1) -> list[int]:
+    def stacks(
+        self,
+        draws: int,
+    ) -> list[int]:
         """Splits each example's independent draws into groups that fill a model call."""
-        groups = self.model.batching.stacks(draws, len(self), abreast)
+        groups = self.model.batching.stacks(draws, len(self))
         return [size for size, times in groups for _ in range(times)]
 
     def repeat(self, step: Callable[[S], object], state: S, times: int) -> None:
@@ -244,10 +242,11 @@ class Problem:
             self.worst, self._route = exact, "exact"
 
     def _start_records(self) -> None:
-        self.worst, self.gradients = (
-            Worst(self.backend, self.x),
-            GradientWatch(self.backend, self.x),
-        )
+        self.worst: Worst = Worst(self.backend, self.x)
+        self.gradients, self._worst_point = GradientWatch(self.backend, self.x), None
+        if self.region.describes_points:
+            origin = self.region.new_points(1)[:, 0].zero_()
+            self._worst_point = Worst(self.backend, origin, self.x.dtype)
 
     def _take_labels(self) -> None:
         classes = self.task.classes
@@ -274,7 +273,7 @@ class Problem:
             logits = self.logits(outputs, count)
             chunk = self._chunk(scratch, total, some)
             starts: dict[Tensor, Tensor] = {}  # of the backward, with the objective's gradient
-            if logits is not None:
+            if logits is not None and self.classes is not None:
                 logits = logits.to(self._like).contiguous()
                 aims = self._any_rival if rivals is None else rivals.view(-1)
                 place = some.start, draws, int(isinstance(task, Margins))

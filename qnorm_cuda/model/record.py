@@ -15,15 +15,22 @@ LEAST_CHANGE = 1e-4  # of the log-loss, below which it counts as constant
 
 
 class Worst:
-    """Each example's largest loss, the (B, D) point that gave it, and any unusable losses."""
+    """Each example's largest loss, the (B, D) point that gave it, and any unusable losses.
 
-    def __init__(self, backend: Backend, start: Tensor) -> None:
+    Points are only copied, so those of a wider `dtype` than the losses' pass as their bits.
+    """
+
+    def __init__(self, backend: Backend, start: Tensor, dtype: torch.dtype | None = None) -> None:
         self.backend, self.point = backend, start.clone()
-        self._log_loss = start.new_full((len(start), tiles_of(start.shape[1])), -math.inf)
+        bits = self.point.view(dtype or start.dtype)
+        self._log_loss = bits.new_full((len(start), tiles_of(bits.shape[1])), -math.inf)
         self._faults = start.new_zeros(len(start), dtype=torch.int64)
 
     def add(self, points: Tensor, log_loss: Tensor) -> None:
-        keep_worst(self.backend, points, log_loss, self.point, self._log_loss, self._faults)
+        kept = self.point
+        if points.dtype != log_loss.dtype:
+            points, kept = points.view(log_loss.dtype), kept.view(log_loss.dtype)
+        keep_worst(self.backend, points, log_loss, kept, self._log_loss, self._faults)
 
     @property
     def log_loss(self) -> Tensor:

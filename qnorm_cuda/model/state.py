@@ -134,10 +134,13 @@ class StateCopy(Generic[S]):
 
 @contextlib.contextmanager
 def some_examples(state: S, rows: Tensor, examples: int) -> Iterator[S]:
-    """A copy of a state with only these rows of its examples. What is written to it is put back.
+    """A state with only these rows of its examples, in order. What is written to it is put back.
 
     Any tensor as long as there are `examples` is taken to have a row for each.
     """
+    if rows.shape[0] == examples:
+        yield state
+        return
     whole = StateCopy(state, lambda tensor: tensor).tensors
     part = StateCopy(state, lambda t: t[rows] if t.shape[:1] == (examples,) else t)
     versions = [tensor._version for tensor in part.tensors]

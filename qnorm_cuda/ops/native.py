@@ -8,6 +8,7 @@ from types import ModuleType
 import torch  # before the module, so that both share one OpenMP pool
 
 MODULE = "_qnorm_cuda"
+CPU = torch.device("cpu")
 DTYPE_NAMES = {torch.float32: "float32", torch.float64: "float64"}
 
 
@@ -27,9 +28,14 @@ def extension() -> ModuleType:
         raise KernelsUnavailable(f"the kernels do not load ({error}): reinstall") from error
 
 
+@functools.cache
+def kernel_name(name: str, device: torch.device, dtype: torch.dtype) -> str:
+    return f"{device.type}.{name}.{DTYPE_NAMES[dtype]}"
+
+
 def find_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
     module = extension()
-    if kernel := module.kernels.get(f"{device.type}.{name}.{DTYPE_NAMES[dtype]}"):
+    if kernel := module.kernels.get(kernel_name(name, device, dtype)):
         return kernel
     if device.type == "cuda":
         raise KernelsUnavailable(
@@ -52,7 +58,7 @@ def check_arguments(name: str, parameters: list[str]) -> None:
 
 def launch(name: str, device: torch.device, dtype: torch.dtype, words: list[int]) -> None:
     kernel = find_kernel(name, device, dtype)
-    if device.type == "cpu":
+    if device == CPU:
         kernel(words, torch.get_num_threads(), 0, 0)
         return
     with torch.cuda.device(device.index):  # which puts back the device that the kernel selects

@@ -1,5 +1,6 @@
 """Counter-based random numbers: who gets which, and the twin of csrc/math/random.h."""
 
+import functools
 import math
 
 import torch
@@ -21,11 +22,16 @@ class Streams:
 
     def take(self, count: int, times: int = 1) -> Tensor:
         """With `times`, it also sets aside the streams that `next_streams` leads to."""
-        counter = self.index.new_full((len(self.index), count, 3), self.seed)
-        counter[..., 1] = self.index[:, None]
-        counter[..., 2] = torch.arange(self.taken, self.taken + count, device=counter.device) << 32
+        numbers = torch.arange(self.taken, self.taken + count, device=self.index.device)
+        counter = torch.addcmul(*self._first_and_stride, numbers[:, None])
         self.taken += count * times
         return counter
+
+    @functools.cached_property
+    def _first_and_stride(self) -> tuple[Tensor, Tensor]:
+        first, stride = self.index.new_zeros(2, len(self.index), 1, 3)
+        first[..., 0], first[:, 0, 1], stride[..., 2] = self.seed, self.index, 1 << 32
+        return first, stride
 
     def branch(self, rows: Tensor) -> "Streams":
         """For some of the examples, with streams that neither this nor another branch will take."""

@@ -16,6 +16,7 @@ SIZES = {
     "C": 3,
     "Q": 3,
     "M": 3,
+    "L": 5,
     "N": 3,
     "S": 2,
     "P": 6,
@@ -36,6 +37,7 @@ INTEGERS = {
     "draws": 2,
     "by_margin": 0,
     "softness": 4,
+    "moves": 2,
 }
 MOST_TIES = 0.005  # the share of warped pixels that may round to another neighbour
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
@@ -59,6 +61,9 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "roughness": lambda u: 0.5 + 9 * u,
     "path": lambda u: u * (u > 0.2),
     "accepted": lambda u: u * 3,
+    "elite": lambda u: u / 4,  # so that some crowd others
+    "points": lambda u: 1.3 * u**6,
+    "starts": lambda u: 1 + 3 * u,
     "logits": lambda u: 60 * u,
     "q": _cycle(0.5, 3, 1000),
     "tilt": lambda u: (16 * u - 8).sinh() / 50,  # from nearly flat to steep

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..api import Graphs, Options
+from ..api import GraphChoice, Options, read_graphs
 from ..messages import UsageError
 from ..workflows.folders import SETTINGS, require_same
 from ..workflows.journal import Row
@@ -81,13 +81,15 @@ class RowJob:
             total += settings.epochs * images * settings.passes
         return total
 
-    def do(self, training_set: Images | None, test_set: Images, ranks: Ranks, graphs: bool) -> None:
+    def do(
+        self, training_set: Images | None, test_set: Images, ranks: Ranks, graphs: GraphChoice
+    ) -> None:
         missing, weights = self.missing, self.checkpoint
         if weights is None:
             assert training_set is not None
             splits = split(self.settings, training_set, test_set)
             weights = train(self.settings, splits, self.training_folder, ranks, graphs=graphs)
-        model, shared = place(load_network(weights), ranks.device), graphs and Graphs()
+        model, shared = place(load_network(weights), ranks.device), read_graphs(graphs) or False
         measured = {
             "weights": weights_checksum(weights),
             "test_images": test_set.fingerprint(),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from ..api import GraphChoice
 from ..messages import UsageError, require_extra
 from ..workflows.folders import settings_of_work
 from ..workflows.ranks import Ranks
@@ -62,7 +63,7 @@ def reproduce(
     checkpoints: Path | None = None,
     others: list[Path] | None = None,
     dry_run: bool = False,
-    graphs: bool = False,
+    graphs: GraphChoice = "auto",
 ) -> None:
     """Merges the cells of `others`, computes what `rows` lack, and reports every row found."""
     if experiment.kind == "figure":
@@ -96,7 +97,11 @@ def reproduce(
 
 
 def work(
-    jobs: list[RowJob], data: Path | None, ranks: Ranks, dry_run: bool = False, graphs: bool = False
+    jobs: list[RowJob],
+    data: Path | None,
+    ranks: Ranks,
+    dry_run: bool = False,
+    graphs: GraphChoice = "auto",
 ) -> None:
     if not jobs:
         ranks.say("Nothing is left to compute.")

@@ -25,6 +25,8 @@ struct alignas(16) float4 {
 
 inline void __stwb(float4* address, float4 value) { *address = value; }
 
+inline float __fdividef(float a, float b) { return a * (1 / b); }
+
 struct alignas(16) double2 {
   double x, y;
 };

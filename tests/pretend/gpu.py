@@ -34,9 +34,9 @@ class PretendGpu(contextlib.ExitStack):
         self.enter_context(Placement(rules))
         return self
 
-    def counting(self):
+    def counting(self, counts=None):
         """Counts all that happens inside. A replayed graph counts as its operators."""
-        return self._tally.counting()
+        return self._tally.counting(counts)
 
     @contextlib.contextmanager
     def counting_steps(self):

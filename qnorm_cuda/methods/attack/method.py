@@ -179,11 +179,13 @@ class Hunt:
         """Steps the pursued examples, and drops those that are broken after each round."""
         margins, done = self.margins, 0
         while done < steps and len(rows := self.pursued.nonzero()[:, 0]):
-            times = min(steps - done, clip(done / 2, 4, LONGEST_ROUND))
-            moving = state, mover.counter, mover.position
+            moving, sure = (state, mover.counter, mover.position), self.sure[rows]
             with margins.only(rows) as part, some_examples(moving, rows, len(margins)) as own:
-                search = make(Mover(part, mover.schedule, *own[1:]), own[0])
-                part.repeat(type(search).step, search, times)
+                search, none_broke = make(Mover(part, mover.schedule, *own[1:]), own[0]), True
+                while none_broke:
+                    times = min(steps - done, clip(done / 2, 4, LONGEST_ROUND))
+                    part.repeat(type(search).step, search, times)
+                    done += times
+                    none_broke = done < steps and bool((part.worst.log_loss <= sure).all())
             self.passes[rows] += part.meter.passes
             self.pursued &= margins.worst.log_loss <= self.sure
-            done += times

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ...model.problem import Problem
+from ...ops import Backend
 from ...ops.box import lots
+from ...ops.elite import patch_log_density
 from ...ops.qnorm import nan_to_lowest, share_of_peak
 from ...questions.qnorm import QNorm
 from ...questions.question import Outcome
 from ..method import Draws
-from .search import ELITE, MOVES, Elite, FirstLook, climb, sobol_series
+from .search import ELITE, MOVES, Elite, FirstLook, climb, log_losses, sobol_blocks
 
 GENTLE_Q = 5  # up to here a search costs more than it finds
 LEAST_FORWARDS = 64  # and so it does with fewer forwards than this
@@ -124,17 +126,15 @@ class Climbed:
 
     def weigh(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """(B, replicates) estimates from patches around the elite, and the highest log-loss met."""
-        question, draws, scored = self.question, self.forwards // self.replicates, []
+        question, replicates, size = self.question, self.replicates, self.elite.cube.shape[2]
         patches = around(self.elite, question.temperature, self.uniform_share)
-        highest = self.elite.log_loss[:, 0]
-        for series in sobol_series(problem, self.replicates, draws, 1 + self.elite.cube.shape[2]):
-            sums = question.sums(problem)
-            for cube in map(patches.draw, series):
-                log_loss = problem(cube).log_loss
-                sums.add(question.residual(log_loss, patches.log_density(cube)))
-                highest = highest.fmax(log_loss.amax(1))
-            scored.append(sums.log_value)
-        return torch.cat(scored, dim=1), highest
+        sums, highest = question.sums(problem, replicates), self.elite.log_loss[:, 0]
+        for block in sobol_blocks(problem, replicates, self.forwards // replicates, 1 + size):
+            log_loss = log_losses(problem, cube := patches.draw(block))
+            residual = question.residual(log_loss, patches.log_density(problem.backend, cube))
+            sums.add(residual.view(len(problem) * replicates, -1))
+            highest = highest.fmax(log_loss.amax(1))
+        return sums.log_value.view(-1, replicates), highest
 
 
 def judged(problem: Problem, question: QNorm, estimates: Tensor) -> Outcome:
@@ -184,10 +184,10 @@ class Patches:
         )
         return torch.lerp(lower, upper, fractions)
 
-    def log_density(self, cube: Tensor) -> Tensor:
-        points = cube[:, :, None]
-        inside = ((points >= self.lower[:, None]) & (points <= self.upper[:, None])).all(-1)
-        return self.log_heights[:, None].where(inside, -torch.inf).logsumexp(-1)
+    def log_density(self, backend: Backend, cube: Tensor) -> Tensor:
+        found = cube.new_empty(cube.shape[:2])
+        patch_log_density(backend, found, cube, self.lower, self.upper, self.log_heights)
+        return found
 
 
 def pick_by_loss(problem: Problem, question: QNorm, forwards: int) -> Draws:
@@ -196,9 +196,7 @@ def pick_by_loss(problem: Problem, question: QNorm, forwards: int) -> Draws:
     Its value and expected gradient are Monte Carlo's on them all, for one backward.
     """
     cube = problem.draw(forwards)
-    parts = cube.split(problem.stacks(forwards), dim=1)
-    found = [problem(part.contiguous()).log_loss for part in parts]
-    log_loss = nan_to_lowest(torch.cat(found, dim=1)).double()
+    log_loss = nan_to_lowest(log_losses(problem, cube)).double()
     weights = share_of_peak(log_loss, log_loss.amax(1, keepdim=True), question.temperature)
     lot = lots(problem.backend, problem.streams.take(1)) * weights.sum(1, keepdim=True)
     chosen = torch.searchsorted(weights.cumsum(1), lot)

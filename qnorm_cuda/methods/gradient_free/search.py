@@ -8,20 +8,17 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from ...model.problem import Problem
-from ...ops.qnorm import nan_to_lowest
-from ...ops.random import random_words
-from ...questions.qnorm import PowerSums, jackknife
+from ...model.state import Scratch
+from ...ops.box import lots
+from ...ops.elite import merge_elite, restart_walks
+from ...ops.qnorm import RunningQNorm
 from ..chains import RandomWalk
 
 BITS = SobolEngine.MAXBIT
-CHUNK = 16  # points join the elite so many at a time, so that batching cannot change who leads
+BLOCK = 1 << 13  # coordinates of an example's points that are laid out at once
 REPLICATES, FEW_REPLICATES = 8, 2  # the second, where each would have under four draws
-ELITE = 32
-APART = 0.2  # a point this close to a higher one in every parameter is dropped
+ELITE, JOINING = 32, 16
 MOVES = 2  # between two restarts
-SHORTEST_STEP, LONGEST_STEP = 0.03, 0.5
-TARGET_ACCEPTANCE = 0.2
-STEP_DOWN = 3  # in nats: what it costs a chain to descend from the first to the last of the starts
 
 
 class Elite:
@@ -31,44 +28,34 @@ class Elite:
     """
 
     def __init__(self, problem: Problem) -> None:
+        self.backend, self._scratch = problem.backend, Scratch()
         self.cube = problem.region.new_points(ELITE).fill_(0.5)
         self.log_loss = problem.x.new_full((len(problem), ELITE), -math.inf)
 
     def add(self, cube: Tensor, log_loss: Tensor) -> None:
-        cube, log_loss = highest_first(
-            torch.cat([self.cube, cube], dim=1),
-            torch.cat([self.log_loss, nan_to_lowest(log_loss)], dim=1),
-        )
-        # A third faster than masking the comparisons with tril().
-        not_higher = cube.new_full((cube.shape[1],) * 2, math.inf).triu()
-        crowded = torch.cdist(cube, cube, p=math.inf).add_(not_higher).amin(-1) < APART
-        cube, log_loss = highest_first(cube, log_loss.masked_fill(crowded, -math.inf))
-        self.cube, self.log_loss = cube[:, :ELITE], log_loss[:, :ELITE]
+        examples, _, size = cube.shape
+        pool = self._scratch("pool", cube, (examples, ELITE + JOINING, size))
+        levels = self._scratch("levels", log_loss, (examples, 2, ELITE + JOINING))
+        merge_elite(self.backend, self.log_loss, self.cube, log_loss, cube, pool, levels)
 
 
-def highest_first(cube: Tensor, log_loss: Tensor) -> tuple[Tensor, Tensor]:
-    log_loss, order = log_loss.sort(dim=1, descending=True, stable=True)
-    return cube.gather(1, order[..., None].expand_as(cube)), log_loss
+def log_losses(problem: Problem, cube: Tensor) -> Tensor:
+    """(B, n), at any number of points."""
+    stacks = cube.split(problem.stacks(cube.shape[1]), dim=1)
+    return torch.cat([problem(stack.contiguous()).log_loss for stack in stacks], dim=1)
 
 
-def sobol_series(
-    problem: Problem, replicates: int, count: int, dimensions: int
-) -> list[Iterator[Tensor]]:
-    """For each replicate, `count` low-discrepancy points, in stacks that fill a model call.
+def sobol_blocks(problem: Problem, replicates: int, count: int, size: int) -> Iterator[Tensor]:
+    """`count` low-discrepancy points for each replicate, in (B, replicates × n, size) blocks.
 
     They are the Sobol sequence under a random digital shift, which makes every point uniform.
     """
     with torch.device("cpu"):  # the engine's first point would go to the default device
-        digits = (SobolEngine(dimensions).draw(count, dtype=torch.float64) * 2**BITS).long()
-    sizes = [CHUNK * chunks for chunks in problem.stacks(-(-count // CHUNK), abreast=CHUNK)]
-    sizes[-1] -= sum(sizes) - count
-    stacks = digits.to(problem.device).split(sizes)
-
-    def shifted(shift: Tensor) -> Iterator[Tensor]:
-        return (((stack ^ shift).double() + 0.5) / 2**BITS for stack in stacks)
-
-    shifts = random_words(problem.streams.take(replicates), dimensions) >> (32 - BITS)
-    return list(map(shifted, shifts.split(1, dim=1)))
+        digits = (SobolEngine(size).draw(count, dtype=torch.float64) * 2**BITS).long()
+    shifts = lots(problem.backend, problem.streams.take(replicates), size) * 2**BITS
+    shifts = shifts.long().view(-1, replicates, 1, size)
+    for block in digits.to(problem.device).split(max(1, BLOCK // (replicates * size))):
+        yield ((block ^ shifts).double().flatten(1, 2) + 0.5) / 2**BITS
 
 
 class FirstLook:
@@ -77,58 +64,73 @@ class FirstLook:
     def __init__(
         self, problem: Problem, powers: tuple[float, ...], most: int, elite: Elite | None
     ) -> None:
-        self.powers = powers
+        self.powers = [*powers, *(2 * q for q in powers)]
         self.replicates = REPLICATES if most >= 4 * REPLICATES else FEW_REPLICATES
-        self.draws = most - most % self.replicates
-        self.sums = [PowerSums(problem, powers) for _ in range(self.replicates)]
-        dimensions = problem.region.new_points(0).shape[2]
-        series = sobol_series(problem, self.replicates, most // self.replicates, dimensions)
-        for sums, cubes in zip(self.sums, series, strict=True):
-            for cube in cubes:
-                sums.add(found := problem(cube))
-                chunks = zip(cube.split(CHUNK, 1), found.log_loss.split(CHUNK, 1), strict=True)
-                for chunk in chunks:
-                    if elite:
-                        elite.add(*chunk)
+        self.draws, rows = most - most % self.replicates, len(problem) * self.replicates
+        norms = RunningQNorm(problem.backend, rows, self.powers, problem.device)
+        size = problem.region.new_points(0).shape[2]
+        for cube in sobol_blocks(problem, self.replicates, most // self.replicates, size):
+            log_loss = log_losses(problem, cube)
+            norms.add(log_loss.view(rows, -1))
+            if elite:
+                elite.add(cube, log_loss)
+        self._log_norms = norms.log_value.view(len(problem), self.replicates, -1)
 
-    def estimates(self, q: float, doubled: bool = False) -> Tensor:
-        """(B, replicates) estimates of log Z_q, or of log Z_2q."""
-        column = self.powers.index(q) + doubled * len(self.powers)
-        return torch.stack([sums.norms.log_value[:, column] for sums in self.sums], dim=1)
+    def estimates(self, q: float) -> Tensor:
+        """(B, replicates) estimates of log Z_q, for one of the powers or its double."""
+        return self._log_norms[..., self.powers.index(q)]
 
     def evenness(self, q: float) -> Tensor:
         """(B,) effective draws over all draws: 1 where the loss is flat."""
-        ratio = jackknife(self.estimates(q), q)[0] - jackknife(self.estimates(q, True), 2 * q)[0]
-        return (2 * q * ratio).exp().nan_to_num(0).clamp_max(1)
+        single, double = ((power * self.estimates(power)).logsumexp(1) for power in (q, 2 * q))
+        return ((2 * single - double).exp() / self.replicates).nan_to_num(0).clamp_max(1)
+
+
+class Climb:
+    """A step is a round: the chains start afresh from ever fewer of the elite, and add to it."""
+
+    def __init__(self, problem: Problem, elite: Elite, q: float, chains: int, rounds: int) -> None:
+        start = elite.cube[:, :chains], elite.log_loss[:, :chains]
+        counter, self.counter = problem.streams.take(chains), problem.streams.take(chains)
+        self.elite, self.walk = (
+            elite,
+            RandomWalk(problem, *start, torch.zeros_like(start[0]), counter),
+        )
+        self.reach, self.power = (
+            start[0].new_ones(start[1].shape),
+            start[1].new_full([len(problem)], q),
+        )
+        self.starts = counter.new_tensor(
+            [max(2, round(chains * math.sqrt(1 - done / rounds))) for done in range(rounds)]
+        )
+
+    def step(self) -> None:
+        elite, walk, state = self.elite, self.walk, self.walk.state
+        restart_walks(
+            elite.backend,
+            log_loss=state.log_loss,
+            cube=state.cube,
+            proposal=state.proposal,
+            accepted=state.accepted,
+            temperature=state.temperature,
+            step_size=state.step_size,
+            reach=self.reach,
+            counter=self.counter,
+            level=elite.log_loss,
+            elite=elite.cube,
+            power=self.power,
+            starts=self.starts,
+            moves=MOVES,
+        )
+        walk.propose()
+        for _ in range(MOVES):
+            elite.add(walk.tried, walk.step())
 
 
 def climb(problem: Problem, elite: Elite, q: float, chains: int, rounds: int) -> Tensor:
-    """Improves the elite by walks from ever fewer of them. Returns their log-losses at halfway."""
-    start = elite.cube[:, :chains], elite.log_loss[:, :chains]
-    walk = RandomWalk(problem, *start, torch.zeros_like(start[0]), problem.streams.take(chains))
-    reach, order = torch.ones_like(start[0][:, :1, :1]), torch.arange(chains, device=problem.device)
-    halfway = elite.log_loss
-    for done in range(rounds):
-        if done == rounds // 2:
-            halfway = elite.log_loss
-        chosen = order % max(2, round(chains * math.sqrt(1 - done / rounds)))
-        gap = elite.log_loss[:, :1] - elite.log_loss[:, chains - 1 : chains]
-        walk.state.temperature.copy_((STEP_DOWN / gap.nan_to_num(0, 0)).clamp_max(q))
-        walk.state.step_size.copy_(reach * varied_steps(problem, chains))
-        walk.restart(elite.cube[:, chosen], elite.log_loss[:, chosen])
-        for _ in range(MOVES):
-            problem.repeat(RandomWalk.step, walk, 1)
-            elite.add(walk.tried, walk.state.proposal_log_loss)
-        acceptance = walk.accepted.sum(1)[:, None, None] / (chains * MOVES)
-        reach = (reach * (acceptance - TARGET_ACCEPTANCE).exp()).clamp(0.01, 1)
+    """Improves the elite by walks. Returns their log-losses at halfway."""
+    state = Climb(problem, elite, q, chains, rounds)
+    problem.repeat(Climb.step, state, rounds // 2)
+    halfway = elite.log_loss.clone()
+    problem.repeat(Climb.step, state, rounds - rounds // 2)
     return halfway
-
-
-def varied_steps(problem: Problem, chains: int) -> Tensor:
-    """Each chain moves about half of the parameters, each on a scale of its own.
-
-    Some parameters are steps of whole pixels and some are smooth, and no one scale suits them all.
-    """
-    lots, scales = problem.draw(chains), problem.draw(chains)
-    moves = (lots < 0.5) | (lots == lots.amin(-1, keepdim=True))
-    return moves * SHORTEST_STEP * (LONGEST_STEP / SHORTEST_STEP) ** scales

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from ...api import (
     Adaptive,
     Bounds,
-    Graphs,
+    GraphChoice,
     InOwnMode,
     LossFunction,
     MonteCarlo,
@@ -20,6 +20,7 @@ from ...api import (
     Spatial,
     find_scores,
     pgd,
+    read_graphs,
     to_logits,
     without_collectives,
 )
@@ -55,11 +56,11 @@ class ReleasedAttackLoss(nn.Module):
     """The authors' adversarial training, whose attack runs in the model's own mode."""
 
     def __init__(
-        self, settings: Settings, scoring: Scoring, seed: Callable[[], int], graphs: bool
+        self, settings: Settings, scoring: Scoring, seed: Callable[[], int], graphs: GraphChoice
     ) -> None:
         super().__init__()
         self.scoring = scoring
-        self.settings, self.seed, self.graphs = settings, seed, graphs and Graphs()
+        self.settings, self.seed, self.graphs = settings, seed, read_graphs(graphs) or False
 
     def forward(
         self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor, eps: float | None = None
@@ -85,7 +86,7 @@ def make_objective(
     scoring: Scoring,
     q: Callable[[], float],
     seed: Callable[[], int],
-    graphs: bool = False,
+    graphs: GraphChoice = "auto",
 ) -> nn.Module:
     """`q` and `seed` give their values at the current step."""
     if settings.objective == "standard":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ...api import is_out_of_memory
+from ...api import GraphChoice, is_out_of_memory
 from ...files import write_atomically
 from ...messages import UsageError, warn
 from ...zoo.checkpoints import DamagedCheckpoint, load_weights, read_checkpoint, weights_checksum
@@ -37,7 +37,7 @@ def train(
     *,
     init: Path | None = None,
     save_every: float = SAVE_EVERY,
-    graphs: bool = False,
+    graphs: GraphChoice = "auto",
     own: OwnNetwork | None = None,
 ) -> Path:
     """Trains, or goes on from what `folder` holds. Returns the trained model's file."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...api import GraphChoice
 from ...messages import UsageError
 from ...zoo.checkpoints import FORMAT, OWN_NETWORK, VERSION
 from ...zoo.datasets import Images
@@ -45,7 +46,7 @@ class Trainer:
         settings: Settings,
         splits: Splits,
         ranks: Ranks,
-        graphs: bool = False,
+        graphs: GraphChoice = "auto",
         own: OwnNetwork | None = None,
     ) -> None:
         """`own` takes the place of the network that the settings describe."""

@@ -9,49 +9,15 @@ import argparse
 import functools
 import importlib.util
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import qnorm_cuda as qn
 
-from . import networks
 from .counting import PassCounter
-from .exact import ExactTarget, linear_modes, small_network
-from .independent_search import search_all_classes
 from .store import remembered
-
-EXAMPLES = {"mnist": 64, "mnist-robust": 32, "cifar10": 16}
-CASES = ("two-modes", "quadrature", *EXAMPLES, "imagenet")
-
-
-@dataclass
-class Case:
-    name: str
-    model: nn.Module
-    x: Tensor
-    y: Tensor
-    eps: float
-    exact: ExactTarget | None = None
-    powers: tuple[int, ...] = (10, 100, 1000)
-    budgets: tuple[int, ...] = (30, 200, 2000)
-    longest: int = 5000
-
-
-def load_case(name: str, data: Path) -> Case:
-    if name in EXAMPLES:
-        model, x, y = networks.load(name, data)
-        count = EXAMPLES[name]
-        return Case(name, model, x[:count], y[:count], networks.RECIPES[name].eps)
-    if name == "imagenet":
-        model, x = networks.imagenet_photos()
-        y = model(x).argmax(1)
-        return Case(name, model, x, y, 4 / 255, None, (10, 1000), (30, 200), longest=600)
-    target = linear_modes(2) if name == "two-modes" else small_network()
-    return Case(name, target.model, target.x, target.y, target.eps, target, (1, 10, 100, 1000))
+from .suite import CASES, Case, load_case, reference
 
 
 def measure(case: Case, method: str, q: float, budget: int, seed: int = 0) -> Tensor:
@@ -73,20 +39,6 @@ def measure(case: Case, method: str, q: float, budget: int, seed: int = 0) -> Te
     return found.log_value
 
 
-def reference(case: Case, q: float, data: Path) -> Tensor:
-    """The exact log Z_q, or best known values, or each example's higher of two long runs."""
-    if case.exact:
-        return case.exact.log_z(q)
-    if (known := data / f"{case.name}-best-known.csv").exists():
-        rows = np.loadtxt(known, delimiter=",", skiprows=1)
-        return torch.tensor(rows[rows[:, 1] == q, 2])
-    longest = measure(case, "Adaptive", q, case.longest, seed=1)
-    if case.name == "imagenet":
-        return longest
-    torch.manual_seed(0)
-    return longest.maximum(search_all_classes(case.model, case.x, case.y, q, case.eps))
-
-
 def run_case(case: Case, data: Path, out: Path) -> dict[tuple[str, float, int], float]:
     """Prints a table, and returns the mean absolute error of log Z_q by method, q and budget."""
     methods = ["Adaptive", "Paper", "MC"]
@@ -98,7 +50,7 @@ def run_case(case: Case, data: Path, out: Path) -> dict[tuple[str, float, int], 
     print(f"{'passes':>26}" + "".join(f"{budget:>18}" for budget in case.budgets))
     errors = {}
     for q in case.powers:
-        truth = remembered(out, f"{case.name} {q}", functools.partial(reference, case, q, data))
+        truth = reference(case, q, data, out)
         for method in methods:
             cells = ""
             for budget in case.budgets:

@@ -11,7 +11,7 @@ import torch
 
 import qnorm_cuda as qn
 
-from .accuracy import Case, load_case
+from .suite import Case, load_case
 
 SEEDS = range(3)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import qnorm_cuda as qn
 
-from .accuracy import load_case
+from .suite import load_case
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import torch
 
 import qnorm_cuda as qn
 
-from .accuracy import load_case, reference
+from .suite import load_case, reference
 
 SEEDS = range(100, 108)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..messages import require_extra
-from .tables import by_q, flagged_by_q, powers_of, title_of
+from .tables import by_q, doubted_by_q, flagged_by_q, powers_of, title_of
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -80,7 +80,9 @@ def plot_estimate(estimate: "Estimate", ax: "Axes | None") -> "Axes":
         (dots,) = axes.plot(x, values, "o", ms=4, label=estimate.estimator)
         if estimate.stderr is not None:
             factor = np.exp(np.nan_to_num(by_q(estimate, estimate.stderr)[0], posinf=0))
-            axes.vlines(x, values / factor, values * factor, color=dots.get_color())
+            shown = ~doubted_by_q(estimate)[0]
+            ends = (values / factor)[shown], (values * factor)[shown]
+            axes.vlines(x[shown], *ends, color=dots.get_color())
         mark_flagged(axes, x[flagged], values[flagged])
         if (zero := values == 0).any():  # a log scale has no place for them
             edge = axes.get_xaxis_transform()

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from .estimate import Estimate
 
+IN_DOUBT = "in doubt"  # in place of a ± that would mislead
+
 
 def to_numpy(values: Tensor) -> np.ndarray:
     values = values.detach().cpu()
@@ -31,9 +33,15 @@ def by_q(estimate: "Estimate", values: Tensor) -> np.ndarray:
     return np.broadcast_to(to_numpy(values), (len(powers_of(estimate)), len(estimate.clean_loss)))
 
 
-def flagged_by_q(estimate: "Estimate") -> np.ndarray:
-    flags = [torch.zeros_like(estimate.clean_loss, dtype=torch.bool), *estimate.flags.values()]
+def flagged_by_q(estimate: "Estimate", but: str | None = None) -> np.ndarray:
+    flags = [flag for name, flag in estimate.flags.items() if name != but]
+    flags.append(torch.zeros_like(estimate.clean_loss, dtype=torch.bool))
     return np.any([by_q(estimate, flag) for flag in flags], axis=0)
+
+
+def doubted_by_q(estimate: "Estimate") -> np.ndarray:
+    """Which values may be further off than `stderr` says, so that it must not be shown."""
+    return flagged_by_q(estimate, but="no_failure")
 
 
 def long_frame(columns: Mapping[str, Any]) -> "DataFrame":
@@ -96,11 +104,14 @@ class SummaryRow(NamedTuple):
 
 def summary_rows(estimate: "Estimate") -> Iterator[SummaryRow]:
     values = torch.atleast_2d(estimate.log_value).cpu().double().exp()
+    doubted = doubted_by_q(estimate)
     for row, q in enumerate(powers_of(estimate)):
         mean, error = f"{values[row].mean():.4g}", ""
         if estimate.stderr is not None and q != np.inf:
             errors = values[row] * torch.atleast_2d(estimate.stderr)[row].cpu()
             error = f"± {errors.nan_to_num().norm() / len(errors):.2g}"
+            if doubted[row].any():
+                error = IN_DOUBT
             if len(errors) and not values[row].any():
                 mean, error = nothing_found(estimate), ""
         counts = {

@@ -11,7 +11,7 @@ from torch import nn
 
 import qnorm_cuda as qn
 from bench.counting import PassCounter
-from bench.exact import Quadrature, linear_modes, small_network
+from bench.exact import Quadrature, equal_rivals, linear_modes, small_network
 from qnorm_cuda.methods.adaptive import fit, method
 from qnorm_cuda.methods.adaptive.method import make_plan, pilot_draws
 from qnorm_cuda.ops import anneal, records
@@ -71,20 +71,21 @@ def test_it_beats_monte_carlo_where_the_loss_hardly_varies(size, q, budget):
     assert (ours.log_value - exact).abs().mean() < (plain.log_value - exact).abs().mean()
 
 
-def weight_errors(monkeypatch, anneals, device="cpu", backend="native"):
+def weight_errors(monkeypatch, chains, device="cpu", backend="native", blends=0):
     """Z^q over the truth, less 1, from a search so short that the weights have real work to do."""
     plan = make_plan(12, 4, 2, 12)
-    fields = vars(plan) | {"scoring": 48 if anneals else 8, "anneal": anneals}
+    fields = vars(plan) | {"scoring": 48 if chains else 8, "chains": chains, "blends": blends}
     monkeypatch.setattr(method, "make_plan", lambda *arguments: type(plan)(**fields))
     monkeypatch.setattr(fit, "PLAIN_HANDICAP", -3)  # bounded weights, so a sound error bar
     target = padded(small_network(examples=2), 12)
-    found, exact = repeated(qn.ps_hmc, target, 4, device, 1000, backend=backend, batch_size=8000)
+    copies = 2500 if chains == 1 else 1000
+    found, exact = repeated(qn.ps_hmc, target, 4, device, copies, backend=backend, batch_size=8000)
     return (4 * (found.log_value - exact)).expm1()
 
 
-@pytest.mark.parametrize("anneals", [False, True])
-def test_the_weights_are_unbiased(monkeypatch, device, anneals):
-    errors = weight_errors(monkeypatch, anneals, device)
+@pytest.mark.parametrize(("chains", "blends"), [(0, 0), (4, 0), (1, 0), (0, 1)])
+def test_the_weights_are_unbiased(monkeypatch, device, chains, blends):
+    errors = weight_errors(monkeypatch, chains, device, blends=blends)
     assert_unbiased(errors)
     assert errors.std() / len(errors) ** 0.5 < 0.02, "the test must be able to see a bias"
 
@@ -93,14 +94,14 @@ def test_chains_that_accept_every_move_are_biased(monkeypatch):
     monkeypatch.setattr(anneal, "metropolis_accepts", lambda _, change: change < math.inf)
     monkeypatch.setattr(records, "STEP_SCALE", 100)
     with pytest.raises(AssertionError):
-        assert_unbiased(weight_errors(monkeypatch, anneals=True, backend="torch"))
+        assert_unbiased(weight_errors(monkeypatch, chains=4, backend="torch"))
 
 
 def test_draws_that_ignore_the_shares_are_biased(monkeypatch):
     allot = fit.Mixture.allot
     monkeypatch.setattr(fit.Mixture, "allot", lambda *arguments: 0 * allot(*arguments))
     with pytest.raises(AssertionError):
-        assert_unbiased(weight_errors(monkeypatch, anneals=False))
+        assert_unbiased(weight_errors(monkeypatch, chains=0))
 
 
 def test_annealing_reaches_a_peak_that_no_tilt_can():
@@ -180,6 +181,22 @@ def test_the_worst_of_a_thousand_classes_need_not_be_the_nearest(q, own_loss):
     assert (found.log_value - exact).abs().max() < 0.03
 
 
+def test_many_equal_rivals_add_up():
+    target, method = equal_rivals(30, 20, 0.3), qn.Adaptive(1000)
+    found, exact = repeated(qn.ps_hmc, target, 100, "cpu", copies=4, method=method)
+    assert found.passes <= 1000
+    assert (found.log_value - exact).mean().abs() < 0.03
+
+
+def test_a_large_input_gets_one_long_chain(device):
+    target = linear_modes(1, size=5000, examples=2, scale=0.01)
+    found, exact = repeated(qn.ps_hmc, target, 100, device, copies=2)
+    assert make_plan(200, 100, 1, 5000).chains == 1
+    assert found.passes <= 200
+    assert (found.log_value - exact).abs().max() < 0.01
+    assert (found.stderr < 0.01).all()
+
+
 def test_a_sequence_of_q_shares_work():
     target = linear_modes(2)
     problem = (target.model, target.x, target.y)
@@ -208,7 +225,8 @@ def test_every_plan_leaves_passes_to_score_with():
             plan = make_plan(budget, q, rivals, size)
             fitting = plan.heats * plan.field * plan.heat_steps + plan.finalists * plan.final_steps
             fitting += plan.semifinalists * plan.semifinal_steps
-            assert 1 + pilot_draws(budget) / 2 + fitting + plan.scoring == pytest.approx(budget)
+            fitting += plan.blends / 2 + pilot_draws(budget, size) / 2
+            assert 1 + fitting + plan.scoring == pytest.approx(budget)
             assert plan.scoring >= 1
 
 

@@ -70,6 +70,16 @@ def test_a_plot_goes_in_order_of_q_and_rings_flagged_points(curve):
     assert axes.lines[-1].get_ydata() == pytest.approx([means[0]])
 
 
+def test_a_flagged_value_is_shown_with_no_error(curve):
+    for text in (repr(curve), curve._repr_html_()):
+        at_10, at_1 = text.split("Z_10")[1].split("Z_1")
+        assert ("in doubt" in at_10, "±" in at_10) == (True, False)
+        assert ("in doubt" in at_1, "±" in at_1) == (False, True)
+    one = replace(curve, q=10, log_value=curve.log_value[0], stderr=curve.stderr[0])
+    (bars,) = replace(one, flags={"one": curve.flags["one"][0]}).plot().collections
+    assert [bar[0, 0] for bar in bars.get_segments()] == [0, 1, 3]
+
+
 def test_an_estimate_with_no_q_and_values_of_zero(tmp_path):
     logs = torch.tensor([-math.inf, -200, -1, 0])
     found = replace(ESTIMATORS["mc"](*small_problem()), estimator="<b>", q=None, log_value=logs)

@@ -86,12 +86,11 @@ class Search:
         if champion and (plan.semifinal_steps or plan.semifinalists == 1):
             field = field.best(scores, plan.semifinalists - 1)[0].joined(champion)
         if plan.semifinal_steps:
-            scores = self._race(field, q, plan.heat_steps, plan.semifinal_steps)
+            scores = self._race(field, q, plan.ages[1], plan.semifinal_steps)
         runner_up = pad(scores, (0, 1), value=-math.inf).topk(2).values[:, 1]
-        field, _ = field.best(scores, plan.finalists)
+        semifinalists, (field, _) = field, field.best(scores, plan.finalists)
 
-        # The aim now changes to the loss itself, so the steps so far count for less.
-        age, steps = (plan.heat_steps + plan.semifinal_steps) * 2 // 3, plan.final_steps
+        age, steps = plan.ages[2], plan.final_steps
         fit = TiltFit(self.problem, field.tilt, field.position, q, age, steps, is_averaged=True)
         self.problem.repeat(TiltFit.step, fit, steps)
         settled = fit.residuals()[steps // 3 :]
@@ -99,8 +98,14 @@ class Search:
         first = levels.argmax(1, keepdim=True)
         spread, rise = spread_and_rise(settled.take_along_dim(first[None], 2)[..., 0])
         assert fit.average is not None
+        tilts, parts = fit.average, levels
+        if plan.blends:
+            blends, heights = self._blends(semifinalists.tilt, q)
+            # One draw's luck must not take the shares from a fitted tilt.
+            tilts = torch.cat([tilts, blends], dim=1)
+            parts = torch.cat([parts, heights - 2 * spread[:, None]], dim=1)
         return Findings(
-            mix(self.problem.region, fit.average, q, levels, spread, self.log_loss.double()),
+            mix(self.problem.region, tilts, q, parts, spread, self.log_loss.double()),
             levels.amax(1),
             spread,
             rise,
@@ -114,10 +119,10 @@ class Search:
         if field is None or field.rival.shape[1] != plan.field:
             field = self._first_heat = self._entrants(0, plan.field, q)
             steps = plan.heat_steps
-        field, scores = field.best(self._race(field, q, 0, steps), plan.semifinalists)
+        field, scores = field.best(self._race(field, q, plan.ages[0], steps), plan.semifinalists)
         for heat in range(1, plan.heats):
             fresh = self._entrants(heat * plan.field, plan.field, q)
-            scores = torch.cat([scores, self._race(fresh, q, 0, plan.heat_steps)], dim=1)
+            scores = torch.cat([scores, self._race(fresh, q, plan.ages[0], plan.heat_steps)], dim=1)
             field, scores = field.joined(fresh).best(scores, plan.semifinalists)
         return field, scores
 
@@ -127,6 +132,21 @@ class Search:
         fit = TiltFit(self.problem, field.tilt, field.position, q, age, steps, rivals)
         self.problem.repeat(TiltFit.step, fit, steps)
         return finite_mean(fit.forecasts()[steps // 2 :])
+
+    def _blends(self, tilts: Tensor, q: float) -> tuple[Tensor, Tensor]:
+        """The mean of every two tilts, and its part of log Z_q by one draw.
+
+        The loss's gradient is a weighted mean of its rivals', so such a tilt raises both at once.
+        """
+        problem, (examples, count, _) = self.problem, tilts.shape
+        first, second = torch.triu_indices(count, count, device=problem.device)
+        blends, count = (tilts[:, first] + tilts[:, second]) / 2, len(first)
+        each = torch.arange(count, device=problem.device).repeat(examples, 1)
+        even = Mixture(
+            problem.region, blends, torch.full_like(each, 1 / count, dtype=torch.float64)
+        )
+        log_loss, log_density = even.score(problem, each, problem.streams.take(count), 0 * each, 1)
+        return blends, nan_to_lowest(log_loss - (log_density + math.log(count)) / q)
 
     def _entrants(self, first: int, count: int, q: float) -> Candidates:
         """Each aim from its best draw; once the aims run out, each from its next best."""

@@ -116,7 +116,7 @@ def raise_flags(outcomes: Sequence[Outcome], tolerance: float) -> None:
 
 
 def by_tilts(problem: Problem, questions: Sequence[QNorm], budget: int) -> Iterator[Outcome]:
-    search = Search(problem, pilot_draws(budget))
+    search = new_search(problem, budget)
     for question in questions:
         admit_clean(problem, question)
         outcome = Tilted.fit(search, question, budget).score(problem)
@@ -139,6 +139,10 @@ def in_rounds(
         outcome.diagnostics["passes"] += checked  # the first question pays for the model's check
         checked = 0
         yield outcome
+
+
+def new_search(problem: Problem, budget: int) -> Search:
+    return Search(problem, pilot_draws(budget, problem.region.new_points(0).shape[2]))
 
 
 def admit_clean(problem: Problem, question: QNorm) -> None:
@@ -173,7 +177,7 @@ class Tilted:
     ) -> "Tilted":
         """A round of a tolerance: new starts, which race the leader of the round before."""
         budget = passes + CLEAN_PASSES
-        search = Search(problem, pilot_draws(budget))
+        search = new_search(problem, budget)
         return replace(cls.fit(search, question, budget, earlier), spare=spare)
 
     def score(self, problem: Problem) -> Outcome:
@@ -189,24 +193,23 @@ class Tilted:
     def _weigh(self, problem: Problem, plan: Plan, share: float = 1) -> Outcome:
         """The stderr and headroom are those of a scoring of which `plan`'s is this share."""
         question, findings = self.question, self.findings
-        q, diagnostics = question.temperature, {}
+        q = question.temperature
         if not question.is_mean:
             climb = problem.for_ascent()
             last = climb(ascend(climb, climb.worst_point(), int(plan.scoring - 0.5)))
             outcome = question.pool(problem, last.log_loss)
             outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
             return outcome
-        if plan.anneal:
-            estimates, diagnostics["acceptance"] = anneal(problem, findings, q, int(plan.scoring))
+        if plan.chains:
+            outcome, estimates = anneal(problem, question, findings, plan)
         else:
             draws = int(2 * plan.scoring)
             estimates = importance_sample(problem, question, findings.mixture, draws)
-        outcome = question.pool(problem, estimates)
+            outcome = question.pool(problem, estimates)
         if share < 1 and outcome.stderr is not None:
             outcome.stderr *= share**0.5
         worst = problem.worst.log_loss
-        diagnostics["headroom"] = headroom(findings, plan, q, outcome.log_value, worst)
-        outcome.diagnostics |= diagnostics
+        outcome.diagnostics["headroom"] = headroom(findings, plan, q, outcome.log_value, worst)
         return outcome
 
 

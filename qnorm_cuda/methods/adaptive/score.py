@@ -1,9 +1,10 @@
 """Unbiased weights from a frozen mixture: by importance sampling, or by annealing.
 
-Each function returns (B, n) estimates of log Z_q, whose q-th powers average to Z_q^q in
+Each way gives (B, n) estimates of log Z_q, whose q-th powers average to Z_q^q in
 expectation. Nothing that tunes a draw may depend on that draw.
 """
 
+import itertools
 import math
 
 import torch
@@ -14,15 +15,16 @@ from ...model.record import share
 from ...ops.random import later_streams
 from ...ops.records import LEAST_ROUGHNESS
 from ...questions.qnorm import QNorm
+from ...questions.question import Outcome
 from ..annealing import TiltedHmc
 from ..tilts import Mixture
 from .fit import Findings
-from .plan import clip
+from .plan import Plan, clip
 
 REPLICATES = 8
 LARGEST_LATTICE = 127
 BLOCK = 2048  # draws that are laid out at once, so that memory does not grow with the budget
-CHAINS = 4
+STRETCHES = 5  # into which a lone chain is cut, to measure its own noise
 FLOOR_SPREADS, FLOOR_NATS = 4, 6  # how far below the fit's level the chains' floor lies
 
 
@@ -57,16 +59,41 @@ def importance_sample(problem: Problem, question: QNorm, mixture: Mixture, draws
     return sums.log_value.view(examples, replicates) + math.log(replicates) / question.temperature
 
 
-def anneal(problem: Problem, findings: Findings, q: float, passes: int) -> tuple[Tensor, Tensor]:
-    """Annealed importance sampling. Also returns the (B,) share of moves that were accepted."""
-    pilot_steps = clip(passes / 10, 8, 60)
-    steps = (passes - pilot_steps) // CHAINS
+def anneal(
+    problem: Problem, question: QNorm, findings: Findings, plan: Plan
+) -> tuple[Outcome, Tensor]:
+    """Annealed importance sampling. Also returns the chains' own estimates."""
+    q, pilot_steps = question.temperature, clip(plan.scoring / 10, 8, 60)
+    pilot_steps = min(pilot_steps, 8 * plan.chains**2)  # a lone chain needs every pass
+    steps = (int(plan.scoring) - pilot_steps) // plan.chains
     # The roughness is first guessed from the fit, and then corrected by an unscored chain.
     floor = (findings.level - FLOOR_SPREADS * findings.spread - FLOOR_NATS / q)[:, None]
     guess = (q * findings.spread).clamp_min(LEAST_ROUGHNESS)[:, None]
     roughness = TiltedHmc(problem, findings.mixture, q, 1, guess, floor).tune(pilot_steps)
-    chains = TiltedHmc(problem, findings.mixture, q, CHAINS, roughness, floor)
-    chains.anneal(steps)
-    acceptance = share((chains.state.accepted - 1).sum(1), CHAINS * (steps - 1)).float()
+    chains = TiltedHmc(problem, findings.mixture, q, plan.chains, roughness, floor)
+    if plan.chains > 1:
+        chains.anneal(steps)
+    else:
+        stderr = anneal_alone(chains, steps)
     # The last importance step goes to the true target, not to the one with a floor.
-    return chains.estimates + chains.last_weight, acceptance
+    estimates = chains.estimates + chains.last_weight
+    if plan.chains > 1:
+        outcome = question.pool(problem, estimates)
+    else:
+        outcome = Outcome(estimates[:, 0], stderr.where(estimates[:, 0].isfinite(), math.inf))
+    accepted = (chains.state.accepted - 1).sum(1)
+    outcome.diagnostics["acceptance"] = share(accepted, plan.chains * (steps - 1)).float()
+    return outcome, estimates
+
+
+def anneal_alone(chain: TiltedHmc, steps: int) -> Tensor:
+    """Returns a lone chain's standard error, from how its stretches stray from a steady climb."""
+    betas = [step / steps for step in range(steps + 1)]
+    path = [(end, end - start, 0.0) for start, end in itertools.pairwise(betas)]
+    heights, ends = [], [steps * each // STRETCHES for each in range(STRETCHES + 1)]
+    for start, end in itertools.pairwise(ends):
+        before = chain.estimates.clone()
+        chain.follow(path, end - start)
+        heights.append((chain.estimates - before) / (betas[end] - betas[start]))
+    variance = torch.cat(heights, dim=1).diff(n=2).square().mean(1) / 6
+    return (variance / STRETCHES).sqrt()

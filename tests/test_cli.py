@@ -1,8 +1,9 @@
+import functools
 import importlib.util
 
 import pytest
 
-from qnorm_cuda.cli import main
+from qnorm_cuda.cli import demo, main
 from qnorm_cuda.ops import backend, native
 
 
@@ -33,8 +34,9 @@ def test_a_closed_pipe_ends_a_command_quietly(monkeypatch):
     assert main(["doctor"]) == 141
 
 
-def test_demo(tmp_path, capsys):
+def test_demo(tmp_path, capsys, monkeypatch):
     pytest.importorskip("mlxtend")
+    monkeypatch.setattr(demo, "Paper", functools.partial(demo.Paper, m=10, L=5))
     plot = tmp_path / "curve.png"
     assert main(["demo", "--examples", "1", "--epochs", "1", "--plot", str(plot)]) == 0
     printed = capsys.readouterr().out

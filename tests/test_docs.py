@@ -8,10 +8,11 @@ import pytest
 import qnorm_cuda
 
 ROOT = Path(__file__).parent.parent
+TESTED_APART = ("results.md",)  # by results/test_script.py
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
+    if "```python" in page.read_text() and page.name not in TESTED_APART
 ]
 
 

@@ -1,10 +1,10 @@
 """Kills, resumes and ranks."""
 
+import contextlib
 import gc
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tracemalloc
@@ -18,6 +18,7 @@ from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
 from qnorm_cuda.zoo.arrays import Npz
 
+from ..processes import exit_codes, start_ranks
 from .helpers import QUICK_FLAGS, Colours, quick, same_examples, save_images, tinted
 
 ROOT = Path(__file__).parents[2]
@@ -74,17 +75,16 @@ def test_a_killed_and_resumed_run_equals_an_uninterrupted_one(command, uninterru
     assert outputs(tmp_path) == uninterrupted
 
 
-def test_two_ranks_agree_with_one(command, uninterrupted, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
-    ranks = [start([*command, "--out", str(tmp_path)], RANK=rank, **group) for rank in "01"]
-    try:
-        first, second = (rank.communicate(timeout=300)[0] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
+def printing_into(folder, arguments):
+    with (folder / os.environ["RANK"]).open("w") as file, contextlib.redirect_stdout(file):
+        return main(arguments)
+
+
+def test_two_ranks_agree_with_one(command, uninterrupted, tmp_path, tmp_path_factory):
+    printed = tmp_path_factory.mktemp("printed")
+    ranks = start_ranks(2, printing_into, printed, [*command, "--out", str(tmp_path)])
+    assert exit_codes(*ranks) == [0, 0]
+    first, second = ((printed / rank).read_text() for rank in "01")
     assert ("robust accuracy" in first, second) == (True, "")
     assert journalled(tmp_path) == [[0, 1, 4, 5], [2, 3, 6]]
     assert outputs(tmp_path) == uninterrupted

@@ -67,7 +67,7 @@ def test_every_row_has_the_papers_settings(number):
                 "released-steps100-restarts1-all",
             ],
         ),
-        (5, ["released-steps100-restarts1-all", "projected-steps100-restarts1-all"]),
+        (5, ["released-steps100-restarts1-all", "projected-steps100-restarts1-attack1000-all"]),
         (6, ["mc-q1+10+100+1000-m500-all", "ps-q1-m50-L10-all", "released-steps50-restarts10-all"]),
         (7, ["mc-q1+10+100+1000-m500-first1000", "ps-q1000-m500-L20-first1000"]),
     ],

@@ -1,4 +1,4 @@
-"""The script that opens docs/results.md."""
+"""The script that opens docs/results.md, and the examples that go on from it."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ PAGE = Path(__file__).parents[2] / "docs/results.md"
 
 
 def test_a_short_script_takes_two_networks_to_a_table_and_a_figure(tmp_path, monkeypatch):
-    script = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+    script, *sequels = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     assert len(script.splitlines()) < 25
     monkeypatch.chdir(tmp_path)
     exec(script, found := {})
@@ -17,3 +17,4 @@ def test_a_short_script_takes_two_networks_to_a_table_and_a_figure(tmp_path, mon
     axes = found["comparison"].plot()
     assert axes.get_xlabel() == "ε"
     assert axes.lines[0].get_ydata()[0] > axes.lines[0].get_ydata()[2]
+    exec("\n".join(sequels), found)

@@ -71,6 +71,14 @@ def test_a_flagged_mean_shows_no_sampling_error_anywhere(tmp_path):
     assert len(bars) == 3  # clean, Z_1 and the worst case
 
 
+def test_in_doubt_is_explained_only_where_a_cell_says_it():
+    run = replace(quick(Colours(), tinted(4), rho=0.1, risk_budget=20), flags={1: {}, 100: {}})
+    run = replace(run, risks={"ProbAcc_0.1": run.risks["ProbAcc_0.1"]._replace(flags={"rough": 1})})
+    page = report.comparison_page([run], []).decode()
+    assert [text.count("in doubt") for text in (str(run), run._repr_html_(), page)] == [2, 0, 0]
+    assert "flagged in Z<sub>q</sub>." in page
+
+
 def test_an_accuracys_interval_lets_doubtful_examples_count_either_way():
     sound = replace(quick(Colours(), tinted(4)), flags={1: {}, 100: {}})
     blind = replace(sound, flags={1: {"no_gradient": 1}, 100: {"no_gradient": 1}})

@@ -158,11 +158,11 @@ def scope_of(evaluation: "Evaluation") -> str:
     return f"{source}, with labels from " + (evaluation.labels or "the model's own predictions")
 
 
-def flag_meanings(evaluation: "Evaluation") -> dict[str, str]:
-    """Of the flags that it has."""
+def flag_meanings(evaluation: "Evaluation", shows_intervals: bool) -> dict[str, str]:
+    """Of the flags that it has. A share that shows its interval is never marked as in doubt."""
     figures = measured(evaluation)
     kinds = sorted({name for figure in figures for name in figure.flags})
-    kinds += [IN_DOUBT] * any(figure.doubts for figure in figures)
+    kinds += [IN_DOUBT] * any(m.doubts and not (m.is_share and shows_intervals) for m in figures)
     return {kind: FLAG_MEANINGS.get(kind, "The value may be inexact.") for kind in kinds}
 
 
@@ -175,8 +175,8 @@ def flags_of(evaluation: "Evaluation") -> str:
     return sentence
 
 
-def _remarks(evaluation: "Evaluation") -> list[str]:
-    meanings = (f"{kind}: {meaning}" for kind, meaning in flag_meanings(evaluation).items())
+def _remarks(evaluation: "Evaluation", shows_intervals: bool) -> list[str]:
+    meanings = map(": ".join, flag_meanings(evaluation, shows_intervals).items())
     return [flags_of(evaluation), *meanings, *evaluation.notes]
 
 
@@ -188,7 +188,7 @@ def as_text(evaluation: "Evaluation") -> str:
     rows = [HEADINGS, *((m.title, m.value, *m.errors, m.counts) for m in measured(evaluation))]
     width = max(17, *(len(row[0]) for row in rows))
     table = [f"{a:<{width}}{b:>10}{c:>16}{d:>16}   {e}".rstrip() for a, b, c, d, e in rows]
-    sentences = [textwrap.fill(text, 100) for text in _remarks(evaluation)]
+    sentences = [textwrap.fill(text, 100) for text in _remarks(evaluation, shows_intervals=False)]
     if skipped := evaluation.skipped:
         sentences.append(f"{counted(len(skipped))} skipped:")
         sentences += [f"  {entry['name']}: {entry['cause']}" for entry in skipped[:MOST_LISTED]]
@@ -204,7 +204,8 @@ def as_html(evaluation: "Evaluation") -> str:
 
     headings = (*HEADINGS[:-1], *SHARE_HEADINGS[2:])
     caption = f"{_heading(evaluation)}: {scope_of(evaluation)}"
-    remarks = [*(f"Warning. {text}" for text in evaluation.warnings), *_remarks(evaluation)]
+    remarks = [f"Warning. {text}" for text in evaluation.warnings]
+    remarks += _remarks(evaluation, shows_intervals=True)
     return html_table(caption, headings, map(cells, measured(evaluation))) + paragraphs(remarks)
 
 

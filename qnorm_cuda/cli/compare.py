@@ -43,5 +43,5 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"qnorm-cuda: warning: {notice.text}", file=sys.stderr)
     for path in paths:
         comparison.save(path, against=arguments.against, show=arguments.show)
-    print(f"{comparison}\n\nThe comparison is {' and '.join(map(str, paths))}")
+    print(f"{comparison}\n\nWritten: {', '.join(map(str, paths))}")
     return 0

@@ -10,9 +10,10 @@ from pathlib import Path
 from ..api import DEFAULT_EPS
 from ..messages import UsageError
 from ..paper.recipes import RECIPES
+from ..workflows.evaluation.table import Size
 from ..workflows.ranks import join_ranks
 from ..workflows.training.data import load_splits
-from ..workflows.training.own import open_own
+from ..workflows.training.own import open_own, split_folders
 from ..workflows.training.run import SAVE_EVERY, train
 from ..workflows.training.settings import OF_THE_PAPERS_NETWORKS, Settings
 from ..zoo.model_names import FORMS
@@ -86,9 +87,23 @@ def run(arguments: argparse.Namespace) -> int:
         )
         ranks.say(f"The trained model is {model}")
         if is_own:
-            command = ["evaluate", arguments.model, arguments.examples, "--weights", str(model)]
-            ranks.say(f"To measure it: qnorm-cuda {shlex.join(command)}, with your other flags")
+            ranks.say(f"To measure it: qnorm-cuda {evaluate_command(arguments, settings, model)}")
     return 0
+
+
+def evaluate_command(arguments: argparse.Namespace, settings: Settings, weights: Path) -> str:
+    """It reads the model and the data as this run did, and has the same perturbation."""
+    data = [arguments.examples, *split_folders(arguments.examples, arguments.labels)][-1]
+    words = ["evaluate", arguments.model, data, "--weights", weights]
+    words += ["--eps", Size("eps", settings.eps).number] if settings.uses("eps") else ["--spatial"]
+    for name, usual in (READING | {"data": None}).items():
+        if (value := getattr(arguments, name)) == usual:
+            continue
+        if name == "bounds":
+            words += ["--bounds", *value] if value else ["--unbounded"]
+        else:
+            words += [flag_of(name), "x".join(map(str, value)) if name == "size" else value]
+    return shlex.join(map(str, words))
 
 
 def starting_settings(arguments: argparse.Namespace) -> Settings:

@@ -87,6 +87,7 @@ def _require(is_valid: np.ndarray, labels: np.ndarray, first: int, fault: str) -
     if not is_valid.all():
         row = int(is_valid.argmin())
         shown = np.array2string(np.asarray(labels[row]), threshold=10, precision=6)
+        shown = f"of shape {labels.shape[1:]}" if labels.ndim > 2 else shown
         raise UsageError(f"in row {first + row}, the label {shown} {fault}: {OTHER_TASKS}")
 
 

@@ -126,6 +126,11 @@ def test_a_label_that_is_no_one_class_is_named_with_its_row(source, row):
         quick(Colours(), SOURCES[source](y))
 
 
+def test_a_mask_given_as_a_label_is_named_by_its_shape():
+    with pytest.raises(UsageError, match=r"in row 0, the label of shape \(9, 9\) is not.*loss="):
+        quick(Colours(), (X[:2], torch.zeros(2, 9, 9)))
+
+
 @pytest.mark.parametrize("y", [[[0], [1, 2]], [0, None], [["a", "b"]] * 2])
 def test_lists_of_tags_are_refused(y):
     with pytest.raises(UsageError, match=r"in row \d, the label .* is not one class.*loss="):

@@ -1,6 +1,7 @@
 """`qnorm-cuda train MODEL DATA`."""
 
 import json
+import shlex
 import signal
 import time
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from ..evaluation.helpers import save_images, tinted
+from ..evaluation.helpers import QUICK_FLAGS, save_images, tinted
 from ..processes import command, exit_codes, start, start_ranks
 from . import own_networks
 from .runs import assert_same_run, metrics, stored, wait_for
@@ -57,6 +58,7 @@ def test_a_folder_and_a_transform_give_weights_that_evaluate_reads(tmp_path, cap
     save_images(photos / "train", names)
     save_images(photos / "val", names[:6])
     assert train(photos, run, "--epochs", 12, model="with_transform") == 0
+    assert f"with_transform {photos / 'val'} --weights" in capsys.readouterr().out
     own_networks.small().load_state_dict(stored(run)["model"])
 
     flags = [photos / "val", "--q", 1, "--budget", 5, "--steps", 1, "--out", tmp_path / "measured"]
@@ -81,12 +83,16 @@ def test_a_regression_finds_its_slopes(tmp_path, objective):
     assert list(metrics(tmp_path / "run")[0]) == ["epoch", "lr", "train_loss"]
 
 
-def test_inputs_that_are_not_pixels_may_have_a_large_eps(tmp_path):
+def test_other_inputs_may_have_a_large_eps_and_the_printed_command_measures_them(tmp_path, capsys):
     x = np.random.default_rng(0).normal(scale=100, size=(12, 2))
     np.savez(tmp_path / "a.npz", x=x, y=x.sum(1))
     flags = ["--loss", f"{NETWORKS}:squared_error", "--unbounded", "--eps", 5]
     assert train(tmp_path / "a.npz", tmp_path / "run", *flags, model="line") == 0
     assert stored(tmp_path / "run")["settings"]["eps"] == 5
+    words = shlex.split(capsys.readouterr().out.partition("To measure it: qnorm-cuda")[2])
+    assert command(*words, *QUICK_FLAGS, "--out", tmp_path / "report") == 0
+    settings = json.loads((tmp_path / "report/settings.json").read_text())
+    assert (settings["eps"], settings["bounds"], settings["loss"]) == (5, None, "squared_error")
 
 
 def test_another_network_or_other_data_is_refused_by_a_used_folder(npz, tmp_path, capsys):

@@ -108,15 +108,22 @@ def _open_feeds(
         examples = open_data(source, labels, root, part, scoring.loss is not None)
         return Feed(classifier, examples, settings.limit and settings.limit + more, settings.seed)
 
-    path = Path(data).expanduser()
-    if data not in CLASSES and labels is None and (path / "train").is_dir():
-        tests = [path / name for name in TEST_FOLDERS if (path / name).is_dir()]
-        if tests or len(list(path.glob("[!.]*/"))) == 1:  # or else a train is one of the classes
-            train = feed(path / "train", "train", settings.validation)
-            return [train, *(feed(folder, "test") for folder in tests[:1])]
-    train = feed(data, "train", settings.validation)
+    if folders := split_folders(data, labels):
+        train = feed(folders[0], "train", settings.validation)
+        return [train, *(feed(folder, "test") for folder in folders[1:])]
+    train, path = feed(data, "train", settings.validation), Path(data).expanduser()
     has_test = data in CLASSES or (path.suffix.lower() == ".npz" and has_both_splits(path))
     return [train, feed(data, "test")] if has_test else [train]
+
+
+def split_folders(data: str, labels: str | None) -> list[Path]:
+    """The folder for training and any for testing, if the data is split in that way."""
+    path = Path(data).expanduser()
+    if data in CLASSES or labels is not None or not (path / "train").is_dir():
+        return []
+    tests = [path / name for name in TEST_FOLDERS if (path / name).is_dir()]
+    is_a_class = not tests and len(list(path.glob("[!.]*/"))) != 1  # pictures of trains
+    return [] if is_a_class else [path / "train", *tests[:1]]
 
 
 def _read_all(feed: Feed, targets: Targets, ranks: Ranks) -> Images:

@@ -18,6 +18,8 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path(__file__).resolve().parent / "csrc"
 # The two -fno flags let loops with square roots and selects vectorise. They change no result.
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"]
+# GCC would copy the code after each clamp for the clamped case, and a vector loop runs both copies.
+GCC_FLAGS = ["-fno-thread-jumps", "-fno-tree-pre"]
 COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCES}"]
 OLDEST_NVCC = (12, 0)
 OLDEST_ARCHITECTURE = 7.5  # that every supported nvcc has
@@ -139,6 +141,7 @@ def ninja_file(compiler: list[str], folder: Path) -> str:
     flags = [*COMMON_FLAGS, *HOST_FLAGS, "-fopenmp" if threaded else "-fopenmp-simd"]
     binding = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     binding += [f'-DQNORM_CPU_BUILD="{cpu_build}"', f'-DQNORM_CUDA_BUILD="{cuda_build}"']
+    flags += GCC_FLAGS if "Free Software" in output_of(*compiler, "--version") else []
     flags += shlex.split(os.environ.get("CXXFLAGS", ""))
     text += compile_rule("cpp", [*compiler, *flags])
     text += compile_rule("binding", [*compiler, *flags, *binding])

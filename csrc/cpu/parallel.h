@@ -75,10 +75,18 @@ void for_each_tile(const Shape& shape, const Context& context, const Task& task)
 
 template <class Term>
 auto tile_sum(const Tile& tile, const Term& term) {
-  decltype(term(0)) sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int i = 0; i < tile.count; ++i) sum += term(i);
-  return sum;
+  constexpr int kLanes = 32;  // several vectors, so that no addition waits for the last one
+  decltype(term(0)) lanes[kLanes] = {};
+  const int whole = tile.count - tile.count % kLanes;
+  for (int start = 0; start < whole; start += kLanes) {
+#pragma omp simd
+    for (int i = 0; i < kLanes; ++i) lanes[i] += term(start + i);
+  }
+  for (int i = whole; i < tile.count; ++i) lanes[i - whole] += term(i);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
+  return lanes[0];
 }
 
 // The sum of what an earlier loop wrote for each tile of a row.

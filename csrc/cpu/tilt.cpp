@@ -5,19 +5,49 @@
 
 namespace qnorm::cpu {
 
+// A tile's tilts. The work is done in several short loops, because a processor can overlap their
+// turns, whereas one long chain of dependent operations leaves most of it idle.
+template <class T>
+struct TileTilts {
+  const T* a;
+  T rate[kTileSize], far[kTileSize], mass[kTileSize];
+
+  TileTilts(const T* a, const Tile& tile) : a(a) {
+    for (int i = 0; i < tile.count; ++i) rate[i] = Tilt<T>::rate_of(a[i]);
+    for (int i = 0; i < tile.count; ++i) {
+      const Decay<T> across = decay_after(2 * rate[i]);
+      far[i] = across.left, mass[i] = across.lost;
+    }
+  }
+
+  Tilt<T> operator[](int i) const { return {a[i], rate[i], {far[i], mass[i]}}; }
+
+  template <class Bits>
+  void draw(T* position, const Bits& bits, const T* lower, const T* upper, const Tile& tile) const {
+    T left[kTileSize], lost[kTileSize];
+    for (int i = 0; i < tile.count; ++i) {
+      const T uniform = to_uniform<T>(bits[i]);
+      const Decay<T> decay = (*this)[i].decay_at(uniform, 1 - uniform);
+      left[i] = decay.left, lost[i] = decay.lost;
+    }
+    for (int i = 0; i < tile.count; ++i) left[i] = time_of<T>({left[i], lost[i]});
+    QNORM_INDEPENDENT
+    for (int i = 0; i < tile.count; ++i) {
+      position[i] = position_at(left[i] / rate[i], a[i], lower[i], upper[i]);
+    }
+  }
+};
+
 template <class T>
 void tilt_draw(const TiltDraw<T>& op, const Context& context) {
   for_each_tile(op.shape, context, [&](const Tile tile) {
-    const TileBits bits(op.counter[tile.row], tile);
+    TileBits bits(op.counter[tile.row], tile);
     const uint32_t point = uint32_t(op.point[tile.row]), points = uint32_t(op.points);
-    const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
-    const T* tilt = op.tilt_of(tile) + tile.begin;
-    T* position = op.position + tile.at;
-    QNORM_INDEPENDENT
-    for (int i = 0; i < tile.count; ++i) {
-      const T uniform = to_uniform<T>(on_lattice(bits[i], point, points));
-      position[i] = draw_from(Tilt<T>(tilt[i]), uniform, lower[i], upper[i]);
+    for (int i = 0; i < (point ? tile.count : 0); ++i) {
+      bits.words[i] = on_lattice(bits[i], point, points);
     }
+    const TileTilts<T> tilts(op.tilt_of(tile) + tile.begin, tile);
+    tilts.draw(op.position + tile.at, bits, op.lower + tile.box_at, op.upper + tile.box_at, tile);
   });
 }
 
@@ -47,16 +77,21 @@ void measure_step(const TiltUpdate<T>& op, const Tile tile) {
   const T power = op.power[tile.row], rate = op.rate[tile.row];
   // The draw is not needed again, so it gives way to the step.
   T* position = op.position + tile.at;
-  T log_density[kTileSize], level[kTileSize];
+  const TileTilts<T> old(tilt, tile);
+  T depth[kTileSize], level[kTileSize], pull[kTileSize];
+  for (int i = 0; i < tile.count; ++i) {
+    depth[i] = depth_of(position[i], tilt[i], lower[i], upper[i]);
+    pull[i] = scaled_gradient(gradient[i], power, lower[i], upper[i]);
+    level[i] = pull[i] * old[i].sign() * (1 - depth[i]);
+  }
+  op.gain[tile.index] = -tile_sum(tile, [&](int i) { return double(level[i]); });
+  for (int i = 0; i < tile.count; ++i) level[i] = old[i].log_density(depth[i]);
+  op.log_density[tile.index] = tile_sum(tile, [&](int i) { return level[i]; });
+  for (int i = 0; i < tile.count; ++i) level[i] = old[i].far_over(depth[i]);
   QNORM_INDEPENDENT
   for (int i = 0; i < tile.count; ++i) {
-    const FitTerms<T> terms(tilt[i], position[i], gradient[i], lower[i], upper[i], power, rate);
-    log_density[i] = terms.log_density;
-    level[i] = terms.pull * terms.u;
-    position[i] = terms.step;
+    position[i] = (pull[i] - tilt[i]) * old[i].stein_weight(depth[i], rate, level[i]);
   }
-  op.log_density[tile.index] = tile_sum(tile, [&](int i) { return log_density[i]; });
-  op.gain[tile.index] = -tile_sum(tile, [&](int i) { return double(level[i]); });
   op.step_squares[tile.index] = tile_sum(tile, [&](int i) { return position[i] * position[i]; });
   op.tilt_squares[tile.index] = tile_sum(tile, [&](int i) { return tilt[i] * tilt[i]; });
 }
@@ -69,16 +104,15 @@ void take_step(const TiltUpdate<T>& op, const Tile tile) {
                                   row_sum(op.tilt_squares, op.shape, tile.row), op.shape.size);
   const TileBits bits(op.counter[tile.row], tile);
   T *tilt = op.tilt + tile.at, *position = op.position + tile.at;
+  for (int i = 0; i < tile.count; ++i) tilt[i] += capped * position[i];
+  const TileTilts<T> next(tilt, tile);
+  next.draw(position, bits, lower, upper, tile);
   T level[kTileSize], divergence[kTileSize];
-  QNORM_INDEPENDENT
   for (int i = 0; i < tile.count; ++i) {
-    const T low = lower[i], high = upper[i];
-    const Tilt<T> next(tilt[i] + capped * position[i]);
-    tilt[i] = next.a;
-    position[i] = draw_from(next, to_uniform<T>(bits[i]), low, high);
-    level[i] = scaled_gradient(gradient[i], power, low, high) * next.mean();
-    divergence[i] = next.log_density(next.mean_depth());
+    divergence[i] = next[i].mean_depth();
+    level[i] = scaled_gradient(gradient[i], power, lower[i], upper[i]) * next[i].mean();
   }
+  for (int i = 0; i < tile.count; ++i) divergence[i] = next[i].log_density(divergence[i]);
   op.gain[tile.index] += tile_sum(tile, [&](int i) { return double(level[i]); });
   op.divergence[tile.index] = tile_sum(tile, [&](int i) { return divergence[i]; });
 }

@@ -66,9 +66,12 @@ struct Tilt {
   T a, rate, far, mass;  // `far` is the density at the far wall over that at the near one
   T over_rate, over_mass;
 
-  QNORM_INLINE explicit Tilt(T a) : a(a), rate(larger(std::fabs(a), T(1e-12))) {
-    const Decay<T> across = decay_after(2 * rate);
-    far = across.left, mass = across.lost;
+  QNORM_INLINE static T rate_of(T a) { return larger(std::fabs(a), T(1e-12)); }
+
+  QNORM_INLINE explicit Tilt(T a) : Tilt(a, rate_of(a), decay_after(2 * rate_of(a))) {}
+
+  QNORM_INLINE Tilt(T a, T rate, Decay<T> across)
+      : a(a), rate(rate), far(across.left), mass(across.lost) {
     const T over_both = quotient(T(1), rate * mass);
     over_rate = over_both * mass, over_mass = over_both * rate;
   }
@@ -78,9 +81,14 @@ struct Tilt {
   // Densities are with respect to the uniform distribution.
   QNORM_INLINE T log_density(T depth) const { return log(2 * rate * over_mass) - rate * depth; }
 
-  // The inverse CDF. It takes both tails, since whichever is small has the precision.
+  // The density at a quantile over that at the near wall. It takes both tails, since whichever is
+  // small has the precision.
+  QNORM_INLINE Decay<T> decay_at(T below, T above) const {
+    return {larger(above + below * far, T(1e-30)), below * mass};
+  }
+
   QNORM_INLINE Quantile<T> quantile(T below, T above) const {
-    const Decay<T> decay{larger(above + below * far, T(1e-30)), below * mass};
+    const Decay<T> decay = decay_at(below, above);
     return {time_of(decay) * over_rate, quotient(mass * over_rate, decay.left)};
   }
 
@@ -92,11 +100,14 @@ struct Tilt {
 
   QNORM_INLINE T mean() const { return sign() * (1 - mean_depth()); }
 
+  // The density at the far wall over that at a depth.
+  QNORM_INLINE T far_over(T depth) const { return exp(rate * (depth - 2)); }
+
   // The Stein kernel over its mean, the variance, is the weight of a draw's gradient. With it, the
   // fit's fixed point is the best tilt even where the log-loss is not linear. It is damped to
   // weight / (1 + damping * (weight - 1)), so that no step passes its goal.
-  QNORM_INLINE T stein_weight(T depth, T damping) const {
-    const T closed = depth - 2 * (exp(rate * (depth - 2)) - far) * over_mass;
+  QNORM_INLINE T stein_weight(T depth, T damping, T far_over_here) const {
+    const T closed = depth - 2 * (far_over_here - far) * over_mass;
     const T kernel = larger(rate < T(0.2) ? T(1.5) * depth * (2 - depth) : closed, T(0));
     const T variance = rate < T(0.2) ? T(1) : over_rate - 4 * rate * far * over_mass * over_mass;
     return quotient(kernel, variance + damping * (kernel - variance));
@@ -136,7 +147,7 @@ struct FitTerms {
     const T depth = depth_of(position, a, lower, upper);
     u = tilt.sign() * (1 - depth);
     pull = scaled_gradient(gradient, power, lower, upper);
-    step = (pull - a) * tilt.stein_weight(depth, rate);
+    step = (pull - a) * tilt.stein_weight(depth, rate, tilt.far_over(depth));
     log_density = tilt.log_density(depth);
   }
 

@@ -115,7 +115,7 @@ class RandomWalk:
             step_size=step_size.expand_as(cube).contiguous(),
             counter=counter,
         )
-        self.accepted, self.tried = self.state.accepted, cube.new_zeros(cube.shape)
+        self.accepted = self.state.accepted
         self._inputs = log_loss.new_empty(*log_loss.shape, problem.x.shape[1])
         self._unjudged = log_loss.new_full(log_loss.shape, math.nan)
         for copied, value in zip(self.state[:3], (log_loss, cube, cube), strict=True):
@@ -131,16 +131,14 @@ class RandomWalk:
 
     def propose(self) -> None:
         """The first proposal from where the chains have been put, at no cost in passes."""
-        self._judge_and_propose(self._unjudged)
+        self.judge_and_propose(self._unjudged)
 
-    def step(self) -> Tensor:
-        """Leaves its proposals in `tried`, and returns their log-losses."""
-        self.tried.copy_(self.state.proposal[:, :, 0])
-        log_loss = self.problem(self.tried, self.scratch, inputs=self._inputs).log_loss
-        self._judge_and_propose(log_loss)
-        return log_loss
+    def score(self) -> tuple[Tensor, Tensor]:
+        """The waiting proposals, valid until they are judged, and their log-losses."""
+        tried = self.state.proposal[:, :, 0].contiguous()
+        return tried, self.problem(tried, self.scratch, inputs=self._inputs).log_loss
 
-    def _judge_and_propose(self, log_loss: Tensor) -> None:
+    def judge_and_propose(self, log_loss: Tensor) -> None:
         state = self.state
         advance(state.counter)
         self.problem.region.walk_step(self._inputs, **state._asdict(), proposal_log_loss=log_loss)
@@ -159,5 +157,5 @@ class PublishedWalk(RandomWalk):
 
     def transition(self) -> None:
         for _ in range(self.moves):
-            self.step()
+            self.judge_and_propose(self.score()[1])
         self.state.temperature.copy_(self.next_temperature)

@@ -209,10 +209,7 @@ class Problem:
         """`count` fresh, independent points for each example."""
         return self.region.draw(self.streams.take(count))
 
-    def stacks(
-        self,
-        draws: int,
-    ) -> list[int]:
+    def stacks(self, draws: int) -> list[int]:
         """Splits each example's independent draws into groups that fill a model call."""
         groups = self.model.batching.stacks(draws, len(self))
         return [size for size, times in groups for _ in range(times)]

@@ -80,10 +80,8 @@ def restart_walks(
     acceptance = accepted.sum(1, keepdim=True).double() / (chains * moves)
     reach.mul_((acceptance - WALK_ACCEPTANCE).exp().where(now > 0, 1)).clamp_(LEAST_REACH, 1)
     lots = uniforms(counter, 2 * cube.shape[-1], cube.dtype)
-    chosen, scale = (
-        lots[..., ::2],
-        SHORTEST_STEP * (LONGEST_STEP / SHORTEST_STEP) ** lots[..., 1::2],
-    )
+    chosen = lots[..., ::2]
+    scale = SHORTEST_STEP * (LONGEST_STEP / SHORTEST_STEP) ** lots[..., 1::2]
     moving = (chosen < 0.5) | (chosen == chosen.amin(-1, keepdim=True))
     step_size.copy_(moving * reach[..., None] * scale)
     gap = (level[:, 0] - level[:, min(chains, kept) - 1]).nan_to_num(0, 0, 0)

@@ -185,7 +185,8 @@ def spread_and_rise(trace: Tensor) -> tuple[Tensor, Tensor]:
 
 def finite_mean(values: Tensor) -> Tensor:
     """Over the first dimension; -inf where nothing is finite."""
-    return values.where(values.isfinite(), math.nan).nanmean(0).nan_to_num(-math.inf)
+    finite = values.nan_to_num(math.nan, math.nan, math.nan)
+    return (finite.nansum(0) / (finite == values).sum(0)).nan_to_num(-math.inf)
 
 
 def mix(

@@ -92,14 +92,10 @@ class Climb:
     def __init__(self, problem: Problem, elite: Elite, q: float, chains: int, rounds: int) -> None:
         start = elite.cube[:, :chains], elite.log_loss[:, :chains]
         counter, self.counter = problem.streams.take(chains), problem.streams.take(chains)
-        self.elite, self.walk = (
-            elite,
-            RandomWalk(problem, *start, torch.zeros_like(start[0]), counter),
-        )
-        self.reach, self.power = (
-            start[0].new_ones(start[1].shape),
-            start[1].new_full([len(problem)], q),
-        )
+        self.elite = elite
+        self.walk = RandomWalk(problem, *start, torch.zeros_like(start[0]), counter)
+        self.reach = start[0].new_ones(start[1].shape)
+        self.power = start[1].new_full([len(problem)], q)
         self.starts = counter.new_tensor(
             [max(2, round(chains * math.sqrt(1 - done / rounds))) for done in range(rounds)]
         )
@@ -124,7 +120,9 @@ class Climb:
         )
         walk.propose()
         for _ in range(MOVES):
-            elite.add(walk.tried, walk.step())
+            tried, log_loss = walk.score()
+            elite.add(tried, log_loss)
+            walk.judge_and_propose(log_loss)
 
 
 def climb(problem: Problem, elite: Elite, q: float, chains: int, rounds: int) -> Tensor:

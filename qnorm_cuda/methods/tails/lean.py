@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...model.problem import Problem, Scores
 from ...model.rivals import rank_rivals
-from ...ops.tiles import per_tile
+from ...ops.tiles import per_tile_shape
 from ...questions.tails import TailQuestion, mean_and_spread
 from ..adaptive.fit import finite_mean
 from ..tilts import Mixture, TiltFit
@@ -149,7 +149,8 @@ class Leaner:
         """A point from each tilt, and its divergence: a fitting step that learns nothing."""
         problem, still = self.problem, torch.zeros_like(tilt[..., 0])
         position, counter = problem.draw(tilt.shape[1]), problem.streams.take(tilt.shape[1])
-        sums = {name: per_tile(tilt) for name in TiltFit.SUMS}
+        by_tile = tilt.new_empty(len(TiltFit.SUMS), *per_tile_shape(tilt), dtype=torch.float64)
+        sums = dict(zip(TiltFit.SUMS, by_tile, strict=True))
         state = {"tilt": tilt, "position": position, "gradient": torch.zeros_like(tilt)}
         problem.region.tilt_update(**state, **sums, power=still, rate=still, counter=counter)
         return position, sums["divergence"].sum(-1)

@@ -38,4 +38,4 @@ from .loss import QNormLoss
 from .plots import mark_flagged, new_axes, q_axis, use_log_scale
 from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability
 from .session import perturb, predict
-from .tables import html_table, long_frame
+from .tables import IN_DOUBT, html_table, long_frame

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..messages import UsageError
+from ..messages import UsageError, warn
 from .folders import claim_folder
 
 T = TypeVar("T")
@@ -45,6 +45,10 @@ class Ranks:
     def say(self, text: str) -> None:
         if self.is_first:
             print(text, flush=True)
+
+    def warn(self, *texts: str) -> None:
+        for text in texts if self.is_first else ():
+            warn(text)
 
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..api import LossFunction, without_collectives
 from ..files import PathLike
-from ..messages import UsageError, require_extra, require_whole
+from ..messages import UsageError, require_count, require_extra
 from .checkpoints import LONGEST_CAUSE, load_network, load_weights
 from .classifier import Classifier
 from .datasets import CLASSES, SHAPES
@@ -158,9 +158,7 @@ def _wrap(model: Any, name: str | None) -> Classifier:
 def _read_size(size: int | Sequence[int]) -> tuple[int, ...]:
     sides = tuple(size) if isinstance(size, Sequence) else (size,)
     for side in sides:
-        require_whole("size", side, 1)
-        if side > LONGEST_SIDE:
-            raise UsageError(f"size is {side:,}, but the limit is {LONGEST_SIDE:,}: lower it")
+        require_count("size", side, 1, LONGEST_SIDE)
     shape = {1: (3, *sides, *sides), 2: (3, *sides)}.get(len(sides), sides)
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise UsageError(f"size must be like 224, 96x128 or 1x28x28 (1 or 3 channels), got {size}")

@@ -15,8 +15,6 @@ from .table import LOSSES, SHARES
 
 FORMAT, VERSION, RESULTS = "qnorm-cuda results", 2, "results.json"
 SWEEP_FORMAT, SWEEP_VERSION, SWEEP = "qnorm-cuda sweep", 1, "sweep.json"
-# Version 2 lets these be null. A run that has them all is still written as version 1.
-ALWAYS_IN_VERSION_1 = ("clean_accuracy", "random_accuracy", "adversarial_loss", "robust_accuracy")
 PLAIN = (
     *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
     *("settings", "versions"),
@@ -33,7 +31,7 @@ def write_results(evaluation: Evaluation, folder: Path) -> None:
     z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
     if evaluation.risks:
         plain["risks"] = {key: stored(risk) for key, risk in evaluation.risks.items()}
-    version = 1 if all(means[name] for name in ALWAYS_IN_VERSION_1) else VERSION
+    version = 1 if all(means.values()) else VERSION  # version 2 only lets a mean be null
     write_json(folder / RESULTS, {"format": FORMAT, "version": version, **plain, **means, "z": z})
 
 

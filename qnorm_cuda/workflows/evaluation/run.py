@@ -4,13 +4,12 @@ import functools
 import itertools
 import platform
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
 from ...api import NO_GRADIENT_ADVICE
-from ...messages import UsageError, warn
+from ...messages import UsageError
 from ...zoo.examples import printable
 from ..feed import SAMPLE
 from ..journal import Journal
@@ -54,7 +53,7 @@ def run_job(
     settings, journal = shared_settings(job, ranks), Journal(folder / "journal")
     with ranks.claim(folder, FORMAT, VERSION, settings):
         ranks.on_first(lambda: job.require_same_behaviour(journal.rows()))
-        _give(job.warnings + _early_warnings(job), ranks)
+        ranks.warn(*job.warnings, *_early_warnings(job))
         batch_size = job.batch_size(ranks.size)
         if progress and ranks.is_first:
             print(_forecast(job, journal, batch_size, ranks), file=sys.stderr)
@@ -69,13 +68,8 @@ def run_job(
         evaluation = _conclude(job, journal, printable(name or job.feed.classifier.name), settings)
         if keep:
             ranks.on_first(lambda: _write_files(evaluation, job, journal, folder))
-    _give([text for text in evaluation.warnings if text not in job.given], ranks)
+    ranks.warn(*(text for text in evaluation.warnings if text not in job.given))
     return evaluation
-
-
-def _give(messages: Iterable[str], ranks: Ranks) -> None:
-    for message in messages if ranks.is_first else ():
-        warn(message)
 
 
 def _early_warnings(job: Job) -> list[str]:

@@ -5,7 +5,7 @@ import math
 import textwrap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...api import html_table
+from ...api import IN_DOUBT, html_table
 from ...messages import brief
 from ..wording import counted
 from .risks import CHANCE_KEYS, IF_RIGHT, SHARE_KEYS
@@ -23,7 +23,6 @@ SIZES = {"eps": "ε", "sigma": "σ"}  # the arguments that say how large a pertu
 HEADINGS = ("", "mean", "sampling error", "data-set error", "flags")
 SHARE_HEADINGS = ("", "share", "95% interval", "flags")
 MOST_LISTED = 10
-IN_DOUBT = "in doubt"
 NOTHING_FOUND = ("no_failure", "unproven")  # flags that are no sign of a poor estimate
 FLAG_MEANINGS = {
     "rising": "A longer search would probably have found higher losses, so the value may read low.",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...api import OutputKind, describe, mc, predict
-from ...messages import UsageError, warn, without_warnings
+from ...messages import UsageError, without_warnings
 from ...zoo.arrays import has_both_splits
 from ...zoo.class_names import read_class_file
 from ...zoo.classifier import Classifier, require_unit_scale
@@ -139,9 +139,9 @@ def _read_all(feed: Feed, targets: Targets, ranks: Ranks) -> Images:
     unread = f"{counted(len(skipped))} of {feed.examples.description} could not be read"
     if not parts:
         raise UsageError(f"{unread}, which leaves none: {some(skipped)}")
-    notices = [*feed.examples.warnings, *[f"{unread}: {some(skipped)}."] * bool(skipped)]
-    for text in notices if ranks.is_first else ():
-        warn(text)
+    ranks.warn(*feed.examples.warnings)
+    if skipped:
+        ranks.warn(f"{unread}: {some(skipped)}.")
     if any(part.pixels.is_floating_point() for part in parts):
         parts = [Images(*part.examples()) for part in parts]
     images = Images(*map(torch.cat, zip(*parts, strict=True)))

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from ...api import GraphChoice, is_out_of_memory
 from ...files import write_atomically
-from ...messages import UsageError, warn
+from ...messages import UsageError
 from ...zoo.checkpoints import DamagedCheckpoint, load_weights, read_checkpoint, weights_checksum
 from ..folders import require_same
 from ..interrupts import Stopped, deferred_signals
@@ -75,8 +75,9 @@ def is_finished(folder: Path, ranks: Ranks) -> bool:
     except DamagedCheckpoint as damage:
         if not (folder / CHECKPOINT).exists():
             raise DamagedCheckpoint(folder / MODEL, damage.cause, START_AGAIN) from damage
-        if ranks.is_first:
-            warn(f"{folder / MODEL} is damaged ({damage.cause}): rebuilding it from {CHECKPOINT}.")
+        ranks.warn(
+            f"{folder / MODEL} is damaged ({damage.cause}): rebuilding it from {CHECKPOINT}."
+        )
         return False
     return True
 

@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Any, Literal
 
 from ...api import Paper
-from ...messages import UsageError, require_choice, require_positive, require_whole
+from ...messages import UsageError, require_choice, require_count, require_positive, require_whole
 
 # Each limit is far above any published recipe, and refuses at once what would never finish.
 MOST = dict.fromkeys(("epochs", "budget", "m", "L", "steps"), 10**6)
@@ -159,9 +159,7 @@ class SettingType:
         if self.choices:
             require_choice(self.name, value, self.choices)
         elif self.type is int:
-            require_whole(self.name, value, 0)
-            if value > (most := MOST.get(self.name, MOST_OF_OTHERS)):
-                raise UsageError(f"{self.name} is {value:,}, but the limit is {most:,}: lower it")
+            require_count(self.name, value, 0, MOST.get(self.name, MOST_OF_OTHERS))
         elif self.type is bool and not isinstance(value, bool):
             raise UsageError(f"{self.name} must be true or false, got {value!r}")
         elif self.type is float and not (

@@ -21,7 +21,8 @@ PYTHON = sys.executable
 LINES_SHOWN = 40
 # The streaming kernels at the largest shape, and whole estimators on the MNIST CNN.
 CHIEF_BENCHMARKS = (
-    "(64x150 and (hmc_ or pgd_step or box_uniform or tilt_ or anneal_)) or (mnist and test_graphs)"
+    "(64x150 and (hmc_ or pgd_step or box_uniform or tilt_ or anneal_)) or test_bf16"
+    " or (mnist and test_graphs)"
 )
 
 

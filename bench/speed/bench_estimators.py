@@ -17,7 +17,7 @@ from .peers import installed
 from .problems import untrained
 from .timing import Contender
 
-pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree|stuck)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*flags\\[")
 
 Q, RHO = 100, 0.4
 
@@ -79,6 +79,21 @@ def pgd(problem, long):
     )
 
 
+def attack(problem, long):
+    """In a ball so small that most examples hold out, and get their passes."""
+    budget = 200 if long else 20
+    ours = estimator(qn.attack, problem.labelled_by_itself(), eps=1e-4, budget=budget)
+    return Case(f"attack, budget {budget}", ours, {})
+
+
+def failure(problem, long):
+    method = qn.Adaptive(200 if long else 20)
+    ours = estimator(
+        qn.failure_probability, problem.labelled_by_itself(), eps=problem.eps, method=method
+    )
+    return Case(f"failure_probability Adaptive({method.budget})", ours, {})
+
+
 def paper_training(problem, long):
     m, steps = (4, 2) if long else (2, 2)
     rival = functools.partial(
@@ -131,11 +146,21 @@ def foolbox_pgd(problem, steps):
 
 def assert_agree(found, expected):
     """Their random numbers differ, so the means must agree within sampling error."""
-    gaps = (found / expected).log()
+    gaps = (found / expected).log().nan_to_num(0, 0, 0)  # a chance may be 0
     assert gaps.mean().abs() < 5 * gaps.std() / len(gaps) ** 0.5 + 0.01
 
 
-CASES = [paper, adaptive, mc, paper_walk, adaptive_walk, pgd, paper_training, adaptive_training]
+ESTIMATORS = [paper, adaptive, mc, paper_walk, adaptive_walk, pgd, attack, failure]
+CASES = [*ESTIMATORS, paper_training, adaptive_training]
+WHOLE_CALLS = {
+    "ps_hmc": functools.partial(qn.ps_hmc, q=Q, eps=0.3),
+    "ps_hmc Paper": functools.partial(qn.ps_hmc, q=Q, eps=0.3, method=qn.Paper()),
+    "mc": functools.partial(qn.mc, q=Q, eps=0.3),
+    "ps_mh": functools.partial(qn.ps_mh, q=Q),
+    "pgd": functools.partial(qn.pgd, eps=0.3),
+    "attack": functools.partial(qn.attack, eps=1e-4),
+    "failure_probability": functools.partial(qn.failure_probability, eps=0.03),
+}
 
 
 @pytest.mark.parametrize("make_case", CASES)
@@ -161,6 +186,20 @@ def test_estimator(race, device, network, make_case):
     race(f"{label}, {problem.name}", timed, others, seconds=6 if is_small else 0.5, rounds=1)
 
 
+@pytest.mark.parametrize("name", WHOLE_CALLS)
+def test_small_network(race, device, name):
+    """A model so cheap that our own work shows, as it does on a GPU."""
+    problem, threads = untrained("small", device).labelled_by_itself(), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        first = Recording(problem.model, lambda: WHOLE_CALLS[name](*problem.arguments, seed=0))
+        assert not first.result.value.isnan().any()
+        timed = BesideFloor(first, first, device)
+        race(f"{name}, {problem.name}", timed, {"floor": timed.floor}, seconds=1.5)
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("make_case", CASES)
 @pytest.mark.parametrize("network", ["mnist", "resnet"])
 def test_graphs(race, device, network, make_case):
@@ -170,7 +209,7 @@ def test_graphs(race, device, network, make_case):
     label, ours, rivals = make_case(problem, long=True)
     # Kept from call to call, as in a long run or one over many batches.
     replayed = functools.partial(ours, graphs=Graphs())
-    rivals = {"no graphs": ours} | rivals
+    rivals = {"one call": ours, "no graphs": functools.partial(ours, graphs=False)} | rivals
     for rival in rivals.values():
         for _ in range(2):  # some steps run too seldom to be captured in one call
             assert_agree(replayed(), rival())

@@ -1,5 +1,6 @@
 """Each kernel against a plain copy, eager torch, torch.compile of that, and outside peers."""
 
+import functools
 import itertools
 import math
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from qnorm_cuda.ops import OPERATORS
+from qnorm_cuda.ops.selfcheck import compare_with_twin, copy_to, example_arguments
 
 from . import eager_kernels
 from .kernel_checks import (
@@ -114,5 +116,14 @@ def test_kernel(race, device, name, shape):
     )
 
 
-def test_every_kernel_is_raced(benchmark):
-    assert benchmark.pedantic(set, [ARRAYS_MOVED]) == set(OPERATORS)
+@pytest.mark.parametrize("name", sorted(OPERATORS.keys() - ARRAYS_MOVED.keys()))
+def test_kernel_against_its_twin(race, device, name):
+    """Those with no rival written for them. A twin is slow where it makes random numbers."""
+    operator = OPERATORS[name]
+    arguments = example_arguments(operator, torch.float32, B=128, D=784)
+    compare_with_twin(operator, arguments, device)
+    ours, twin = (
+        Contender(functools.partial(operator, backend, *copy_to(arguments, device)), device)
+        for backend in ("native", "torch")
+    )
+    race(f"{name}, 128 examples", ours, {"twin": twin}, seconds=0.2)

@@ -24,6 +24,9 @@ class Problem(NamedTuple):
     def arguments(self) -> tuple[nn.Module, Tensor, Tensor]:
         return self.model, self.x, self.y
 
+    def labelled_by_itself(self) -> "Problem":
+        return self._replace(y=self.model(self.x).argmax(1))
+
     def in_channels_last(self) -> "Problem":
         """The layout that the docs advise."""
         return self._replace(model=copy.deepcopy(self.model).to(memory_format=torch.channels_last))
@@ -34,6 +37,9 @@ def untrained(network: str, device: torch.device, examples: int | None = None) -
     torch.manual_seed(0)
     if network == "mnist":
         name, model, shape, eps, usual = "MNIST CNN", MnistCnn(), (1, 28, 28), 0.3, 128
+    elif network == "small":
+        model = nn.Sequential(nn.Flatten(), nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 10))
+        name, shape, eps, usual = "784-200-10", (1, 28, 28), 0.3, 8
     else:
         name, model, shape, eps = "ResNet-18", PreActResNet(), (3, 32, 32), 0.03
         usual = 8 if device.type == "cpu" else 128

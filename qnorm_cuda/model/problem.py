@@ -55,6 +55,7 @@ class Problem:
         classes: (B,) true classes, or None unless the model is a classifier.
     """
 
+    worst: Worst
     host_only = ("x", "examples", "streams", "clean", "may_go_flat")
     by_example = ("x", "y", "classes", "extra", "region", "worst", "gradients", "_worst_point")
 
@@ -239,7 +240,7 @@ class Problem:
             self.worst, self._route = exact, "exact"
 
     def _start_records(self) -> None:
-        self.worst: Worst = Worst(self.backend, self.x)
+        self.worst = Worst(self.backend, self.x)
         self.gradients, self._worst_point = GradientWatch(self.backend, self.x), None
         if self.region.describes_points:
             origin = self.region.new_points(1)[:, 0].zero_()

@@ -89,7 +89,7 @@ class Inputs:
             return
         cure = (
             "If it is normalised, normalise inside the model instead, or pass per-channel bounds "
-            "and eps in the normalised units; bounds=None sets no limits"
+            "and eps in the normalised units; bounds=None, or --unbounded, sets no limits"
         )
         if least.min() >= 0 and LEAST_WHITE * self.highest.max() < most.max() <= 255:
             cure = "For pixels up to 255, divide x by 255, or give bounds and eps in those units"

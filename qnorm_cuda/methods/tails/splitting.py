@@ -136,7 +136,7 @@ def patch_draws(problem: Problem, way: Way, draws: int) -> tuple[Tensor, Tensor]
         uniform = lots(problem.backend, problem.streams.take(stack), 1 + latent.shape[2])
         cube = patches.draw(uniform.view(len(problem), stack, -1))
         points = problem.region.from_normal(ndtri(cube).to(way.end.latent))
-        found.append((problem(points).log_loss, -patches.log_density(cube)))
+        found.append((problem(points).log_loss, -patches.log_density(problem.backend, cube)))
     scores, log_weights = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
     return scores, log_weights
 

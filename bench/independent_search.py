@@ -47,7 +47,8 @@ def search_all_classes(model: nn.Module, x: Tensor, y: Tensor, q: float, eps: fl
         return a, torch.stack(scores[-10:]).mean(0)
 
     a, scores = fit(torch.zeros(*rivals.shape, lower.shape[-1]), range(40), aimed=True)
-    a, _ = fit(a.take_along_dim(scores.topk(2).indices[..., None], 1), range(20, 70), aimed=False)
+    leaders = scores.argsort(dim=1, descending=True)[:, :2, None]
+    a, _ = fit(a.take_along_dim(leaders, 1), range(20, 70), aimed=False)
     with torch.no_grad():
         draws = (draw(a) for _ in range(160))
         log_weights = torch.stack([q * log_loss(u, False) - density for u, density in draws])

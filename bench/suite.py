@@ -35,7 +35,11 @@ FAMILIES: dict[str, tuple[Any, list[tuple], list[tuple]]] = {
     "chain": (chain, [(50, 0.1), (10, 0.3)], [(20, 0.2), (120, 0.03)]),
     "peak": (peak, [(50, 0.1), (6, 0.5)], [(16, 0.3), (200, 0.03)]),
     "ripples": (ripples, [(40, 0.03), (6, 0.2)], [(14, 0.1, 1), (100, 0.01, 2)]),
-    "rivals": (equal_rivals, [(30, 20, 0.3), (5, 40, 0.1)], [(8, 10, 0.5), (60, 15, 0.2)]),
+    "rivals": (
+        equal_rivals,
+        [(30, 20, 0.3), (5, 40, 0.1), (8, 10, 0.5), (60, 15, 0.2)],
+        [(15, 16, 0.35), (40, 30, 0.15), (4, 12, 0.3)],
+    ),
 }
 COPIES = 24  # of an exact target's examples in all, each with random numbers of its own
 
@@ -89,7 +93,16 @@ def families(data: Path, held_out: bool) -> Iterator[tuple[str, Case]]:
     rows = slice(32, 64) if held_out else slice(32)
     yield "mnist", replace(load_case("mnist", data), rows=rows)
     for name in ["cnn-a-cifar", "two-layer"] if held_out else ["cnn-a-mnist"]:
-        yield name, load_case(name, data)
+        yield name, (case := load_case(name, data))
+    model = nn.Sequential(case.model, Parity())
+    yield "two classes", replace(case, name=f"{case.name} parity", model=model, y=case.y % 2)
+
+
+class Parity(nn.Module):
+    """Even digits against odd ones: the search is given no rival classes to tell modes apart by."""
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits.unflatten(1, (-1, 2)).logsumexp(1)
 
 
 def reference(case: Case, q: float, data: Path, out: Path) -> Tensor:

@@ -16,7 +16,7 @@ from ...ops.random import later_streams
 from ...ops.records import LEAST_ROUGHNESS
 from ...questions.qnorm import QNorm
 from ...questions.question import Outcome
-from ..annealing import TiltedHmc
+from ..annealing import SCHEDULE_POWER, TiltedHmc
 from ..tilts import Mixture
 from .fit import Findings
 from .plan import Plan, clip
@@ -24,6 +24,7 @@ from .plan import Plan, clip
 REPLICATES = 8
 LARGEST_LATTICE = 127
 BLOCK = 2048  # draws that are laid out at once, so that memory does not grow with the budget
+STAGES, LEAST_STAGED_PILOT = 3, 30  # a pilot of so many steps sets a step size for each stage
 STRETCHES = 5  # into which a lone chain is cut, to measure its own noise
 FLOOR_SPREADS, FLOOR_NATS = 4, 6  # how far below the fit's level the chains' floor lies
 
@@ -69,31 +70,60 @@ def anneal(
     # The roughness is first guessed from the fit, and then corrected by an unscored chain.
     floor = (findings.level - FLOOR_SPREADS * findings.spread - FLOOR_NATS / q)[:, None]
     guess = (q * findings.spread).clamp_min(LEAST_ROUGHNESS)[:, None]
-    roughness = TiltedHmc(problem, findings.mixture, q, 1, guess, floor).tune(pilot_steps)
-    chains = TiltedHmc(problem, findings.mixture, q, plan.chains, roughness, floor)
-    if plan.chains > 1:
-        chains.anneal(steps)
+    pilot = TiltedHmc(problem, findings.mixture, q, 1, guess, floor)
+    is_staged = plan.chains > 1 and pilot_steps >= LEAST_STAGED_PILOT
+    roughness = tune_by_stage(pilot, pilot_steps) if is_staged else [pilot.tune(pilot_steps)]
+    chains = TiltedHmc(problem, findings.mixture, q, plan.chains, roughness[0], floor)
+    if plan.chains == 1:
+        outcome = anneal_alone(chains, steps)
+        estimates = outcome.log_value[:, None]
     else:
-        stderr = anneal_alone(chains, steps)
-    # The last importance step goes to the true target, not to the one with a floor.
-    estimates = chains.estimates + chains.last_weight
-    if plan.chains > 1:
+        anneal_by_stage(chains, steps, roughness)
+        # The last importance step goes to the true target, not to the one with a floor.
+        estimates = chains.estimates + chains.last_weight
         outcome = question.pool(problem, estimates)
-    else:
-        outcome = Outcome(estimates[:, 0], stderr.where(estimates[:, 0].isfinite(), math.inf))
     accepted = (chains.state.accepted - 1).sum(1)
     outcome.diagnostics["acceptance"] = share(accepted, plan.chains * (steps - 1)).float()
     return outcome, estimates
 
 
-def anneal_alone(chain: TiltedHmc, steps: int) -> Tensor:
-    """Returns a lone chain's standard error, from how its stretches stray from a steady climb."""
-    betas = [step / steps for step in range(steps + 1)]
-    path = [(end, end - start, 0.0) for start, end in itertools.pairwise(betas)]
-    heights, ends = [], [steps * each // STRETCHES for each in range(STRETCHES + 1)]
-    for start, end in itertools.pairwise(ends):
-        before = chain.estimates.clone()
-        chain.follow(path, end - start)
-        heights.append((chain.estimates - before) / (betas[end] - betas[start]))
-    variance = torch.cat(heights, dim=1).diff(n=2).square().mean(1) / 6
-    return (variance / STRETCHES).sqrt()
+def lengths(steps: int, parts: int) -> list[int]:
+    return [(steps + part) // parts for part in range(parts)]
+
+
+def rising_path(steps: int, power: float) -> list[tuple[float, float, float]]:
+    betas = [(step / steps) ** power for step in range(steps + 1)]
+    return [(end, end - start, 0) for start, end in itertools.pairwise(betas)]
+
+
+def tune_by_stage(pilot: TiltedHmc, steps: int) -> list[Tensor]:
+    """The roughness halfway through each stage. At a smooth peak, no one value suits them all."""
+    path, found = [], []
+    for stage, length in enumerate(lengths(steps, STAGES)):
+        beta = ((stage + 0.5) / STAGES) ** SCHEDULE_POWER
+        path += [(beta, 0.0, 1 / math.sqrt(step + 2)) for step in range(length)]
+    path[0] = (*path[0][:2], 0)  # the first move is always accepted, so it says nothing
+    for length in lengths(steps, STAGES):
+        pilot.follow(path, length)
+        found.append(pilot.roughness.clone())
+    return found
+
+
+def anneal_by_stage(chains: TiltedHmc, steps: int, roughness: list[Tensor]) -> None:
+    path = rising_path(steps, SCHEDULE_POWER)
+    for stage, length in enumerate(lengths(steps, len(roughness))):
+        if stage:
+            chains.roughness.copy_(roughness[stage])
+        chains.follow(path, length)
+
+
+def anneal_alone(chain: TiltedHmc, steps: int) -> Outcome:
+    """Its standard error comes from how its stretches stray from a steady climb."""
+    path, sums = rising_path(steps, 1), [torch.zeros_like(chain.estimates)]
+    for length in lengths(steps, STRETCHES):
+        chain.follow(path, length)
+        sums.append(chain.estimates.clone())
+    widths = chain.estimates.new_tensor(lengths(steps, STRETCHES)) / steps
+    variance = (torch.cat(sums, dim=1).diff() / widths).diff(n=2).square().mean(1) / 6
+    log_value = (chain.estimates + chain.last_weight)[:, 0]
+    return Outcome(log_value, (variance / STRETCHES).sqrt().where(log_value.isfinite(), math.inf))

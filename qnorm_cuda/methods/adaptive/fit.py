@@ -86,7 +86,8 @@ class Search:
         if champion and (plan.semifinal_steps or plan.semifinalists == 1):
             field = field.best(scores, plan.semifinalists - 1)[0].joined(champion)
         if plan.semifinal_steps:
-            scores = self._race(field, q, plan.ages[1], plan.semifinal_steps)
+            race = self._race(field, q, plan.ages[1], plan.semifinal_steps)
+            scores = later_mean(race.forecasts())
         runner_up = pad(scores, (0, 1), value=-math.inf).topk(2).values[:, 1]
         semifinalists, (field, _) = field, field.best(scores, plan.finalists)
 
@@ -119,19 +120,26 @@ class Search:
         if field is None or field.rival.shape[1] != plan.field:
             field = self._first_heat = self._entrants(0, plan.field, q)
             steps = plan.heat_steps
-        field, scores = field.best(self._race(field, q, plan.ages[0], steps), plan.semifinalists)
+        field, scores = field.best(self._heat(field, q, plan, steps), plan.semifinalists)
         for heat in range(1, plan.heats):
             fresh = self._entrants(heat * plan.field, plan.field, q)
-            scores = torch.cat([scores, self._race(fresh, q, plan.ages[0], plan.heat_steps)], dim=1)
+            scores = torch.cat([scores, self._heat(fresh, q, plan, plan.heat_steps)], dim=1)
             field, scores = field.joined(fresh).best(scores, plan.semifinalists)
         return field, scores
 
-    def _race(self, field: Candidates, q: float, age: int, steps: int) -> Tensor:
-        """Fits the field in place, and scores it by the later forecasts."""
+    def _heat(self, field: Candidates, q: float, plan: Plan, steps: int) -> Tensor:
+        race = self._race(field, q, plan.ages[0], steps)
+        # On a steep target the strongest rivals overshoot most, which their forecasts hold against
+        # them. The margin that they reach ranks them better.
+        by_margin = plan.is_steep and steps > 1 and self.problem.task.is_fused
+        return later_mean(race.traces()[0].double() if by_margin else race.forecasts())
+
+    def _race(self, field: Candidates, q: float, age: int, steps: int) -> TiltFit:
+        """Fits the field in place."""
         rivals = field.rival if self.aims.shape[1] > 1 else None
         fit = TiltFit(self.problem, field.tilt, field.position, q, age, steps, rivals)
         self.problem.repeat(TiltFit.step, fit, steps)
-        return finite_mean(fit.forecasts()[steps // 2 :])
+        return fit
 
     def _blends(self, tilts: Tensor, q: float) -> tuple[Tensor, Tensor]:
         """The mean of every two tilts, and its part of log Z_q by one draw.
@@ -181,6 +189,10 @@ def spread_and_rise(trace: Tensor) -> tuple[Tensor, Tensor]:
     early, late = trace.tensor_split(2)
     rise = (finite_mean(late) - finite_mean(early)).nan_to_num(0, 0, 0)
     return spread, (rise - 2 * spread * math.sqrt(4 / len(trace))).clamp_min(0)
+
+
+def later_mean(trace: Tensor) -> Tensor:
+    return finite_mean(trace[len(trace) // 2 :])
 
 
 def finite_mean(values: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from ...model.probe import CLEAN_PASSES
 
 GENTLE_Q = 3  # up to here the weights vary little, and forwards alone are the best buy
 MILD_Q = 30  # up to here the leading classes are the obvious ones, and the weights need the passes
+STEEP_Q = 500  # from here, a few dozen nats are little in log Z_q
 FIELD, SEMIFINALISTS = 9, 3  # candidates that are fitted side by side
 FEW_DIMENSIONS = 8  # up to here plain draws cover the region
 LARGE_INPUT = 4096  # past this many coordinates the climb is long
@@ -29,6 +30,7 @@ class Plan:
         blends: How many pairs of semifinalists get one draw each, to earn a share of the mixture.
         scoring: The passes that are left.
         chains: How many anneal. With none, the scoring is by importance sampling.
+        is_steep: Whether the input and q are both so large that tilts miss by hundreds of nats.
     """
 
     heats: int
@@ -42,6 +44,7 @@ class Plan:
     scoring: float
     chains: int
     blends: int = 0
+    is_steep: bool = False
 
 
 def clip(value: float, least: int, most: int) -> int:
@@ -118,7 +121,7 @@ def large_plan(passes: float, q: float, rivals: int, size: int) -> Plan:
     final_steps = clip(left / finalists, 1, 150)
     scoring = passes - (search - left) - finalists * final_steps
     stages = heats, field, heat_steps, semifinalists, semifinal_steps, finalists, final_steps
-    return Plan(*stages, GENTLE_AGES, scoring, chains_for(scoring, q, size))
+    return Plan(*stages, GENTLE_AGES, scoring, chains_for(scoring, q, size), is_steep=q >= STEEP_Q)
 
 
 def with_blends(plan: Plan, q: float, rivals: int, size: int) -> Plan:

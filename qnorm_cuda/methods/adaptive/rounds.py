@@ -1,6 +1,5 @@
 """`tolerance=`: rounds of growing size for each example, until more work stops adding to it."""
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -97,12 +96,12 @@ def until_settled(
 
 def set_aside(problem: Problem, passes: int) -> Callable[[Tensor], Streams]:
     """Random numbers for so many passes of any examples. `Streams.branch` has too few branches."""
-    start = copy.copy(problem.streams)
+    whole, taken = problem.streams, problem.streams.taken
     problem.streams.take(1, times=STREAMS_PER_PASS * passes)
 
     def of_examples(rows: Tensor) -> Streams:
-        streams = copy.copy(start)
-        streams.index = start.index[rows]
+        streams = Streams(whole.seed, whole.index[rows])
+        streams.taken = taken
         return streams
 
     return of_examples

@@ -8,6 +8,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
+import qnorm_cuda as qn
 from qnorm_cuda.ops.classes import log_ce
 from qnorm_cuda.ops.warp import spatial_warp
 
@@ -37,3 +38,20 @@ def log_z(tables: Tensor, q: float) -> Tensor:
     cells = 2 * SIZES * tables.shape[3] * (torch.arange(SIZES) + 5.0) ** 2
     terms = q * tables.double() - cells.log()[:, None, None, None]
     return terms.nan_to_num(-torch.inf).flatten(1).logsumexp(1) / q
+
+
+def looked_up(tables: Tensor, seeds: int) -> tuple[tuple, dict]:
+    """A problem whose "image" is its number, to which the transform appends its parameters."""
+    angles = tables.shape[3]
+
+    def model(inputs: Tensor) -> Tensor:
+        image, flip, scale, angle, left, top = inputs.unbind(1)
+        size = (scale * SIZES).long()
+        cell = (image, 2 * flip, size, angle * angles, left * (size + 5), top * (size + 5))
+        return tables[tuple(index.long() for index in cell)].exp()
+
+    x = torch.arange(len(tables)).repeat(seeds)[:, None].expand(-1, 6).float()
+    append = qn.Transform(lambda x, parameters: torch.cat([x[:, :1], parameters], dim=1), 5)
+    options = {"perturbation": append, "loss": lambda loss, y: loss, "batch_size": 2**16}
+    # The clean input is looked up too, so its other columns must be valid parameters.
+    return (model, x * (torch.arange(6) == 0), x[:, 0]), options | {"bounds": None}

@@ -8,7 +8,6 @@ network itself, whose angle is continuous. It resumes from OUT.
 
 import argparse
 import functools
-import math
 import warnings
 from pathlib import Path
 
@@ -18,28 +17,12 @@ from torch import Tensor
 import qnorm_cuda as qn
 
 from . import networks
-from .enumeration import SIZES, log_z, loss_table
+from .enumeration import log_z, looked_up, loss_table
 from .store import remembered
 from .trust import describe
 
 IMAGES, ANGLES = 8, 120
 POWERS = (1, 10, 100, 1000)
-
-
-def looked_up(tables: Tensor, seeds: int) -> tuple[tuple, dict]:
-    """A problem whose "image" is its number, to which the transform appends its parameters."""
-
-    def model(inputs: Tensor) -> Tensor:
-        image, flip, scale, angle, left, top = inputs.unbind(1)
-        size = (scale * SIZES).long()
-        cell = (image, 2 * flip, size, angle * ANGLES, left * (size + 5), top * (size + 5))
-        return tables[tuple(index.long() for index in cell)].exp()
-
-    x = torch.arange(len(tables)).repeat(seeds)[:, None].expand(-1, 6).float()
-    append = qn.Transform(lambda x, parameters: torch.cat([x[:, :1], parameters], dim=1), 5)
-    options = {"perturbation": append, "loss": lambda loss, y: loss, "batch_size": 2**16}
-    # The clean input is looked up too, so its other columns must be valid parameters.
-    return (model, x * (torch.arange(6) == 0), x[:, 0]), options | {"bounds": None}
 
 
 def run(method: str, problem: tuple, options: dict, forwards: int) -> tuple[Tensor, Tensor]:
@@ -73,7 +56,7 @@ def main() -> None:
         found, flagged = keep(f"{name} {method} {forwards}", compute)
         errors = found - truth.repeat(1, found.shape[1] // IMAGES)
         cells = "".join(f"{error:8.3f}" for error in errors.abs().mean(1))
-        flags = describe(errors < math.log(0.9), flagged) if method == "Adaptive" else ""
+        flags = describe(errors, flagged) if method == "Adaptive" else ""
         print(f"{name:8}{forwards:7} {method:10}{cells}   {flags}", flush=True)
 
     print("Mean absolute error of log Z_q at q =", *POWERS)

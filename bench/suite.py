@@ -91,11 +91,17 @@ def families(data: Path, held_out: bool) -> Iterator[tuple[str, Case]]:
         for arguments in sets[held_out]:
             yield family, exact_case(f"{family} {arguments}", make(*arguments), COPIES)
     rows = slice(32, 64) if held_out else slice(32)
-    yield "mnist", replace(load_case("mnist", data), rows=rows)
+    yield "mnist", replace(mnist := load_case("mnist", data), rows=rows)
     for name in ["cnn-a-cifar", "two-layer"] if held_out else ["cnn-a-mnist"]:
         yield name, (case := load_case(name, data))
+    yield "two classes", by_parity(case)
+    if not held_out:
+        yield "two classes", by_parity(replace(mnist, x=mnist.x[:12], y=mnist.y[:12], longest=1500))
+
+
+def by_parity(case: Case) -> Case:
     model = nn.Sequential(case.model, Parity())
-    yield "two classes", replace(case, name=f"{case.name} parity", model=model, y=case.y % 2)
+    return replace(case, name=f"{case.name} parity", model=model, y=case.y % 2)
 
 
 class Parity(nn.Module):

@@ -1,72 +1,98 @@
-"""Whether the default method's error bars and flags can be trusted, on the standard MNIST network.
+"""Whether the default method's error bars, flags and tolerance can be trusted.
 
-python -m bench.trust DATA
+    python -m bench.trust DATA OUT [--parts flags walk spread tolerance] [--calibration]
+
+The flags' constants were chosen on the targets and seeds of --calibration, and no others. OUT keeps
+the references.
 """
 
 import argparse
 import math
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import qnorm_cuda as qn
 
-from .suite import load_case, reference
+from .suite import Case, families, load_case, reference
+from .walk_suite import WalkCase, walk_families
 
-SEEDS = range(100, 108)
+POWERS, LOW, GOOD = (10, 100, 1000), math.log(0.9), 0.03
+
+
+def describe(error: Tensor, flagged: Tensor) -> str:
+    """Of log Z_q: how many are low, how many of all are so with no flag, and the false alarms."""
+    low, good = error < LOW, error.abs() < GOOD
+    return (
+        f"{low.float().mean():4.0%} low, {(low & ~flagged).float().mean():5.1%} with no flag; "
+        f"flagged {int(flagged[good].sum()):4} of {int(good.sum()):4} within 3% "
+        f"({flagged[good].float().mean():.0%})"
+    )
+
+
+def flags(
+    cases: Iterable[tuple[str, Case | WalkCase]], seeds: range, data: Path, out: Path
+) -> None:
+    found = defaultdict(list)
+    for family, case in cases:
+        is_walk = isinstance(case, WalkCase)
+        for q in POWERS:
+            truth = case.log_z(q) if is_walk else reference(case, q, data, out)
+            for budget in (30, 200, 1000) if is_walk else (30, 200):
+                for seed in seeds:
+                    estimate = case.estimate(q, qn.Adaptive(budget), seed)
+                    pair = estimate.log_value - truth, estimate.flagged
+                    found[budget, family].append(pair)
+                    found[budget, "~all"].append(pair)
+    for (budget, family), pairs in sorted(found.items()):
+        print(f"{budget:5} {family:12}", describe(*map(torch.cat, zip(*pairs, strict=True))))
+
+
+def spread(case: Case, seeds: range) -> None:
+    for budget in (30, 200):
+        for q in (1, *POWERS):
+            found = [case.estimate(q, qn.Adaptive(budget), seed) for seed in seeds]
+            sd = torch.stack([each.log_value for each in found]).std(0).mean()
+            stderr = torch.stack([each.stderr for each in found]).mean()
+            print(f"budget {budget}, q = {q}: spread {sd:.3f}, stderr {stderr:.3f}", flush=True)
+
+
+def tolerance(case: Case, seed: int, data: Path, out: Path) -> None:
+    for q in (100, 1000):
+        truth = reference(case, q, data, out)
+        for method in (qn.Adaptive(2000, 0.02), *map(qn.Adaptive, (200, 300, 450, 700))):
+            found = case.estimate(q, method, seed)
+            near = (found.log_value - truth > math.log(0.95)).float().mean()
+            print(
+                f"q = {q}, {method}: {near:.1%} within 5% in {found.passes:.0f} passes, "
+                f"{found.flagged.float().mean():.0%} flagged",
+                flush=True,
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    data = parser.parse_args().data
+    parser.add_argument("out", type=Path)
+    parts = ("flags", "walk", "spread", "tolerance")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--calibration", action="store_true")
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore", qn.QNormWarning)
-    case = load_case("mnist", data)
-    problem = (case.model, case.x, case.y)
-
-    def gather(run, *names):
-        found = [run(seed) for seed in SEEDS]
-        return (torch.stack([getattr(each, name) for each in found]) for name in names)
-
-    def adaptive(q, budget):
-        return lambda seed: qn.ps_hmc(
-            *problem, q, eps=case.eps, seed=seed, method=qn.Adaptive(budget)
-        )
-
-    for name, run in {
-        "Adaptive": adaptive(1, 200),
-        "mc": lambda seed: qn.mc(*problem, 1, eps=case.eps, seed=seed, m=398),
-    }.items():
-        values, stderr = gather(run, "log_value", "stderr")
-        print(
-            f"q = 1, 200 passes, {name}: sd {values.std(0).mean():.3f}, stderr {stderr.mean():.3f}"
-        )
-
-    truths = {q: reference(case, q, data) for q in case.powers}
-    for budget in (30, 200):
-        pooled = []
-        for q, truth in truths.items():
-            values, stderr, flagged = gather(adaptive(q, budget), "log_value", "stderr", "flagged")
-            low = values - truth < math.log(0.9)
-            pooled.append((low, flagged))
-            shares = values.exp().mean(1) / truth.exp().mean()
-            print(
-                f"q = {q}, {budget} passes: mean Z {shares.min():.1%} to {shares.max():.1%}, "
-                f"sd {values.std(0).mean():.3f}, stderr {stderr.mean():.3f},",
-                describe(low, flagged),
-                flush=True,
-            )
-        print(f"all q, {budget} passes: {describe(*map(torch.cat, zip(*pooled, strict=True)))}")
-
-
-def describe(low: torch.Tensor, flagged: torch.Tensor) -> str:
-    if not low.any():
-        return f"none low; flagged {flagged.float().mean():.0%}"
-    caught, false = (flagged[rows].float().mean() for rows in (low, ~low))
-    return (
-        f"{low.float().mean():.0%} low; flagged {caught:.0%} of those and {false:.0%} of the rest"
-    )
+    data, out, held_out = arguments.data, arguments.out, not arguments.calibration
+    first = 100 * held_out
+    if "flags" in arguments.parts:
+        flags(families(data, held_out), range(first, first + 2), data, out)
+    if "walk" in arguments.parts:
+        flags(walk_families(data, out, held_out), range(first, first + 2), data, out)
+    if "spread" in arguments.parts:
+        spread(load_case("mnist", data), range(first, first + 4))
+    if "tolerance" in arguments.parts:
+        tolerance(load_case("mnist", data), first, data, out)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def test_the_clamped_forms_agree_with_a_million_plain_draws(noise, estimator, q)
 
 @each(CLAMPED)
 def test_annealing_under_a_clamp_is_unbiased(noise, monkeypatch):
-    plan = method.Plan(0, 1, 0, 1, 0, 1, final_steps=2, scoring=100, anneal=True)
+    plan = method.Plan(0, 1, 0, 1, 0, 1, final_steps=2, ages=(0, 0, 0), scoring=100, chains=4)
     monkeypatch.setattr(method, "make_plan", lambda *arguments: plan)
     assert_unbiased(*clamped_errors(qn.ps_hmc, noise, 4))
 

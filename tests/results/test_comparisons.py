@@ -39,7 +39,8 @@ def legend(axes):
 @pytest.fixture(scope="module")
 def two():
     models = {"sharp": Colours(), "blunt": blunt()}
-    return qn.compare({name: quick(m, DATA, sweep=[0.3, 4 / 255]) for name, m in models.items()})
+    options = {"sweep": [0.3, 4 / 255], "budget": 30}  # enough for no flags
+    return qn.compare({name: quick(m, DATA, **options) for name, m in models.items()})
 
 
 def test_a_sweep_is_its_single_runs_and_resumes(tmp_path):
@@ -125,7 +126,7 @@ def test_a_radius_for_each_channel_is_no_sweep_and_says_so():
 
 def test_the_commands(tmp_path, capsys):
     photos, out = save_images(tmp_path / "photos", ["0/a.png", "1/b.png"]), tmp_path / "run"
-    words = ["--eps", "4/255", "0.3", MODEL, photos, "--out", out, *QUICK_FLAGS]
+    words = ["--eps", "4/255", "0.3", MODEL, photos, "--out", out, *QUICK_FLAGS, "--budget", 60]
     assert main(["evaluate", *map(str, words)]) == 0
     assert re.search(r"Colours +4/255 .*\n.*Colours +0.3 ", capsys.readouterr().out)
     assert len(Page(out / "report.html").contents("svg")) == 3

@@ -25,7 +25,7 @@ from .test_estimates import FROZEN as SAVED
 
 @pytest.fixture(scope="module")
 def run():
-    return quick(Colours(), tinted(4), name=MARKUP)
+    return quick(Colours(), tinted(4), name=MARKUP, budget=30)  # enough for no flags
 
 
 def test_a_folder_and_a_file_both_give_it_back(tmp_path):

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...model.problem import Problem
 from ...model.rivals import rank_rivals
 from ...ops.qnorm import nan_to_lowest
 from ...perturbations.region import Region
-from ..tilts import Mixture, TiltFit
+from ..tilts import RATE, RATE_DELAY, Mixture, TiltFit
+from .doubt import Contest, Evidence
 from .plan import FEW_DIMENSIONS, Plan
 
 PLAIN_HANDICAP = 3  # in nats: where the plain draws did just as well as a tilt, they get 5%
@@ -44,9 +44,7 @@ class Findings:
     mixture: "Mixture"
     level: Tensor  # the leading tilt's mean residual: what it accounts for alone
     spread: Tensor  # that residual's standard deviation
-    rise: Tensor  # how much it gained late in the fit, beyond chance
-    runner_up: Tensor  # the forecast for the second best candidate
-    plain_log_loss: Tensor  # (B, K), of the pilot draws
+    evidence: Evidence | None
     leader: Candidates
 
 
@@ -75,7 +73,9 @@ class Search:
         self.extent = self.aims.shape[1], problem.region.new_points(0).shape[2]
         self._first_heat: Candidates | None = None
 
-    def run(self, q: float, plan: Plan, champion: Candidates | None = None) -> Findings:
+    def run(
+        self, q: float, plan: Plan, champion: Candidates | None = None, is_judged: bool = False
+    ) -> Findings:
         """A `champion` from an earlier search takes the last place in the semifinal."""
         if plan.heats:
             field, scores = self._heats(q, plan)
@@ -88,7 +88,9 @@ class Search:
         if plan.semifinal_steps:
             race = self._race(field, q, plan.ages[1], plan.semifinal_steps)
             scores = later_mean(race.forecasts())
-        runner_up = pad(scores, (0, 1), value=-math.inf).topk(2).values[:, 1]
+        contest = None
+        if is_judged and scores.shape[1] > 1 and self.extent[1] > FEW_DIMENSIONS:
+            contest = Contest.of(self.problem.region, *field.best(scores, 2), q, self.extent[0])
         semifinalists, (field, _) = field, field.best(scores, plan.finalists)
 
         age, steps = plan.ages[2], plan.final_steps
@@ -97,7 +99,10 @@ class Search:
         settled = fit.residuals()[steps // 3 :]
         levels = finite_mean(settled)
         first = levels.argmax(1, keepdim=True)
-        spread, rise = spread_and_rise(settled.take_along_dim(first[None], 2)[..., 0])
+        trace = settled.take_along_dim(first[None], 2)[..., 0]
+        # Successive differences keep a trend from passing for noise.
+        spread = (finite_mean(trace.diff(dim=0).square()) / 2).clamp_min(0).sqrt()
+        evidence = Evidence(noise_of(fit, first, trace, age), contest) if is_judged else None
         assert fit.average is not None
         tilts, parts = fit.average, levels
         if plan.blends:
@@ -109,9 +114,7 @@ class Search:
             mix(self.problem.region, tilts, q, parts, spread, self.log_loss.double()),
             levels.amax(1),
             spread,
-            rise,
-            runner_up,
-            self.log_loss.double(),
+            evidence,
             field._replace(tilt=fit.average).best(levels, 1)[0],
         )
 
@@ -183,12 +186,15 @@ def one_tilt(problem: Problem, q: float, steps: int) -> "Mixture":
     return Mixture(problem.region, tilt, start.new_ones(len(start), 1, dtype=torch.float64))
 
 
-def spread_and_rise(trace: Tensor) -> tuple[Tensor, Tensor]:
-    """From (steps, B) residuals. Successive differences keep a trend from passing for noise."""
-    spread = (finite_mean(trace.diff(dim=0).square()) / 2).clamp_min(0).sqrt()
-    early, late = trace.tensor_split(2)
-    rise = (finite_mean(late) - finite_mean(early)).nan_to_num(0, 0, 0)
-    return spread, (rise - 2 * spread * math.sqrt(4 / len(trace))).clamp_min(0)
+def noise_of(fit: TiltFit, leader: Tensor, settled: Tensor, age: int) -> Tensor:
+    """What gradient noise costs the leader's averaged tilt, given its later (steps, B) residuals.
+
+    Once a fit has settled, all that a step promises is noise, times the rate. Averaging divides it.
+    """
+    forecasts = fit.forecasts()
+    promised = forecasts[-len(settled) :].take_along_dim(leader[None], 2)[..., 0] - settled
+    rate = RATE / (age + len(forecasts) - len(settled) / 2 + RATE_DELAY)
+    return finite_mean(promised).clamp_min(0) / (rate * len(forecasts))
 
 
 def later_mean(trace: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from .score import anneal, importance_sample
 LEAST_BUDGET = 5  # to measure; training needs 2
 LEAST_Q = 1e-3  # below this, dividing by q magnifies the rounding of a tilt's density
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
-MOST_HEADROOM, MOST_STDERR = 0.1, 0.25  # past these, in units of log Z_q, an example is flagged
+MOST_HEADROOM, MOST_STDERR = 0.1, 0.05  # past these, in units of log Z_q, an example is flagged
 RACE_BUDGET = 30  # in training, a race between the rival classes is worth its passes from here
 PASSES_PER_DRAW = 10  # in training, a draw also needs the weights' gradient, and memory for it
 
@@ -169,7 +169,9 @@ class Tilted:
         if not question.is_mean:  # any pass may be the result, so none is only a search
             return cls(question, plan, search.run(STEEPEST_Q, plan, champion))
         with search.problem.searching():
-            return cls(question, plan, search.run(question.temperature, plan, champion))
+            return cls(
+                question, plan, search.run(question.temperature, plan, champion, is_judged=True)
+            )
 
     @classmethod
     def afresh(
@@ -208,8 +210,9 @@ class Tilted:
             outcome = question.pool(problem, estimates)
         if share < 1 and outcome.stderr is not None:
             outcome.stderr *= share**0.5
-        worst = problem.worst.log_loss
-        outcome.diagnostics["headroom"] = headroom(findings, plan, q, outcome.log_value, worst)
+        assert findings.evidence
+        signs = findings.evidence, findings.level, findings.spread
+        outcome.diagnostics["headroom"] = headroom(*signs, self._final_plan(), q, outcome.log_value)
         return outcome
 
 

@@ -27,7 +27,7 @@ FIRST_LOOK_SHARE = 0.3
 FIRST_LOOK_WEIGHT = 0.05  # fixed in advance, which keeps the sum of the two estimates unbiased
 LEAST_UNIFORM_SHARE = 0.1
 NARROWEST_Q = 1e6  # patches narrow no further, or their widths would round to nothing
-WATCHED = 8  # of the elite, for signs that they are still rising
+POOLING_WEIGHT, PATCH_POOLING_WEIGHT, CLIMB_WEIGHT = 1.5, 2.5, 4  # of the signs in the headroom
 
 
 def answer(problem: Problem, questions: Sequence[QNorm], forwards: int) -> Iterator[Outcome]:
@@ -88,7 +88,7 @@ class Climbed:
 
     question: QNorm
     elite: Elite
-    rise: Tensor
+    rise: Tensor  # the sign that higher peaks remain
     uniform_share: Tensor
     replicates: int
     forwards: int
@@ -100,10 +100,14 @@ class Climbed:
         q, chains = question.temperature, CHAINS if forwards >= FORWARDS_FOR_CHAINS else FEW_CHAINS
         share = 1 if not question.is_mean else STEEP_CLIMB_SHARE if q > STEEP_Q else CLIMB_SHARE
         rounds = int(share * forwards) // (chains * MOVES)
+        start = elite.log_loss[:, 0].clone()
         # For the worst case any pass may be the result, so none is only a search.
         with problem.searching() if question.is_mean else contextlib.nullcontext():
-            halfway = climb(problem, elite, q, chains, rounds)
-        rise, left = late_rise(halfway, elite.log_loss, q), forwards - rounds * chains * MOVES
+            climb(problem, elite, q, chains, rounds)
+        left = forwards - rounds * chains * MOVES
+        # Peaks far above the first look are narrow, so a short search has missed others like them.
+        weight = CLIMB_WEIGHT * min(1, q / STEEP_Q) / math.sqrt(forwards)
+        rise = (weight * (elite.log_loss[:, 0] - start)).nan_to_num(0, 0, 0)
         uniform_share = first.evenness(q).clamp_min(LEAST_UNIFORM_SHARE)
         return cls(question, elite, rise, uniform_share, first.replicates, left)
 
@@ -114,43 +118,36 @@ class Climbed:
             outcome = question.pool(problem, self.elite.log_loss)
             outcome.diagnostics["headroom"] = self.rise
             return outcome
-        estimates, _ = self.weigh(problem)
+        estimates = self.weigh(problem)
         if first:
             plain = q * first.estimates(q) + math.log(FIRST_LOOK_WEIGHT)
             estimates = plain.logaddexp(q * estimates + math.log1p(-FIRST_LOOK_WEIGHT)) / q
-        outcome = judged(problem, question, estimates)
-        outcome.diagnostics["headroom"] = self.rise
+        outcome = judged(problem, question, estimates, PATCH_POOLING_WEIGHT)
+        outcome.diagnostics["headroom"] += self.rise
         return outcome
 
     trial = score
 
-    def weigh(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        """(B, replicates) estimates from patches around the elite, and the highest log-loss met."""
+    def weigh(self, problem: Problem) -> Tensor:
+        """(B, replicates) estimates from patches around the elite."""
         question, replicates, size = self.question, self.replicates, self.elite.cube.shape[2]
         patches = around(self.elite, question.temperature, self.uniform_share)
-        sums, highest = question.sums(problem, replicates), self.elite.log_loss[:, 0]
+        sums = question.sums(problem, replicates)
         for block in sobol_blocks(problem, replicates, self.forwards // replicates, 1 + size):
             log_loss = log_losses(problem, cube := patches.draw(block))
             residual = question.residual(log_loss, patches.log_density(problem.backend, cube))
             sums.add(residual.view(len(problem) * replicates, -1))
-            highest = highest.fmax(log_loss.amax(1))
-        return sums.log_value.view(-1, replicates), highest
+        return sums.log_value.view(-1, replicates)
 
 
-def judged(problem: Problem, question: QNorm, estimates: Tensor) -> Outcome:
+def judged(
+    problem: Problem, question: QNorm, estimates: Tensor, weight: float = POOLING_WEIGHT
+) -> Outcome:
+    """If pooling added much, a few draws hold the weight, and more draws would add more."""
     outcome = question.pool(problem, estimates)
-    outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
+    added = outcome.log_value - estimates.mean(1)
+    outcome.diagnostics["headroom"] = (weight * added).nan_to_num(0, 0, 0).clamp_min(0)
     return outcome
-
-
-def late_rise(halfway: Tensor, final: Tensor, q: float) -> Tensor:
-    """How far the best point, and the next few too, rose late in the search.
-
-    While they do, peaks remain unfound. Points well below the best count for less, and so do all
-    of them at a mild q.
-    """
-    rise = ((final - halfway) * (final - final[:, :1]).exp()).nan_to_num(0, 0, 0).clamp_min(0)
-    return rise[:, :WATCHED].mean(1) * min(1, q / STEEP_Q)
 
 
 def around(elite: Elite, q: float, uniform_share: Tensor) -> "Patches":

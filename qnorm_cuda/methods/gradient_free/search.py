@@ -125,10 +125,6 @@ class Climb:
             walk.judge_and_propose(log_loss)
 
 
-def climb(problem: Problem, elite: Elite, q: float, chains: int, rounds: int) -> Tensor:
-    """Improves the elite by walks. Returns their log-losses at halfway."""
-    state = Climb(problem, elite, q, chains, rounds)
-    problem.repeat(Climb.step, state, rounds // 2)
-    halfway = elite.log_loss.clone()
-    problem.repeat(Climb.step, state, rounds - rounds // 2)
-    return halfway
+def climb(problem: Problem, elite: Elite, q: float, chains: int, rounds: int) -> None:
+    """Improves the elite by walks."""
+    problem.repeat(Climb.step, Climb(problem, elite, q, chains, rounds), rounds)

@@ -1,0 +1,65 @@
+"""Each sign of a low value, on an exact target that needs it."""
+
+import math
+
+import pytest
+import torch
+
+import qnorm_cuda as qn
+from bench.exact import chain, equal_rivals, linear_modes, peak, ripples
+from qnorm_cuda.methods.adaptive import doubt
+
+from .checks import repeated
+
+pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
+LOW = math.log(0.9)
+
+
+@pytest.mark.parametrize(
+    ("target", "q", "sign"),
+    [
+        (chain(50, 0.1), 1000, "starts_end_apart"),
+        (equal_rivals(30, 20, 0.3), 100, "rivals_add_up"),
+        (peak(6, 0.5), 1000, "poor_fit"),
+    ],
+    ids=["chain", "rivals", "peak"],
+)
+def test_a_low_value_is_flagged_by_its_own_sign(monkeypatch, device, target, q, sign):
+    def rising_and_low():
+        found, exact = repeated(qn.ps_hmc, target, q, device, copies=24)
+        return found.flags["rising"], found.log_value - exact < LOW
+
+    rising, low = rising_and_low()
+    assert low.sum() >= 12
+    assert rising[low].float().mean() >= 0.9
+    original = getattr(doubt, sign)
+    monkeypatch.setattr(doubt, sign, lambda *arguments: 0 * original(*arguments))
+    assert rising_and_low()[0].float().mean() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("target", "q"),
+    [(linear_modes(2), 1000), (equal_rivals(30, 20, 0.3), 10), (equal_rivals(5, 40, 0.1), 1000)],
+    ids=["modes", "mild-rivals", "blended-rivals"],
+)
+def test_a_right_value_is_not_flagged(target, q):
+    found, exact = repeated(qn.ps_hmc, target, q, "cpu", copies=6)
+    assert (found.log_value - exact).abs().max() < 0.05
+    assert not found.flagged.any()
+
+
+def test_the_walk_is_flagged_while_it_is_low():
+    target = ripples(5, 0.1)
+    cube = qn.Transform(lambda x, parameters: parameters.to(x), 5)
+    problem = target.model, target.x.repeat(16, 1), target.y.repeat(16), 100
+    short, long = (
+        qn.ps_mh(*problem, perturbation=cube, method=qn.Adaptive(budget), seed=0)
+        for budget in (30, 1000)
+    )
+    low = short.log_value - target.log_z(100) < LOW
+    assert low.sum() >= 12
+    assert short.flags["rising"][low].float().mean() >= 0.9
+    torch.testing.assert_close(
+        long.log_value.double(), target.log_z(100).expand(16), atol=0.05, rtol=0
+    )
+    assert not long.flagged.any()

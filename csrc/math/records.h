@@ -136,6 +136,28 @@ struct AnnealSettle {
 };
 
 template <class T>
+struct AnnealForgive {
+  int64_t examples, draws, row_tiles;
+  T* forgiven;
+  double* kinetic;
+  int64_t* counted;
+  const int64_t* accepted;
+  const double* energy_change;
+  const T* slack;
+  QNORM_ARGUMENTS(forgiven, kinetic, counted, accepted, energy_change, slack);
+  QNORM_EACH_ROW(examples, draws);
+
+  QNORM_INLINE void run_row(int64_t row) const {
+    const double most = slack[row];
+    const double error = sum_of(energy_change + row * row_tiles, row_tiles) + most;
+    if (accepted[row] > counted[row] && error > -kInfinity)
+      forgiven[row] += T(smaller(larger(error, -most), most));
+    counted[row] = accepted[row];
+    kinetic[row * row_tiles] += most;
+  }
+};
+
+template <class T>
 struct SoftenFailure {
   int64_t examples, draws;
   T *potential, *pull, *to_failure;

@@ -141,6 +141,28 @@ def anneal_settle(
 
 
 @Operator
+def anneal_forgive(
+    forgiven: PerRowOut,
+    kinetic: Annotated[Tensor, Spec("B K N", torch.float64, written=True)],
+    counted: CountsOut,
+    accepted: Annotated[Tensor, Spec("B K", torch.int64)],
+    energy_change: Annotated[Tensor, Spec("B K N", torch.float64)],
+    slack: PerRow,
+) -> None:
+    """After an `anneal_turn`: lets the next move err by `slack` nats, and charges for the last.
+
+    Weights stay unbiased if they pay for each accepted move's error, cut to ± `slack`. A chain's
+    first move comes from nowhere, with an error of -inf, and is free.
+    """
+    most = slack.double()
+    error = energy_change.sum(-1) + most
+    is_charged = (accepted > counted) & (error > -math.inf)
+    forgiven.add_(error.maximum(-most).minimum(most).where(is_charged, 0).to(forgiven))
+    counted.copy_(accepted)
+    kinetic[..., 0] += most
+
+
+@Operator
 def soften_failure(
     potential: PerRowOut,
     pull: PerRowOut,

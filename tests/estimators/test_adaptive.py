@@ -12,7 +12,7 @@ from torch import nn
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact import Quadrature, equal_rivals, linear_modes, small_network
-from qnorm_cuda.methods.adaptive import fit, method
+from qnorm_cuda.methods.adaptive import fit, forgiving, method
 from qnorm_cuda.methods.adaptive.method import make_plan, pilot_draws
 from qnorm_cuda.ops import anneal, records
 from qnorm_cuda.questions import qnorm
@@ -71,10 +71,10 @@ def test_it_beats_monte_carlo_where_the_loss_hardly_varies(size, q, budget):
     assert (ours.log_value - exact).abs().mean() < (plain.log_value - exact).abs().mean()
 
 
-def weight_errors(monkeypatch, chains, device="cpu", backend="native", blends=0):
+def weight_errors(monkeypatch, chains, device="cpu", backend="native", **changes):
     """Z^q over the truth, less 1, from a search so short that the weights have real work to do."""
     plan = make_plan(12, 4, 2, 12)
-    fields = vars(plan) | {"scoring": 48 if chains else 8, "chains": chains, "blends": blends}
+    fields = vars(plan) | {"scoring": 48 if chains else 8, "chains": chains} | changes
     monkeypatch.setattr(method, "make_plan", lambda *arguments: type(plan)(**fields))
     monkeypatch.setattr(fit, "PLAIN_HANDICAP", -3)  # bounded weights, so a sound error bar
     target = padded(small_network(examples=2), 12)
@@ -95,6 +95,20 @@ def test_chains_that_accept_every_move_are_biased(monkeypatch):
     monkeypatch.setattr(records, "STEP_SCALE", 100)
     with pytest.raises(AssertionError):
         assert_unbiased(weight_errors(monkeypatch, chains=4, backend="torch"))
+
+
+def test_forgiving_chains_are_unbiased_only_if_they_pay(monkeypatch, device):
+    monkeypatch.setattr(forgiving, "SLACK", 40)
+    errors = weight_errors(monkeypatch, 4, device, is_steep=True)
+    assert_unbiased(errors)
+    assert errors.std() / len(errors) ** 0.5 < 0.04, "the test must be able to see a bias"
+
+    def unpaid(backend, forgiven, **others):
+        records.anneal_forgive(backend, forgiven=forgiven.clone(), **others)
+
+    monkeypatch.setattr(forgiving, "anneal_forgive", unpaid)
+    with pytest.raises(AssertionError):
+        assert_unbiased(weight_errors(monkeypatch, 4, device, is_steep=True))
 
 
 def test_draws_that_ignore_the_shares_are_biased(monkeypatch):
@@ -188,10 +202,11 @@ def test_many_equal_rivals_add_up():
     assert (found.log_value - exact).mean().abs() < 0.03
 
 
-def test_a_large_input_gets_one_long_chain(device):
+@pytest.mark.parametrize("q", [100, 1000])
+def test_a_large_input_gets_one_long_chain(device, q):
     target = linear_modes(1, size=5000, examples=2, scale=0.01)
-    found, exact = repeated(qn.ps_hmc, target, 100, device, copies=2)
-    assert make_plan(200, 100, 1, 5000).chains == 1
+    found, exact = repeated(qn.ps_hmc, target, q, device, copies=2)
+    assert make_plan(200, q, 1, 5000).chains == 1
     assert found.passes <= 200
     assert (found.log_value - exact).abs().max() < 0.01
     assert (found.stderr < 0.01).all()

@@ -55,6 +55,14 @@ def test_a_replay_gives_the_same_bits_and_our_code_allocates_nothing(estimator, 
     assert [line for tape in recorder.tapes for line in tape.allocations] == []
 
 
+def test_a_forgiving_chain_replays_too(recorder):
+    model = torch.nn.Sequential(torch.nn.Linear(5000, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    problem = model, torch.rand(2, 5000), torch.arange(2), 1000
+    assert_identical(*(qn.ps_hmc(*problem, graphs=each, seed=0) for each in (True, False)))
+    assert recorder.replays > 100
+    assert [line for tape in recorder.tapes for line in tape.allocations] == []
+
+
 @every_sampler
 def test_later_batches_reuse_the_graphs(estimator, recorder):
     model, x, y = small_problem(examples=20)

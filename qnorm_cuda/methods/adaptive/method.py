@@ -203,7 +203,7 @@ class Tilted:
             outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
             return outcome
         if plan.chains:
-            outcome, estimates = anneal(problem, question, findings, plan)
+            outcome = anneal(problem, question, findings, plan)
         else:
             draws = int(2 * plan.scoring)
             estimates = importance_sample(problem, question, findings.mixture, draws)

@@ -19,6 +19,7 @@ from ...questions.question import Outcome
 from ..annealing import SCHEDULE_POWER, TiltedHmc
 from ..tilts import Mixture
 from .fit import Findings
+from .forgiving import ForgivingHmc
 from .plan import Plan, clip
 
 REPLICATES = 8
@@ -60,10 +61,8 @@ def importance_sample(problem: Problem, question: QNorm, mixture: Mixture, draws
     return sums.log_value.view(examples, replicates) + math.log(replicates) / question.temperature
 
 
-def anneal(
-    problem: Problem, question: QNorm, findings: Findings, plan: Plan
-) -> tuple[Outcome, Tensor]:
-    """Annealed importance sampling. Also returns the chains' own estimates."""
+def anneal(problem: Problem, question: QNorm, findings: Findings, plan: Plan) -> Outcome:
+    """Annealed importance sampling."""
     q, pilot_steps = question.temperature, clip(plan.scoring / 10, 8, 60)
     pilot_steps = min(pilot_steps, 8 * plan.chains**2)  # a lone chain needs every pass
     steps = (int(plan.scoring) - pilot_steps) // plan.chains
@@ -71,20 +70,25 @@ def anneal(
     floor = (findings.level - FLOOR_SPREADS * findings.spread - FLOOR_NATS / q)[:, None]
     guess = (q * findings.spread).clamp_min(LEAST_ROUGHNESS)[:, None]
     pilot = TiltedHmc(problem, findings.mixture, q, 1, guess, floor)
-    is_staged = plan.chains > 1 and pilot_steps >= LEAST_STAGED_PILOT
+    is_staged = pilot_steps >= LEAST_STAGED_PILOT and not plan.is_steep
     roughness = tune_by_stage(pilot, pilot_steps) if is_staged else [pilot.tune(pilot_steps)]
-    chains = TiltedHmc(problem, findings.mixture, q, plan.chains, roughness[0], floor)
-    if plan.chains == 1:
-        outcome = anneal_alone(chains, steps)
-        estimates = outcome.log_value[:, None]
+    start = problem, findings.mixture, q, plan.chains, roughness[0], floor
+    chains = ForgivingHmc(*start, steps) if plan.is_steep else TiltedHmc(*start)
+    if plan.is_steep or plan.chains == 1:
+        stderr = anneal_in_stretches(chains, steps)
     else:
         anneal_by_stage(chains, steps, roughness)
-        # The last importance step goes to the true target, not to the one with a floor.
-        estimates = chains.estimates + chains.last_weight
+    # The last importance step goes to the true target, not to the one with a floor.
+    estimates = chains.estimates + chains.last_weight
+    if isinstance(chains, ForgivingHmc):
+        estimates -= chains.forgiven / q
+    if plan.chains > 1:
         outcome = question.pool(problem, estimates)
+    else:
+        outcome = Outcome(estimates[:, 0], stderr.where(estimates.isfinite(), math.inf)[:, 0])
     accepted = (chains.state.accepted - 1).sum(1)
     outcome.diagnostics["acceptance"] = share(accepted, plan.chains * (steps - 1)).float()
-    return outcome, estimates
+    return outcome
 
 
 def lengths(steps: int, parts: int) -> list[int]:
@@ -117,13 +121,15 @@ def anneal_by_stage(chains: TiltedHmc, steps: int, roughness: list[Tensor]) -> N
         chains.follow(path, length)
 
 
-def anneal_alone(chain: TiltedHmc, steps: int) -> Outcome:
-    """Its standard error comes from how its stretches stray from a steady climb."""
-    path, sums = rising_path(steps, 1), [torch.zeros_like(chain.estimates)]
-    for length in lengths(steps, STRETCHES):
-        chain.follow(path, length)
-        sums.append(chain.estimates.clone())
-    widths = chain.estimates.new_tensor(lengths(steps, STRETCHES)) / steps
-    variance = (torch.cat(sums, dim=1).diff() / widths).diff(n=2).square().mean(1) / 6
-    log_value = (chain.estimates + chain.last_weight)[:, 0]
-    return Outcome(log_value, (variance / STRETCHES).sqrt().where(log_value.isfinite(), math.inf))
+def anneal_in_stretches(chains: TiltedHmc, steps: int) -> Tensor:
+    """Returns each chain's own standard error: how its stretches stray from a steady climb."""
+    path, sums = rising_path(steps, 1), [torch.zeros_like(chains.estimates)]
+    for stretch, length in enumerate(lengths(steps, STRETCHES)):
+        if isinstance(chains, ForgivingHmc):
+            chains.stretch(path, length, (stretch + 0.5) / STRETCHES)
+        else:
+            chains.follow(path, length)
+        sums.append(chains.estimates.clone())
+    widths = chains.estimates.new_tensor(lengths(steps, STRETCHES)) / steps
+    variance = (torch.stack(sums, dim=2).diff() / widths).diff(n=2).square().mean(2) / 6
+    return (variance / STRETCHES).sqrt()

@@ -19,8 +19,14 @@ struct WatchGradient {
   template <class Team>
   QNORM_PHASE void run(const Team& team, int phase) const {
     const int64_t example = team.tile.example, row = example * shape.draws;
-    const T* own = gradient + row * shape.size + team.tile.begin;
-    if (phase == 0) return team.post(sums, 0, [=](int i) { return std::fabs(own[i]); });
+    if (phase == 0) {
+      double size = 0;
+      for (int64_t draw = 0; draw < shape.draws; ++draw) {
+        const T* own = gradient + (row + draw) * shape.size + team.tile.begin;
+        size += team.sum(team.tile.count, [=](int i) { return std::fabs(own[i]); });
+      }
+      return team.post(sums, 0, [=](int i) { return i ? 0 : size; });
+    }
 
     if (team.tile.begin) return;
     const double size = team.posted(sums, 0);

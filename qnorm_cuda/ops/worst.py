@@ -38,10 +38,10 @@ def watch_gradient(
     least: Annotated[Tensor, Spec("B", written=True)],
     sums: Annotated[Tensor, Spec("B T 10", torch.float64, written=True, is_workspace=True)],
 ) -> None:
-    """By each example's first row: adds 1 to `balance`, or -1 if the gradient is 0 or not finite.
+    """Adds 1 to an example's `balance`, or -1 if its gradients are all 0 or any is not finite.
 
-    `least` is the least log-loss so far.
+    `least` is the least log-loss of its first row so far.
     """
-    size = gradient[:, 0].abs().sum(1, dtype=torch.float64)
+    size = gradient.abs().sum((1, 2), dtype=torch.float64)
     balance.add_(torch.where((size > 0) & size.isfinite(), 1, -1))
     least.copy_(least.fmin(log_loss[:, 0]))

@@ -219,7 +219,7 @@ def test_a_bad_option_is_named(option):
 def test_a_gpus_fuller_batches_change_no_result(estimator, options, monkeypatch):
     model, x, y = small_problem(examples=1)
     usual, filled = PassCounter(model), PassCounter(model)
-    expected = estimator(usual, x, y, 1, seed=0, **options)
+    expected = estimator(usual, x, y, 1, seed=0, batch_size=16, **options)
     monkeypatch.setitem(batching.LIMITS, "cpu", batching.LIMITS["cuda"])
     assert_same(estimator(filled, x, y, 1, seed=0, **options), expected)
     assert usual.largest_batch <= 16 < 96 <= filled.largest_batch <= 1024

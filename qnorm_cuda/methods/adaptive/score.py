@@ -24,7 +24,7 @@ from .plan import Plan, clip
 
 REPLICATES = 8
 LARGEST_LATTICE = 127
-BLOCK = 2048  # draws that are laid out at once, so that memory does not grow with the budget
+BLOCK = 256  # draws, or a stack if that is more, are laid out at once, so that memory is bounded
 STAGES, LEAST_STAGED_PILOT = 3, 30  # a pilot of so many steps sets a step size for each stage
 STRETCHES = 5  # into which a lone chain is cut, to measure its own noise
 FLOOR_SPREADS, FLOOR_NATS = 4, 6  # how far below the fit's level the chains' floor lies
@@ -50,8 +50,9 @@ def importance_sample(problem: Problem, question: QNorm, mixture: Mixture, draws
     # A lattice has a stream for its draws' components, and then one for the draws.
     first = problem.streams.take(1, times=2 * replicates * lattices)
     sums = question.sums(problem, replicates)
-    for done in range(0, draws, BLOCK):
-        numbers = torch.arange(done, min(done + BLOCK, draws), device=device)
+    block = max(BLOCK, *problem.stacks(draws))
+    for done in range(0, draws, block):
+        numbers = torch.arange(done, min(done + block, draws), device=device)
         lattice, point = numbers // points, (numbers % points).repeat(examples, 1)
         component = mixture.allot(later_streams(first, 2 * lattice), point, points)
         counter = later_streams(first, 2 * lattice + 1)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,8 @@ FAMILIES: dict[str, tuple[Any, list[tuple], list[tuple]]] = {
     "ripples": (ripples, [(40, 0.03), (6, 0.2)], [(14, 0.1, 1), (100, 0.01, 2)]),
     "rivals": (
         equal_rivals,
-        [(30, 20, 0.3), (5, 40, 0.1), (8, 10, 0.5), (60, 15, 0.2)],
-        [(15, 16, 0.35), (40, 30, 0.15), (4, 12, 0.3)],
+        [(30, 20, 0.3), (5, 40, 0.1), (8, 10, 0.5), (60, 15, 0.2), (15, 16, 0.35), (4, 12, 0.3)],
+        [(20, 12, 0.45), (50, 24, 0.2), (6, 25, 0.2)],
     ),
 }
 COPIES = 24  # of an exact target's examples in all, each with random numbers of its own
@@ -55,11 +55,9 @@ class Case:
     powers: tuple[int, ...] = (10, 100, 1000)
     budgets: tuple[int, ...] = (30, 200, 2000)
     longest: int = 5000
-    rows: slice = field(default_factory=lambda: slice(None))  # of the reference's examples
 
     def estimate(self, q: float, method: Any, seed: int) -> qn.Estimate:
-        x, y = self.x[self.rows], self.y[self.rows]
-        return qn.ps_hmc(self.model, x, y, q, eps=self.eps, method=method, seed=seed)
+        return qn.ps_hmc(self.model, self.x, self.y, q, eps=self.eps, method=method, seed=seed)
 
 
 def exact_case(name: str, target: ExactTarget, examples: int = 8) -> Case:
@@ -90,8 +88,11 @@ def families(data: Path, held_out: bool) -> Iterator[tuple[str, Case]]:
     for family, (make, *sets) in FAMILIES.items():
         for arguments in sets[held_out]:
             yield family, exact_case(f"{family} {arguments}", make(*arguments), COPIES)
-    rows = slice(32, 64) if held_out else slice(32)
-    yield "mnist", replace(mnist := load_case("mnist", data), rows=rows)
+    mnist = load_case("mnist", data)
+    if held_out:
+        x, y = (part[len(mnist.x) :][:32] for part in networks.read_mnist(data, train=False))
+        mnist = replace(mnist, name="later digits", x=x, y=y, longest=2000)
+    yield "mnist", mnist
     for name in ["cnn-a-cifar", "two-layer"] if held_out else ["cnn-a-mnist"]:
         yield name, (case := load_case(name, data))
     yield "two classes", by_parity(case)
@@ -113,7 +114,7 @@ class Parity(nn.Module):
 
 def reference(case: Case, q: float, data: Path, out: Path) -> Tensor:
     """The exact log Z_q, or best known values, or each example's higher of two long runs."""
-    return remembered(out, f"{case.name} {q}", functools.partial(_find, case, q, data))[case.rows]
+    return remembered(out, f"{case.name} {q}", functools.partial(_find, case, q, data))
 
 
 def _find(case: Case, q: float, data: Path) -> Tensor:
@@ -122,7 +123,7 @@ def _find(case: Case, q: float, data: Path) -> Tensor:
     if (known := data / f"{case.name}-best-known.csv").exists():
         rows = np.loadtxt(known, delimiter=",", skiprows=1)
         return torch.tensor(rows[rows[:, 1] == q, 2])
-    longest = replace(case, rows=slice(None)).estimate(q, qn.Adaptive(case.longest), 1).log_value
+    longest = case.estimate(q, qn.Adaptive(case.longest), 1).log_value
     if case.name == "imagenet":
         return longest
     torch.manual_seed(0)

@@ -14,10 +14,10 @@ from ...perturbations.region import Region
 from ..tilts import margin_of
 from .plan import Plan
 
-NOISE_WEIGHT, GAIN_WEIGHT, MADE_GOOD = 0.25, 3, 1 / 3
+NOISE_WEIGHT, GAIN_WEIGHT, MADE_GOOD = 0.25, 3.5, 1 / 3
 UPSET_WEIGHT, LEAD_WEIGHT = 6, 0.3
 RESTART_WEIGHT, RESTART_LEAD_WEIGHT, SPREADS = 4, 5, 1.5
-PAIRS_WEIGHT = 3
+PAIRS_WEIGHT, FOUND_WEIGHT, VALLEY = 3, 0.7, 1 / 3
 
 
 class Contest(NamedTuple):
@@ -104,12 +104,12 @@ def starts_end_apart(contest: Contest, spread: Tensor) -> Tensor:
 def rivals_add_up(contest: Contest, plan: Plan, q: float, log_value: Tensor) -> Tensor:
     """Raising two rivals at once adds log 2 to the margin, and there may be many such pairs.
 
-    At a distance under half the slope there is no valley between them, so the fit needs no help.
+    Unless their tilts are far apart, no valley lies between them, and the fit needs no help.
     """
     if plan.blends:
         return torch.zeros_like(log_value)
     _, slope = margin_of(log_value)
-    found = (log_value - contest.score).clamp_min(0)  # other rivals' part, of which half is kept
-    gain = slope * math.log(2) - contest.distance - (contest.lead + found) / 2
+    found = (log_value - contest.score).clamp_min(0)  # what other rivals already add
+    gain = slope * math.log(2) - contest.distance - contest.lead / 2 - FOUND_WEIGHT * found
     gain += PAIRS_WEIGHT * math.log(contest.rivals) / q
-    return gain.where(contest.distance > slope / 2, 0)
+    return gain.where(contest.distance > VALLEY * slope, 0)

@@ -27,7 +27,7 @@ FIRST_LOOK_SHARE = 0.3
 FIRST_LOOK_WEIGHT = 0.05  # fixed in advance, which keeps the sum of the two estimates unbiased
 LEAST_UNIFORM_SHARE = 0.1
 NARROWEST_Q = 1e6  # patches narrow no further, or their widths would round to nothing
-POOLING_WEIGHT, PATCH_POOLING_WEIGHT, CLIMB_WEIGHT = 1.5, 2.5, 4  # of the signs in the headroom
+POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 4  # of the signs in the headroom
 
 
 def answer(problem: Problem, questions: Sequence[QNorm], forwards: int) -> Iterator[Outcome]:
@@ -122,7 +122,7 @@ class Climbed:
         if first:
             plain = q * first.estimates(q) + math.log(FIRST_LOOK_WEIGHT)
             estimates = plain.logaddexp(q * estimates + math.log1p(-FIRST_LOOK_WEIGHT)) / q
-        outcome = judged(problem, question, estimates, PATCH_POOLING_WEIGHT)
+        outcome = judged(problem, question, estimates)
         outcome.diagnostics["headroom"] += self.rise
         return outcome
 
@@ -140,13 +140,11 @@ class Climbed:
         return sums.log_value.view(-1, replicates)
 
 
-def judged(
-    problem: Problem, question: QNorm, estimates: Tensor, weight: float = POOLING_WEIGHT
-) -> Outcome:
+def judged(problem: Problem, question: QNorm, estimates: Tensor) -> Outcome:
     """If pooling added much, a few draws hold the weight, and more draws would add more."""
     outcome = question.pool(problem, estimates)
     added = outcome.log_value - estimates.mean(1)
-    outcome.diagnostics["headroom"] = (weight * added).nan_to_num(0, 0, 0).clamp_min(0)
+    outcome.diagnostics["headroom"] = (POOLING_WEIGHT * added).nan_to_num(0, 0, 0).clamp_min(0)
     return outcome
 
 

@@ -14,7 +14,7 @@ from ...perturbations.region import Region
 from ..tilts import margin_of
 from .plan import Plan
 
-NOISE_WEIGHT, GAIN_WEIGHT, MADE_GOOD = 0.25, 3.5, 1 / 3
+NOISE_WEIGHT, GAIN_WEIGHT, MADE_GOOD = 0.25, 3.25, 1 / 3
 UPSET_WEIGHT, LEAD_WEIGHT = 6, 0.3
 RESTART_WEIGHT, RESTART_LEAD_WEIGHT, SPREADS = 4, 5, 1.5
 PAIRS_WEIGHT, FOUND_WEIGHT, VALLEY = 3, 0.7, 1 / 3

@@ -61,15 +61,16 @@ def spread(case: Case, seeds: range) -> None:
             print(f"budget {budget}, q = {q}: spread {sd:.3f}, stderr {stderr:.3f}", flush=True)
 
 
-def tolerance(case: Case, seed: int, data: Path, out: Path) -> None:
+def tolerance(case: Case, seeds: range, data: Path, out: Path) -> None:
     for q in (100, 1000):
         truth = reference(case, q, data, out)
-        for method in (qn.Adaptive(2000, 0.02), *map(qn.Adaptive, (200, 300, 450, 700))):
-            found = case.estimate(q, method, seed)
-            near = (found.log_value - truth > math.log(0.95)).float().mean()
+        for method in (qn.Adaptive(2000, 0.02), *map(qn.Adaptive, (200, 400, 800))):
+            found = [case.estimate(q, method, seed) for seed in seeds]
+            errors = torch.stack([each.log_value for each in found]) - truth
             print(
-                f"q = {q}, {method}: {near:.1%} within 5% in {found.passes:.0f} passes, "
-                f"{found.flagged.float().mean():.0%} flagged",
+                f"q = {q}, {method}: {(errors > math.log(0.95)).float().mean():.1%} within 5% "
+                f"in {sum(each.passes for each in found) / len(found):.0f} passes, "
+                f"{torch.cat([each.flagged for each in found]).float().mean():.0%} flagged",
                 flush=True,
             )
 
@@ -92,7 +93,7 @@ def main() -> None:
     if "spread" in arguments.parts:
         spread(load_case("mnist", data), range(first, first + 4))
     if "tolerance" in arguments.parts:
-        tolerance(load_case("mnist", data), first, data, out)
+        tolerance(load_case("mnist", data), range(first, first + 3), data, out)
 
 
 if __name__ == "__main__":

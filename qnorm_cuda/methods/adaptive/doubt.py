@@ -75,11 +75,7 @@ def headroom(
         rivalry = rivals_add_up(contest, plan, q, log_value)
         if plan.finalists == 1:
             rivalry = rivalry.fmax(dropped_too_soon(contest, evidence.noise))
-        restarts = starts_end_apart(contest, spread)
-        if plan.field > contest.rivals:  # or else one of the two is an earlier round's leader
-            rivalry = restarts.where(contest.share_aim, rivalry)
-        else:
-            rivalry = rivalry.masked_fill(contest.share_aim, 0)
+        rivalry = starts_end_apart(contest, spread).where(contest.share_aim, rivalry)
         room = room.fmax(rivalry)
     return room.nan_to_num(0, 0, 0).clamp_min(0)
 

@@ -84,6 +84,8 @@ class Search:
             field = self._starting_at(start, torch.full_like(start, -1), q)
             scores = torch.zeros_like(field.rival, dtype=torch.float64)
         if champion and (plan.semifinal_steps or plan.semifinalists == 1):
+            if self.extent[0] >= plan.field > 1:  # with rivals enough, it meets other ones
+                scores = scores.masked_fill(field.rival == champion.rival, -math.inf)
             field = field.best(scores, plan.semifinalists - 1)[0].joined(champion)
         if plan.semifinal_steps:
             race = self._race(field, q, plan.ages[1], plan.semifinal_steps)

@@ -12,6 +12,7 @@ FIELD, SEMIFINALISTS = 9, 3  # candidates that are fitted side by side
 FEW_DIMENSIONS = 8  # up to here plain draws cover the region
 LARGE_INPUT = 4096  # past this many coordinates the climb is long
 LEAST_ANNEALING, LEAST_MILD_ANNEALING, LEAST_LARGE_ANNEALING = 60, 400, 40  # in passes
+LAST_SCORING = 110  # the least that an example gets once it has met a tolerance
 CHAINS, LONG_CHAIN = (
     4,
     300,
@@ -147,6 +148,6 @@ def chains_for(passes: float, q: float, size: int) -> int:
 
 def with_more_scoring(plan: Plan, spare: int, q: float, size: int) -> Plan:
     """For an example that stops after a small round, whose plan left little to score with."""
-    if plan.scoring >= (passes := min(spare, LEAST_ANNEALING)) or q == math.inf:
+    if plan.scoring >= (passes := min(spare, LAST_SCORING)) or q == math.inf:
         return plan
     return replace(plan, scoring=passes, chains=chains_for(passes, q, size))

@@ -13,7 +13,7 @@ from ...ops.random import Streams
 from ...questions.qnorm import QNorm
 from ...questions.question import Outcome
 
-LEAST_ROUND, FIRST_ROUND, GROWTH = 4, 60, 1.5
+LEAST_ROUND, FIRST_ROUND, GROWTH = 4, 80, 1.5
 STREAMS_PER_PASS = 16  # more than any round takes
 OVERSHOOT = 2  # the headroom is usually at least this many times what is really missing
 

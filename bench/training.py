@@ -1,6 +1,6 @@
 """What training on Z_q buys. It resumes, so it can be stopped at any time.
 
-python -m bench.training mnist DATA OUT      # against the paper's PGD-50 row
+python -m bench.training mnist DATA OUT      # Z_q against PGD at equal passes
 python -m bench.training cifar10 DATA OUT    # four objectives at equal passes
 """
 
@@ -22,7 +22,10 @@ from qnorm_cuda.zoo.checkpoints import load_network
 from qnorm_cuda.zoo.datasets import Images
 from qnorm_cuda.zoo.networks import place
 
-SECOND_CYCLE = replace(RECIPES["mnist-adaptive"], epochs=2, warmup=0, lr=0.0006, peak=0.15, seed=1)
+ON_MNIST = {
+    "mnist-strong": RECIPES["mnist-strong"],
+    "mnist-pgd-9": replace(RECIPES["mnist-strong"], objective="pgd", steps=9, warmup=0, ramp=4),
+}
 SMALL = replace(RECIPES["cifar10-standard"], widths=(8, 16, 32), blocks=1, schedule="triangle")
 EQUAL_PASSES = {
     "standard": replace(SMALL, epochs=10),
@@ -32,12 +35,10 @@ EQUAL_PASSES = {
 }
 
 
-def trained(
-    settings: Settings, data: Path, folder: Path, init: Path | None = None
-) -> tuple[nn.Module, Images]:
+def trained(settings: Settings, data: Path, folder: Path) -> tuple[nn.Module, Images]:
     with join_ranks() as ranks:
         splits = load_splits(settings, data, ranks)
-        model = load_network(train(settings, splits, folder, ranks, init=init))
+        model = load_network(train(settings, splits, folder, ranks))
     return place(model, ranks.device), splits.test.to(ranks.device)
 
 
@@ -48,20 +49,10 @@ def accuracy(model: nn.Module, images: Images) -> float:
 
 
 def mnist(data: Path, out: Path) -> None:
-    eight, ten = out / "mnist-adaptive", out / "mnist-adaptive-further"
-    for arguments in (
-        (RECIPES["mnist-adaptive"], data, eight),
-        (SECOND_CYCLE, data, ten, eight / "model.pth"),
-    ):
-        model, test = trained(*arguments)
-        first = test.take(slice(1000))
-        print(f"clean: {accuracy(model, test):.2%} of all, {accuracy(model, first):.1%} of 1,000")
-        for variant in ("released", "projected"):
-            attack = qn.pgd(model, *first.examples(), eps=0.3, steps=100, variant=variant, seed=0)
-            print(f"{variant} PGD-100: {attack.robust_accuracy:.1%}", flush=True)
-    model = trained(RECIPES["mnist-adaptive"], data, eight)[0]
-    attack = qn.pgd(model, *test.examples(), eps=0.3, steps=100, variant="released", seed=0)
-    print(f"8 epochs, released PGD-100 on all the test images: {attack.robust_accuracy:.2%}")
+    """`bench.attack --trained` then attacks the networks."""
+    for name, settings in ON_MNIST.items():
+        model, test = trained(settings, data, out / name)
+        print(f"{name}={out / name / 'model.pth'}: {accuracy(model, test):.2%} clean", flush=True)
 
 
 def cifar10(data: Path, out: Path) -> None:

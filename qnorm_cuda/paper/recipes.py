@@ -9,6 +9,7 @@ POWERS = (1, 10, 100, 1000)
 HELD_OUT = 1000  # the paper stops PGD early on a validation split, but does not give its size
 
 MNIST = Settings(dataset="mnist", eps=0.3, optimiser="adam", lr=0.001, epochs=10)
+MNIST_ADAPTIVE = replace(MNIST, q=1000, warmup=1, schedule="triangle", lr=0.0015, epochs=8)
 CIFAR10 = Settings(
     dataset="cifar10", eps=0.03, optimiser="sgd", lr=0.1, weight_decay=5e-4, epochs=200
 )
@@ -20,7 +21,9 @@ RECIPES = {
     **{f"mnist-mc-{q}": replace(MNIST, objective="mc", q=q, m=50) for q in POWERS},
     **{f"mnist-ps-{q}": replace(MNIST, objective="ps", q=q, m=25, L=2) for q in POWERS},
     "mnist-pgd": replace(MNIST, steps=50, **RELEASED_PGD),
-    "mnist-adaptive": replace(MNIST, q=1000, warmup=1, schedule="triangle", lr=0.0015, epochs=8),
+    "mnist-adaptive": MNIST_ADAPTIVE,
+    # A search of ten passes misses the worst inputs, so a wider ball makes up for it.
+    "mnist-strong": replace(MNIST_ADAPTIVE, eps=0.35, epochs=12),
     "cifar10-standard": replace(CIFAR10, objective="standard"),
     **{f"cifar10-mc-{q}": replace(CIFAR10, objective="mc", q=q, m=10) for q in POWERS},
     "cifar10-pgd": replace(CIFAR10, steps=10, **RELEASED_PGD),

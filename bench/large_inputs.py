@@ -1,4 +1,4 @@
-"""How Z_1000 of an ImageNet ResNet-18 grows with the budget, on four photos at 224 pixels.
+"""How Z_1000 of an ImageNet ResNet-18 grows with the budget, on six photos at 224 pixels.
 
     python -m bench.large_inputs OUT [--budgets 200 1000] [--photos 0 1] [--device cuda]
 
@@ -22,8 +22,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--budgets", type=int, nargs="+", default=[30, 200, 1000])
-    parser.add_argument("--photos", type=int, nargs="+", choices=range(4), default=range(4))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100])
+    parser.add_argument("--photos", type=int, nargs="+", choices=range(6), default=range(6))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101])
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", qn.QNormWarning)

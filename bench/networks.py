@@ -99,7 +99,7 @@ def load(name: str, data: Path) -> tuple[nn.Module, Tensor, Tensor]:
 
 
 def imagenet_photos() -> tuple[nn.Module, Tensor]:
-    """timm's ResNet-18 on inputs in [0, 1], and four of scikit-image's photos at 224×224."""
+    """timm's ResNet-18 on inputs in [0, 1], and six of scikit-image's photos at 224×224."""
     import skimage.data
     import timm
     from torchvision.transforms import v2
@@ -107,7 +107,7 @@ def imagenet_photos() -> tuple[nn.Module, Tensor]:
     network = timm.create_model("resnet18.a1_in1k", pretrained=True)
     normalise = v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
     prepare = v2.Compose([v2.ToImage(), v2.Resize(235), v2.CenterCrop(224)])
-    names = ("chelsea", "coffee", "astronaut", "rocket")
+    names = ("chelsea", "coffee", "astronaut", "rocket", "hubble_deep_field", "retina")
     photos = [prepare(getattr(skimage.data, name)()) for name in names]
     model = nn.Sequential(normalise, network).eval().to(memory_format=torch.channels_last)
     return model, torch.stack(photos) / 255

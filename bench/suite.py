@@ -13,7 +13,16 @@ from torch import Tensor, nn
 import qnorm_cuda as qn
 
 from . import networks, outside
-from .exact import ExactTarget, chain, equal_rivals, linear_modes, peak, ripples, small_network
+from .exact import (
+    Awkward,
+    ExactTarget,
+    chain,
+    equal_rivals,
+    linear_modes,
+    peak,
+    ripples,
+    small_network,
+)
 from .independent_search import search_all_classes
 from .store import remembered
 
@@ -68,7 +77,8 @@ def exact_case(name: str, target: ExactTarget, examples: int = 8) -> Case:
 
 def load_case(name: str, data: Path) -> Case:
     if name in EXACT:
-        return exact_case(name, EXACT[name]())
+        case = exact_case(name, EXACT[name]())
+        return replace(case, budgets=(30, 200, 1000)) if isinstance(case.exact, Awkward) else case
     if name in EXAMPLES:
         model, x, y = networks.load(name, data)
         count = EXAMPLES[name]

@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
@@ -127,11 +128,11 @@ class Npz(Arrays):
 
     def __init__(self, path: Path, split: str, read: LabelReader = read_labels) -> None:
         try:
-            archive = zipfile.ZipFile(path)
-            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-            inputs, labels = _choose(path, list(members), split)
-            x = StoredRows(archive, members[inputs])
-            y = StoredRows(archive, members[labels]).whole() if labels else None
+            with zipfile.ZipFile(path) as archive:  # its file stays open for as long as x's is
+                members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+                inputs, labels = _choose(path, list(members), split)
+                x = StoredRows(archive, members[inputs])
+                y = StoredRows(archive, members[labels]).whole() if labels else None
         except UsageError:
             raise
         except DAMAGE as error:
@@ -185,6 +186,7 @@ class StoredRows:
 
     def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
         self._file, self._source = archive.open(member), f"{member} in {archive.filename}"
+        weakref.finalize(self, self._file.close)
         formats = np.lib.format
         is_first = formats.read_magic(self._file) == (1, 0)
         read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0

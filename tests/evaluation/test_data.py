@@ -1,8 +1,10 @@
 """Every kind of data gives what the same tensors give."""
 
+import gc
 import gzip
 import os
 import struct
+import warnings
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch.utils import data
 
 from qnorm_cuda import QNormWarning
 from qnorm_cuda.messages import UsageError
+from qnorm_cuda.zoo.arrays import Npz
 from qnorm_cuda.zoo.networks import MnistCnn
 
 from .helpers import COLOURS, Colours, quick, same_examples, save_images, tinted
@@ -231,3 +234,14 @@ def test_mnist_with_a_checkpoint_in_the_authors_layout(tmp_path):
     found = quick(tmp_path / "model.pth", "mnist", root=tmp_path, device="cpu")
     loss = torch.nn.functional.cross_entropy(logits, labels).item()
     assert found.clean_loss.value == pytest.approx(loss, rel=1e-5)
+
+
+def test_an_npz_file_is_closed_even_if_its_reader_ends_in_a_cycle(tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.ones((2, 3), np.float32), y=[0, 1])
+    examples = Npz(tmp_path / "data.npz", "test")
+    assert examples.read(1).image.tolist() == [1, 1, 1]
+    examples.itself = examples
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        del examples
+        gc.collect()
+    assert not [warning for warning in caught if "data.npz" in str(warning.message)]

@@ -68,8 +68,9 @@ struct SomePhases {
   Phases phases;
 };
 
+// Left to choose how many blocks share a multiprocessor, ptxas spills registers to fit in more.
 template <class T, template <class> class Op>
-QNORM_KERNEL phases_kernel(const SomePhases<Op<T>> some) {
+__global__ void __launch_bounds__(kThreads, 3) phases_kernel(const SomePhases<Op<T>> some) {
   const Shape shape = some.op.tiles();
   const Team team{shape.tile(blockIdx.x), shape.row_tiles()};
   for (int phase = some.phases.first; phase <= some.phases.last; ++phase) {

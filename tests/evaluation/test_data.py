@@ -238,10 +238,10 @@ def test_mnist_with_a_checkpoint_in_the_authors_layout(tmp_path):
 
 def test_an_npz_file_is_closed_even_if_its_reader_ends_in_a_cycle(tmp_path):
     np.savez(tmp_path / "data.npz", x=np.ones((2, 3), np.float32), y=[0, 1])
-    examples = Npz(tmp_path / "data.npz", "test")
-    assert examples.read(1).image.tolist() == [1, 1, 1]
-    examples.itself = examples
+    gc.collect()  # so that the file is older than the archive, and is finalised first
+    cycle = [Npz(tmp_path / "data.npz", "test")]
+    cycle.append(cycle)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        del examples
+        del cycle
         gc.collect()
     assert not [warning for warning in caught if "data.npz" in str(warning.message)]

@@ -1,8 +1,7 @@
-"""The steps of chains that anneal from a mixture of tilts to a target."""
+"""Annealed importance sampling (Neal, 2001): HMC chains that go from the tilts to the target."""
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,12 +10,14 @@ from torch import Tensor
 from ..model.problem import Problem, Scores
 from ..model.state import Scratch
 from ..ops.random import advance
-from ..ops.records import QUARTER_TURN, anneal_prepare, anneal_settle
+from ..ops.records import QUARTER_TURN, anneal_forgive, anneal_prepare, anneal_settle, soften_failure
 from ..ops.tiles import per_tile_shape
-from .tilts import Mixture
+from .proposals import Mixture
 
 PERSISTENCE = 0.8  # the share of the momentum that carries over to the next step
-SCHEDULE_POWER = 1.5  # beta is the share of the steps done, to this power
+SOFTNESS = 4  # nats, of a failure's boundary: a sharp one needs short steps, a soft one wastes draws
+
+Path = list[tuple[float, float, float]]  # for each step: beta, its rise, and the rate of tuning
 
 
 class AnnealState(NamedTuple):
@@ -44,34 +45,29 @@ class AnnealState(NamedTuple):
     counter: Tensor
 
 
-class TiltedHmc:
-    """K chains an example. At beta, a chain's density is its tilt's times exp(beta · q · residual).
+class Chains:
+    """K an example. At beta, a chain's density is its tilt's times exp(beta × the log weight).
 
-    The residual is log-loss - log(mixture's density) / q, so that at beta = 1 the components share
-    loss^q out among themselves. It is held above `floor`, or a chain that started where the loss is
-    zero would weigh nothing for good.
+    The log weight is that of loss^q over the mixture, so that at beta = 1 the components share
+    loss^q out among themselves. The kernels call it, over q, the residual. It is held above
+    `floor`, or a chain that started where the loss is zero would weigh nothing for good.
 
     Attributes:
-        roughness: (B, K). The larger it is, the shorter the steps.
+        spread: (B, K) of the log weight. The larger it is, the shorter the steps.
+        slack: (B, K) nats of each move's energy error that are charged to the chain's weight, and
+            so do not count against the move.
         estimates: (B, K) what the steps so far have added to each chain's estimate.
         last_weight: (B, K) what takes that from the chains' own target to the true one.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        mixture: Mixture,
-        q: float,
-        count: int,
-        roughness: Tensor,
-        floor: Tensor | None = None,
-    ) -> None:
+    def __init__(self, problem: Problem, mixture: Mixture, count: int, q: float) -> None:
         self.problem, self.mixture, self.scratch = problem, mixture, Scratch()
         turns = torch.arange(count, device=problem.device)
         self.component = component = mixture.allot(problem.streams.take(1), turns, count)
         tilt = mixture.tilts.take_along_dim(component[..., None], dim=1)
         *by_row, self.last_weight, self._proposal_weight = tilt.new_zeros(10, *component.shape)
-        accepted, self._counted = component.new_zeros(2, *component.shape)
+        self.spread, self.slack, self.floor, self.forgiven = tilt.new_zeros(4, *component.shape)
+        accepted, self._counted, self._charged = component.new_zeros(3, *component.shape)
         self.state = state = AnnealState._make(
             [
                 *(*tilt.new_zeros(7, *tilt.shape), tilt, *by_row, accepted),
@@ -80,9 +76,7 @@ class TiltedHmc:
             ]
         )
         self.estimates = torch.zeros_like(component, dtype=torch.float64)
-        self.roughness = torch.empty_like(state.power).copy_(roughness)
-        self._floor = torch.empty_like(state.power)
-        self._floor[:] = -math.inf if floor is None else floor
+        self.floor.fill_(-math.inf)
         state.power.fill_(q)
         # From rest at the origin, a quarter turn proposes an exact draw from the tilt.
         state.next_step_size.fill_(QUARTER_TURN)
@@ -92,22 +86,9 @@ class TiltedHmc:
         accepted.zero_()
         advance(state.counter)
 
-    def tune(self, steps: int) -> Tensor:
-        """Raises beta over the first half of the steps, and returns the corrected roughness."""
-        # The first move is always accepted, so it says nothing.
-        rates = [1.5 / math.sqrt(step + 2) if step else 0 for step in range(steps)]
-        path = [(min(1, 2 * (step + 1) / steps), 0, rate) for step, rate in enumerate(rates)]
-        self.follow(path, steps)
-        return self.roughness
-
-    def anneal(self, steps: int) -> None:
-        """Takes new chains from beta = 0 to 1, and adds up their estimates on the way."""
-        betas = [(step / steps) ** SCHEDULE_POWER for step in range(steps + 1)]
-        self.follow([(end, end - start, 0) for start, end in itertools.pairwise(betas)], steps)
-
-    def follow(self, path: Sequence[tuple[float, float, float]], steps: int) -> None:
-        """A row of `path` is beta, its rise, and the rate of tuning. One row serves every step."""
-        self._path = self.estimates.new_tensor([(*row, PERSISTENCE) for row in path])
+    def follow(self, path: Path, steps: int, persistence: float = PERSISTENCE) -> None:
+        """Takes the next steps of `path`. A path of one row serves every step."""
+        self._path = self.estimates.new_tensor([(*row, persistence) for row in path])
         self.problem.repeat(type(self).step, self, steps)
 
     def step(self) -> None:
@@ -119,7 +100,7 @@ class TiltedHmc:
         shared = {
             "next_step_size": state.next_step_size,
             "next_temperature": state.next_temperature,
-            "roughness": self.roughness,
+            "roughness": self.spread,
             "counter": state.counter,
             "path": self._path,
         }
@@ -128,7 +109,7 @@ class TiltedHmc:
             proposal_residual=state.proposal_residual,
             proposal_weight=self._proposal_weight,
             log_loss=log_loss,
-            floor=self._floor,
+            floor=self.floor,
             power=state.power,
             by_tile=by_tile,
             log_shares=log_shares,
@@ -149,7 +130,46 @@ class TiltedHmc:
             energy_change=state.energy_change,
             **shared,
         )
+        anneal_forgive(problem.backend, forgiven=self.forgiven, kinetic=state.kinetic, counted=self._charged, accepted=state.accepted, energy_change=state.energy_change, slack=self.slack)
 
     def target(self, found: Scores) -> tuple[Tensor, Tensor, Tensor]:
         """What takes the place of the log-loss, its gradient, and the proposal's `last_weight`."""
         return found.log_loss, found.gradient, self._proposal_weight
+
+    def finish(self, steps: int) -> Tensor:
+        """(B, K) estimates, after so many more steps at beta = 1."""
+        return self.estimates + self.last_weight - self.forgiven / self.state.power
+
+
+class FailureChains(Chains):
+    """Their target rises twice as fast as their tilt up to the boundary, and then flattens.
+
+    So they gather at the boundary even where the tilt's power was wrong.
+    """
+
+    def __init__(
+        self, problem: Problem, mixture: Mixture, count: int, powers: Tensor, boundary: float
+    ) -> None:
+        super().__init__(problem, mixture, count, 1)
+        self.power = powers.gather(1, self.component).to(problem.x)
+        self.boundary = torch.full_like(self.power, boundary)
+        self.potential, self.pull, self.to_failure = self.power.new_zeros(3, *self.power.shape)
+        self.total: Tensor | None = None
+
+    def target(self, found: Scores) -> tuple[Tensor, Tensor, Tensor]:
+        results = self.potential, self.pull, self.to_failure
+        soften_failure(
+            self.problem.backend, *results, found.log_loss, self.boundary, self.power, SOFTNESS
+        )
+        return self.potential, found.gradient.mul_(self.pull[..., None]), self.to_failure
+
+    def step(self) -> None:
+        super().step()
+        if self.total is not None:
+            torch.logaddexp(self.total, self.last_weight, out=self.total)
+
+    def finish(self, steps: int) -> Tensor:
+        """At the soft target every state of a chain has the chain's weight, so they all count."""
+        self.total = torch.full_like(self.estimates, -math.inf)
+        self.follow([(1, 0, 0)], steps)
+        return self.estimates + self.total - math.log(steps)

@@ -1,1 +1,0 @@
-"""The search for a wrong class: method.py spends the budget, climb.py and windows.py search."""

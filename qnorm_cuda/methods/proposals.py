@@ -1,0 +1,167 @@
+"""Frozen mixtures to draw from: of tilts, or of patches of the unit cube.
+
+Each gives blocks of (B, replicates, n) scores and log-densities. The replicates are independent,
+and within one the draws are spread evenly, which cancels much of their noise.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from ..model.problem import Problem
+from ..model.state import Scratch
+from ..ops.box import lots
+from ..ops.random import later_streams
+from ..ops.records import mixture_at, weigh_draws
+from ..ops.signature import tiles_of
+from ..perturbations.region import Region
+from ..questions.question import Block
+
+REPLICATES = 8
+LARGEST_LATTICE = 127
+BLOCK = 512  # an example's draws that are laid out at once, so that memory is bounded
+
+
+class Mixture:
+    """It has (B, M, P) tilts, and (B, M) float64 weights that sum to 1."""
+
+    def __init__(self, region: Region, tilts: Tensor, weights: Tensor) -> None:
+        self.region, self.tilts, self.weights = region, tilts.contiguous(), weights
+        self._log_weights = weights.log().contiguous()
+
+    def allot(self, counter: Tensor, turn: Tensor, turns: int) -> Tensor:
+        """The components of some of `turns` draws, which together match the weights closely.
+
+        Turns that belong together share their counter: this is systematic sampling.
+        """
+        quantiles = (turn + lots(self.region.backend, counter)) / turns
+        return torch.searchsorted(self.weights.cumsum(1)[:, :-1].contiguous(), quantiles)
+
+    def draw(self, component: Tensor, counter: Tensor, point: Tensor, points: int) -> Tensor:
+        """Rows that share a counter are the points of one random lattice of `points`."""
+        position = self.region.new_points(component.shape[1])
+        lattice = {"counter": counter, "point": point, "points": points}
+        self.region.tilt_draw(position=position, tilts=self.tilts, component=component, **lattice)
+        return position
+
+    def densities(self, position: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
+        """Each tilt's log-density over the base distribution's, by tile, and the weights' logs."""
+        (_, draws, size), weights = position.shape, self._log_weights
+        by_tile = scratch("density by tile", weights, (*weights.shape, draws, tiles_of(size)))
+        self.region.tilt_log_density(tilts=self.tilts, position=position, log_density=by_tile)
+        return by_tile, weights
+
+    def log_density(self, position: Tensor) -> Tensor:
+        """(B, K) float64."""
+        return mixture_at(*self.densities(position, Scratch()))
+
+    def blocks(self, problem: Problem, draws: int) -> Iterator[Block]:
+        """Draws come on randomly shifted lattices."""
+        replicates, lattices, points = lattice_layout(draws)
+        # A lattice has a stream for its draws' components, and then one for the draws.
+        first = problem.streams.take(1, times=2 * replicates * lattices)
+        offsets = torch.arange(replicates, device=problem.device)[:, None] * lattices
+        places = torch.arange(lattices * points, device=problem.device)
+        for block in places.split(max(BLOCK, *problem.stacks(draws)) // replicates):
+            stream = 2 * (offsets + block // points).flatten()
+            point = (block % points).repeat(len(problem), replicates)
+            component = self.allot(later_streams(first, stream), point, points)
+            found = self._scored(problem, component, later_streams(first, stream + 1), point, points)
+            yield Block(*(each.view(len(problem), replicates, -1) for each in found))
+
+    def _scored(
+        self, problem: Problem, component: Tensor, counter: Tensor, point: Tensor, points: int
+    ) -> list[Tensor]:
+        """The (B, n) scores and log-densities of what `draw` would give, a stack at a time."""
+        found, done = [], 0
+        for stack, times in problem.model.batching.stacks(component.shape[1], len(problem)):
+            # With the stacks in front, each is a view that a kernel can take.
+            components, counters, places = (
+                t.narrow(1, done, stack * times)
+                .unflatten(1, (times, -1))
+                .transpose(0, 1)
+                .contiguous()
+                for t in (component, counter, point)
+            )
+            scores = problem.x.new_empty(components.shape)
+            log_density, scratch = torch.empty_like(scores, dtype=torch.float64), Scratch()
+            for chosen, stream, place, kept, density in zip(
+                components, counters, places, scores, log_density, strict=True
+            ):
+                position = self.draw(chosen, stream, place, points)
+                score = problem(position, scratch).log_loss
+                densities = self.densities(position, scratch)
+                weigh_draws(problem.backend, kept, density, score, *densities)
+            found.append([t.transpose(0, 1).flatten(1) for t in (scores, log_density)])
+            done += stack * times
+        return [torch.cat(parts, dim=1) for parts in zip(*found, strict=True)]
+
+
+def lattice_layout(draws: int) -> tuple[int, int, int]:
+    """(replicates, lattices in each, points in each lattice) that use the most of the draws."""
+    primes = [n for n in range(1, LARGEST_LATTICE + 1) if all(n % d for d in range(2, n))]
+    layouts = [
+        (replicates, draws // (replicates * points), points)
+        for replicates in range(min(draws, REPLICATES - 2), min(draws, REPLICATES + 2) + 1)
+        for points in primes
+    ]
+    # A larger lattice is worth a few unused draws.
+    return max(layouts, key=lambda layout: math.prod(layout) * (1 - 0.5 / (layout[2] + 1)))
+
+
+class Patches:
+    """Boxes around (B, M, P) centres, cut to the cube, with (B, M) weights that sum to 1."""
+
+    def __init__(self, centres: Tensor, half_widths: Tensor, weights: Tensor) -> None:
+        self.lower = (centres - half_widths).clamp_min(0)
+        self.upper = (centres + half_widths).clamp_max(1)
+        self.heights = weights / (self.upper - self.lower).prod(-1)
+        self.edges = weights.cumsum(1)[:, :-1].contiguous()
+
+    def draw(self, uniform: Tensor) -> Tensor:
+        """From (B, K, 1 + P) uniforms, of which the first picks the patch."""
+        patch = torch.searchsorted(self.edges, uniform[..., 0].contiguous())[..., None]
+        sides = (side.take_along_dim(patch, dim=1) for side in (self.lower, self.upper))
+        return torch.lerp(*sides, uniform[..., 1:])
+
+    def log_density(self, cube: Tensor) -> Tensor:
+        at = cube[:, :, None]
+        is_inside = ((at >= self.lower[:, None]) & (at <= self.upper[:, None])).all(-1)
+        return self.heights[:, None].where(is_inside, 0).sum(2).log()
+
+    def blocks(self, problem: Problem, draws: int, replicates: int = 0) -> Iterator[Block]:
+        """Draws come from Sobol's sequence."""
+        replicates = replicates or replicates_for(draws)
+        size = 1 + self.lower.shape[2]
+        for uniform in sobol_blocks(problem, replicates, draws // replicates, size):
+            cube = self.draw(uniform)
+            found = scores_at(problem, problem.region.from_uniform(cube)), self.log_density(cube)
+            yield Block(*(each.view(len(problem), replicates, -1) for each in found))
+
+
+def replicates_for(draws: int) -> int:
+    """Two, where each of more would have under four draws."""
+    return REPLICATES if draws >= 4 * REPLICATES else 2
+
+
+def scores_at(problem: Problem, points: Tensor) -> Tensor:
+    """(B, n), at any number of points."""
+    stacks = points.split(problem.stacks(points.shape[1]), dim=1)
+    return torch.cat([problem(stack.contiguous()).log_loss for stack in stacks], dim=1)
+
+
+def sobol_blocks(problem: Problem, replicates: int, count: int, size: int) -> Iterator[Tensor]:
+    """`count` low-discrepancy points for each replicate, in (B, replicates × n, size) blocks.
+
+    They are the Sobol sequence under a random digital shift, which makes every point uniform.
+    """
+    levels = 2**SobolEngine.MAXBIT
+    with torch.device("cpu"):  # the engine's first point would go to the default device
+        digits = (SobolEngine(size).draw(count, dtype=torch.float64) * levels).long()
+    shifts = lots(problem.backend, problem.streams.take(replicates), size) * levels
+    shifts = shifts.long().view(-1, replicates, 1, size)
+    for block in digits.to(problem.device).split(max(1, 2 * BLOCK // (replicates + size))):
+        yield ((block ^ shifts).double().flatten(1, 2) + 0.5) / levels

@@ -1,0 +1,68 @@
+"""Where the tilts start: one start for each likely class, and then ever wider random ones."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...model.problem import Problem
+from ...model.rivals import rank_rivals
+from ...ops.qnorm import nan_to_lowest
+
+WIDEST = 4  # the last start's noise is this many times the perturbation's
+
+
+class Scouts:
+    """A few plain draws of one batch, which rank the classes. Every q reuses them.
+
+    Attributes:
+        scores: (B, K) at those draws.
+        aims: (B, A) target classes, the most promising first, or -1 for the score itself.
+    """
+
+    def __init__(self, problem: Problem, draws: int, by_spread: bool = False) -> None:
+        # The counters stand in for the draws, which can be made again.
+        self.problem, self._counter = problem, problem.streams.take(draws)
+        stacks = self._counter.split(problem.stacks(draws), dim=1)
+        found = [problem(problem.region.draw(stack.contiguous())) for stack in stacks]
+        self.scores = torch.cat([each.log_loss for each in found], dim=1)
+        self.aims = self._counter.new_full((len(problem), 1), -1)
+        self._best = nan_to_lowest(self.scores).argmax(1, keepdim=True)
+        if problem.classes is None or problem.task.width <= 2:
+            return
+        if by_spread and not problem.task.is_fused:
+            return
+        logits = torch.cat([each.logits for each in found], dim=1)
+        classes, margins = rank_rivals(logits, problem.classes, by_spread)
+        own = int(not problem.task.is_fused)  # another loss may have modes of its own
+        self.aims = torch.cat([self.aims[:, :own], classes], dim=1)
+        self._best = torch.cat([self._best[:, :own], margins.argmax(2)], dim=1)
+
+    def targets(self, target: Tensor) -> Tensor | None:
+        """As `Problem` takes them."""
+        return target.contiguous() if self.aims.shape[1] > 1 else None
+
+    def starts(self, numbers: range, total: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Some of `total` starts: their points, targets, and how many finders each stands for."""
+        problem, aims = self.problem, self.aims.shape[1]
+        aimed = min(aims, total - total // 4)
+        # A class that was sure to be tried was no lucky find, so it counts as found twice. If the
+        # later half of those tried still matter, so do the classes that were left out.
+        sure = aimed // 2 if aimed < aims else aimed * (aims > 1)
+        rows = [
+            (
+                k % aims if k < aimed else (k - aimed) // 2 % min(aims, 3),
+                k < aimed,
+                k >= aimed and (k - aimed) % 2 == 0,
+                WIDEST ** (max(0, k - aimed) / max(1, total - aimed)),
+                1 + (k < sure),
+            )
+            for k in numbers
+        ]
+        rank, is_aimed, is_free, width, finders = self.scores.new_tensor(rows).T
+        rank = rank.long()
+        scouted = self._counter.take_along_dim(self._best[:, rank, None], dim=1)
+        counter = scouted.where(is_aimed[:, None] > 0, problem.streams.take(len(numbers)))
+        points = problem.region.widened(problem.region.draw(counter), width[:, None])
+        target = self.aims[:, rank].masked_fill(is_free > 0, -1)
+        return points, target, finders.double().expand_as(target)

@@ -1,0 +1,87 @@
+"""The step rule for a tail: tilts whose tilting parameter just reaches it (Siegmund, 1976)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...model.problem import Problem
+from ...ops.qnorm import nan_to_lowest
+from ...questions.tails import TailQuestion
+from ..plan import Plan, Round
+from ..search import Candidates
+from .starts import WIDEST, Scouts
+from .tilting import Tilting, spread_of
+
+LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
+CONTENDING = 6  # nats: a mode that is further behind gives up its place in the last round
+LEAPS = 2
+
+
+class TailTilting(Tilting):
+    """A candidate's value is Chernoff's bound on the log-chance of its mode."""
+
+    def __init__(self, problem: Problem, scouts: Scouts, question: TailQuestion) -> None:
+        super().__init__(problem, scouts)
+        self.question = question
+        self._level: Tensor | None = None
+
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        """Its first steps go straight to where the tangent plane reaches the tail.
+
+        Those are the steps of Hasofer and Lind (1974), and Rackwitz and Fiessler (1978).
+        """
+        position, target, finders = self.scouts.starts(numbers, plan.starts)
+        field = Candidates.new(position, target)._replace(finders=finders)
+        steps, length = plan.rounds[0].steps, torch.full_like(field.power, WIDEST)
+        leaps = max(1, min(LEAPS, steps - 1))
+        for leap in range(leaps):
+            if leap:
+                self.probe(field.proposal, position)
+            found, pull = self.gradient_at(position, target)
+            power = (length / pull.norm(dim=2)).nan_to_num(1, 1).clamp(1e-30, 1e30)
+            tilt = pull * power[..., None].to(pull)
+            sums = self.probe(tilt, position, found.gradient)
+            field = field._replace(proposal=tilt, power=power)
+            field = self._corrected(field, found.objective + sums.gain, sums.divergence)
+            length = field.proposal.norm(dim=2).double().clamp_min(1)
+        return self.improve(field, Round(len(numbers), steps - leaps))
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        """Fits at one power and then corrects it, in spells that grow longer."""
+        done = 0
+        while done < this.steps:
+            steps = 2 + (this.age + done) // 2
+            steps = steps if done + 2 * steps <= this.steps else this.steps - done
+            field, (_, scores, sums) = self.fitted(field, this.age + done, steps)
+            divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
+            log_weights = nan_to_lowest(field.power * scores - sums.log_density)
+            # Where the tail is curved, it is the draws with the most weight that have to reach it.
+            log_weight = (TEMPERED * log_weights).softmax(0).mul(log_weights).nansum(0)
+            mean = (log_weight + divergence) / field.power
+            field = self._corrected(field._replace(spread=spread_of(log_weights)), mean, divergence)
+            done += steps
+        return field
+
+    def contends(self, field: Candidates, this: Round) -> Tensor:
+        return field.value > field.value[:, :1] - (CONTENDING if this.is_last else math.inf)
+
+    def _corrected(self, field: Candidates, mean: Tensor, divergence: Tensor) -> Candidates:
+        """A Newton step on each tilt's scale, given the mean score under it and its divergence."""
+        tilt, power, nudge = field.proposal, field.power, 1.1
+        nudged = self.probe(nudge * tilt, torch.zeros_like(tilt)).divergence
+        # Of the log-density, which is also how fast power × mean grows with the scale.
+        variance = ((nudged - divergence) / ((nudge**2 - 1) / 2)).clamp_min(1e-6)
+        step = (self.question.shortfall(power, mean, divergence) / variance).nan_to_num(0)
+        scale = (1 + step).clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
+        scale = scale.where((variance > 1e-2) | (scale > 1), 1).where(power < 1e30, 1)
+        self._level = level = self.question.level_reached(mean, divergence, self._level)
+        excess = power * (mean - level)
+        reach = (-excess / variance).clamp_min(-1)
+        bound = nan_to_lowest(excess - divergence + reach * (excess + variance * reach / 2)).clamp_max(0)
+        return field._replace(
+            proposal=tilt * scale[..., None].to(tilt), power=power * scale, value=bound, level=bound,
+            noise=field.noise * scale**2,
+        )
+
+TEMPERED = 1

@@ -1,0 +1,149 @@
+"""The one search: many wide starts, then successive halving (Jamieson and Talwalkar, 2016).
+
+It asks where the score is high. A step rule in rules/ says what a candidate is, and how it moves.
+"""
+
+import abc
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .plan import Plan, Round
+
+
+class Candidates(NamedTuple):
+    """K for each example. All but the first are (B, K), and a rule fills in those that it needs.
+
+    Attributes:
+        proposal: (B, K, P) a tilt, the momentum of a climb, or a point.
+        target: The class whose margin it raises, or -1 for the score itself.
+        value: How good it promises to be, which ranks it. It is -inf once it has been merged away.
+        level: How good it has proved to be, which weighs it in a mixture.
+        finders: How many starts ended here.
+        noise: The variance that its steps have left in `proposal`, over all its coordinates.
+        spread: The standard deviation of its draws' log weights.
+        power: The tilting parameter, by which the score's gradient is scaled to give the tilt.
+    """
+
+    proposal: Tensor
+    target: Tensor
+    value: Tensor
+    level: Tensor
+    finders: Tensor
+    noise: Tensor
+    spread: Tensor
+    power: Tensor
+
+    @classmethod
+    def new(cls, proposal: Tensor, target: Tensor) -> "Candidates":
+        lowest = torch.full_like(target, -math.inf, dtype=torch.float64)
+        one = torch.ones_like(lowest)
+        return cls(proposal, target, lowest, lowest, one, one, one, one)
+
+    def joined(self, *others: "Candidates") -> "Candidates":
+        return Candidates(*(torch.cat(each, dim=1) for each in zip(self, *others, strict=True)))
+
+    def at(self, places: Tensor) -> "Candidates":
+        proposal = self.proposal.take_along_dim(places[..., None], dim=1)
+        return Candidates(proposal, *(figure.gather(1, places) for figure in self[1:]))
+
+    def best(self, count: int | None = None) -> "Candidates":
+        """Best first. Ties, as on a flat loss, go to the earlier one."""
+        return self.at(self.value.argsort(dim=1, descending=True, stable=True)[:, :count])
+
+    def first(self, count: int) -> "Candidates":
+        return Candidates(*(part[:, :count] for part in self))
+
+    def of(self, examples: Tensor) -> "Candidates":
+        return Candidates(*(part[examples] for part in self))
+
+    def without(self, gone: Tensor) -> "Candidates":
+        """Shapes never depend on the data, so a candidate is removed by giving it no worth."""
+        value, level = (each.masked_fill(gone, -math.inf) for each in (self.value, self.level))
+        return self._replace(value=value, level=level, finders=self.finders.masked_fill(gone, 0))
+
+
+class Rule(abc.ABC):
+    """A way to make candidates, and to improve them."""
+
+    @abc.abstractmethod
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        """Some of the plan's starts, after the steps of its first round."""
+
+    @abc.abstractmethod
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        """After this round's steps."""
+
+    def merged(self, field: Candidates) -> Candidates:
+        """Best first, with one candidate for any that have met."""
+        return field.best()
+
+    def offspring(self, found: list[Candidates], plan: Plan) -> list[Candidates]:
+        """New candidates for the last round, from all that have been found so far."""
+        return []
+
+    def contends(self, field: Candidates, this: Round) -> Tensor:
+        """(B, K): whether each is worth a place in this round."""
+        return field.value > -math.inf
+
+
+def search(rule: Rule, plan: Plan, champion: Candidates | None = None) -> list[Candidates]:
+    """The last round's candidates, best first, and then those dropped before each earlier round.
+
+    A `champion` from an earlier search gets a place in the second round.
+    """
+    groups = iter(plan.groups())
+    field = rule.merged(rule.start(next(groups), plan))
+    for numbers in groups:
+        field = rule.merged(field.joined(rule.start(numbers, plan)))
+        field = field.first(plan.width)
+    dropped: list[Candidates] = []
+    for this in plan.rounds[1:]:
+        if this.is_last and (born := rule.offspring([field, *dropped], plan)):
+            field = field.joined(*born).best()
+        if champion and not dropped:
+            field = champion._replace(value=field.value[:, :1], finders=0 * champion.finders).joined(field)
+        survivors, rest = select(field, rule.contends(field, this), this.count)
+        dropped.insert(0, rest)
+        field = rule.merged(rule.improve(survivors, this))
+    return [field, *dropped]
+
+
+def select(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates, Candidates]:
+    """The best `count`, and the rest. Where too few contend, copies of those fill the places."""
+    contenders = contends[:, :count].sum(1, keepdim=True).clamp_min(1)
+    places = torch.arange(max(count, field.value.shape[1]), device=contends.device)
+    is_taken = places < contenders
+    chosen = field.at(places[:count] % contenders)
+    chosen = chosen._replace(finders=chosen.finders * is_taken[:, :count])
+    return chosen, field.without(is_taken[:, : field.value.shape[1]])
+
+
+def merge(field: Candidates, apart: Tensor) -> Candidates:
+    """For a field that is best first, and its (B, K, K) distances, of which 1 or less is a meeting.
+
+    One that meets a better one is counted among the nearest survivor's finders. Those that met are
+    averaged, each weighted by its precision, so that no pass spent on a mode is wasted.
+    """
+    meets = apart <= 1
+    is_gone = meets.tril(-1).any(2)
+    home = apart.masked_fill(is_gone[:, None], math.inf).argmin(2)
+    is_member = home[:, None] == torch.arange(home.shape[1], device=home.device)[:, None]
+    is_used = (field.value > -math.inf)[:, None] & is_member & meets
+    weights = is_used / field.noise[:, None]
+    weights.diagonal(dim1=1, dim2=2).copy_(1 / field.noise)
+    precision = weights.sum(2)
+    proposal = (weights / precision[..., None]) @ field.proposal.double()
+    finders = (is_member * field.finders[:, None]).sum(2)
+    pooled = field._replace(proposal=proposal.to(field.proposal), finders=finders, noise=1 / precision)
+    return pooled.without(is_gone).best()
+
+
+def unseen(found: Candidates) -> Tensor:
+    """(B,): the share of the mass that lies in modes which only one start found.
+
+    That is also about the share in modes which no start found (Good, 1953).
+    """
+    return (found.level.softmax(1) * (found.finders == 1)).sum(1).nan_to_num(0)

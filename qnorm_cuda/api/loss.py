@@ -65,7 +65,7 @@ class QNormLoss(nn.Module):
 
     `bounds`, `loss`, `outputs`, `backend`, `graphs`, `compile` and `precision` are as in `ps_hmc`.
     The last three apply to the sampling, and not to the training forward. Graphs are off unless
-    asked for, since your code may change the model between two calls in ways that they cannot see.
+    asked for, since they keep memory that the training forward may need.
     """
 
     def __init__(

@@ -36,10 +36,9 @@ class Session:
         bounds: Bounds,
         options: Options,
     ) -> None:
+        has_functions = options["loss"] is not None or isinstance(perturbation, Transform)
         graphs = read_graphs(options["graphs"])
-        if graphs and not graphs.asked and (options["loss"] or isinstance(perturbation, Transform)):
-            graphs = None  # nothing shows what else a user's function does
-        shortcuts = graphs, options["compile"], options["precision"]
+        shortcuts = graphs, options["compile"], options["precision"], has_functions
         self.model, self.x = Model(model, x, options["batch_size"], *shortcuts), x
         device = self.model.device
         self._region_of = perturbation.place(Inputs(x, bounds, self.model.input_dtype))
@@ -68,7 +67,7 @@ class Session:
         problem = Problem(model, self.task, batch, extra, region, streams, meter, uses_gradient)
         notices = probe(problem) if check_model else []
         if check_model and model.graphs:
-            model.graphs.require_steady(None if notices else model.identity())
+            model.graphs.require_steady(not notices)
         for notice in notices:
             if notice not in self._given:
                 self._given.add(notice)

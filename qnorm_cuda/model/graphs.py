@@ -1,229 +1,225 @@
-"""Replaying a sampler's step, model included, as a CUDA graph.
-
-A graph works on fixed addresses, so it is captured on a copy of the step's state. Any later state
-of the same layout is copied in, stepped and copied out: one graph serves every batch.
-"""
+"""Which steps are replayed as CUDA graphs, and how long a model's graphs are kept."""
 
 import contextlib
+import functools
+import itertools
+import math
 import threading
-import warnings
-from collections import Counter
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Generic, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ..messages import warn
+from .graph import Graph
+from .recorder import CudaRecorder
 from .state import Meter, StateCopy
 
 S = TypeVar("S")
 
-REHEARSALS = 3  # real steps before a capture: libraries set themselves up in the first few
-MOST_GRAPHS = 40  # past this, the one unused for longest is dropped
-# Unless graphs were asked for, a step gets one only if it runs often and waits on launches.
-LEAST_STEPS, MOST_ELEMENTS = 16, 1 << 22
-
-
-class NotCapturable(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def own_cublas_workspace() -> Iterator[None]:
-    """Puts it in the graph's pool. A stream's is freed when any graph captured on it is dropped."""
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-class CudaRecorder:
-    """Graphs that never run at once and keep no outputs, so that they can share their memory."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
-        self.pool = torch.cuda.graph_pool_handle()
-
-    def rehearse(self, step: Callable[[], None], strictly: bool) -> None:
-        """`strictly`, a wait for the device raises here, with less harm than in a capture."""
-        if not strictly:
-            with self._aside():
-                return step()
-        usual = torch.cuda.get_sync_debug_mode()
-        # The mode holds for the whole process, so "error" would raise in other threads too.
-        with self._aside(), warnings.catch_warnings(record=True, action="ignore") as waits:
-            warnings.filterwarnings("always", "called a synchronizing")
-            try:
-                torch.cuda.set_sync_debug_mode("warn")
-                step()
-            finally:
-                torch.cuda.set_sync_debug_mode(usual)
-        if waits:
-            raise RuntimeError("it waits for the device")
-        return None
-
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Records the step without running it."""
-        try:
-            return self._record(step, self.pool).replay
-        except BaseException:
-            self._recover()
-            raise
-
-    def _record(self, step: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        # Data loaders and NCCL have threads of their own, which may go on using CUDA.
-        capturing = torch.cuda.graph(graph, pool, self.stream, "thread_local")
-        with own_cublas_workspace(), self._aside(), capturing:
-            step()
-        return graph
-
-    def _recover(self) -> None:
-        """Does what torch's `capture_end` skips when CUDA refuses a capture.
-
-        The allocator goes on serving the graph's pool, and up to torch 2.11 at least the default
-        generator stays marked as capturing. Only the end of a good capture clears that mark.
-        """
-        with contextlib.suppress(RuntimeError):  # the step failed, but the capture ended well
-            torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
-            torch._C._cuda_releasePool(self.device.index, self.pool)
-        self._record(lambda: torch.zeros(1, device=self.device), pool=None)
-
-    @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
-        """It also puts the caller's stream back, which a failed capture does not."""
-        main = torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(main)
-        try:
-            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-                yield
-        finally:
-            main.wait_stream(self.stream)
-
-
 RECORDERS = {"cuda": CudaRecorder}
-
-
-def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In a launch for each dtype. Given several, torch would take one for each tensor."""
-    for dtype in {tensor.dtype for tensor in sources}:
-        pairs = (pair for pair in zip(destinations, sources, strict=True) if pair[1].dtype == dtype)
-        ours, theirs = zip(*pairs, strict=True)
-        torch._foreach_copy_(ours, theirs)
-
-
-class Graph(Generic[S]):
-    def __init__(
-        self, step: Callable[[S], object], state: S, meter: Meter, recorder: CudaRecorder
-    ) -> None:
-        self._copy, self._step, self._recorder = StateCopy(state, torch.clone), step, recorder
-        self._meter: Meter = self._copy.twin_of(meter)
-        self._written: list[int] = []
-        self._replay: Callable[[], None] | None = None
-        self._rehearsals, self._passes = 0, 0.0
-
-    def run(self, state: StateCopy[S], times: int, meter: Meter) -> None:
-        """If it raises, `state` and `meter` are as they were."""
-        copy_all(self._copy.tensors, state.tensors)
-        done = 0
-        while done < times and self._replay is None:
-            done += self._prepare()
-        meter.add(done * self._passes)
-        for _ in range(times - done):
-            assert self._replay
-            self._replay()
-            meter.add(self._passes)
-        ours, theirs = ([side.tensors[at] for at in self._written] for side in (self._copy, state))
-        copy_all(theirs, ours)
-
-    def _prepare(self) -> int:
-        """A rehearsal or the capture. Returns how many steps that took."""
-        versions = [tensor._version for tensor in self._copy.tensors]
-        self._meter.passes = 0
-        try:
-            if self._rehearsals == REHEARSALS:
-                self._replay = self._recorder.capture(self._call)
-                return 0
-            self._recorder.rehearse(self._call, strictly=self._rehearsals > 0)
-        except RuntimeError as error:
-            raise NotCapturable(str(error).strip().partition("\n")[0]) from error
-        self._rehearsals, self._passes = self._rehearsals + 1, self._meter.passes
-        self._written = [
-            at for at, t in enumerate(self._copy.tensors) if t._version != versions[at]
-        ]
-        return 1
-
-    def _call(self) -> None:
-        self._step(self._copy.state)
+MOST_GRAPHS = 40  # of one model. Past this, the one unused for longest is dropped
+KEPT_SHARE = 1 / 16  # of a device's memory, for all the graphs that are kept between calls
+# Unless graphs were asked for, a step gets one only if it runs this often, at a stretch and in all.
+LEAST_AT_ONCE, LEAST_STEPS = 4, 8
+HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+COMPILED = "_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx"
 
 
 class Graphs:
-    """The graphs of one model. They outlive a call if its caller keeps this.
+    """The choice to use graphs. A caller that keeps it keeps its last model's graphs too.
 
-    Unless they are `asked` for, they are used only where they are safe and likely to pay.
+    Unless they are `asked` for, they are used only where they are safe and pay.
     """
 
     def __init__(self, asked: bool = True) -> None:
-        self.asked, self.were_used, self._is_ruled_out = asked, False, False
-        self._graphs: dict[Hashable, Graph] = {}
-        self._steps: Counter[Hashable] = Counter()
-        self._recorder: CudaRecorder | None = None
-        self._serves: Hashable = None
-
-    def may_serve(self, device: torch.device) -> bool:
-        is_alone = threading.current_thread() is threading.main_thread()  # one capture at a time
-        return self.asked or (device.type == "cuda" and is_alone and not self._is_ruled_out)
-
-    def serve(self, model: Hashable, device: torch.device) -> None:
-        """`model` is whatever a graph depends on apart from its state."""
-        if model == self._serves:
-            return
-        self._graphs, self._steps, self._recorder, self._serves = {}, Counter(), None, model
-        if device.type in RECORDERS:
-            self._recorder = RECORDERS[device.type](device)
-        else:
-            warn(f"graphs=True needs CUDA, and the model is on {device}: running without graphs.")
-
-    def require_steady(self, model: Hashable) -> None:
-        """A replay runs no Python, so a model whose forward has changed it gets none unasked."""
-        if not self.asked and model != self._serves:
-            self._give_up()
-
-    def repeat(self, step: Callable[[S], object], state: S, times: int, meter: Meter) -> bool:
-        """Whether the steps were taken. If not, `state` is as it was."""
-        if self._recorder is None or not times:
-            return False
-        found = StateCopy(state, lambda tensor: tensor)
-        key = step, *found.layout
-        if not self.asked and key not in self._graphs:
-            self._steps[hash(key)] += times
-            largest = max(tensor.numel() for tensor in found.tensors)
-            if self._steps[hash(key)] < LEAST_STEPS or largest > MOST_ELEMENTS:
-                return False
-        graph = self._graphs.pop(key, None) or Graph(step, state, meter, self._recorder)
-        self._graphs[key] = graph  # last in the order of use
-        try:
-            graph.run(found, times, meter)
-        except NotCapturable as error:
-            self._give_up()
-            if self.asked:
-                warn(
-                    f"The model's step cannot be captured as a CUDA graph ({error}): running "
-                    "without graphs. Reading a value on the host, as .item() does, is the usual "
-                    "cause."
-                )
-            return False
-        if len(self._graphs) > MOST_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
-        self.were_used = True
-        return True
-
-    def _give_up(self) -> None:
-        self._graphs, self._recorder, self._is_ruled_out = {}, None, True
+        self.asked = asked
+        self.store: Store | None = None
 
     def __reduce__(self) -> tuple[type, tuple[bool]]:
         return Graphs, (self.asked,)  # a copy or a pickle of whatever holds this starts afresh
 
 
 GraphChoice = bool | Literal["auto"] | Graphs
+
+
+class Store:
+    """The graphs of one model, for as long as its `identity` holds.
+
+    Attributes:
+        recorder: None if it can have no graphs.
+        steps: How often each step that has no graph has run, by the hash of its key.
+    """
+
+    def __init__(self, identity: Hashable, device: torch.device) -> None:
+        self.identity = identity
+        self.recorder = RECORDERS[device.type](device) if device.type in RECORDERS else None
+        self.graphs: dict[Hashable, Graph] = {}
+        self.steps: defaultdict[int, float] = defaultdict(float)
+
+    def serves(self, identity: Hashable) -> bool:
+        return self.identity == identity and (not self.recorder or self.recorder.is_current())
+
+    def share_of_memory(self) -> float:
+        if not self.recorder or not self.graphs:
+            return 0
+        copies = sum(graph.memory for graph in self.graphs.values())
+        return (self.recorder.memory + copies) / self.recorder.capacity
+
+
+# In their order of use. Only the main thread adds to it, or takes from it.
+_kept: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
+
+
+def drop_kept_graphs() -> None:
+    if threading.current_thread() is threading.main_thread():
+        _kept.clear()
+
+
+class Replays:
+    """One call's use of graphs.
+
+    Args:
+        is_plain: Whether `module` is all of the user's code that a step runs, and is uncompiled.
+    """
+
+    def __init__(
+        self, choice: Graphs, module: nn.Module, device: torch.device, is_plain: bool, compile: bool
+    ) -> None:
+        self._choice, self._module, self._device, self._compile = choice, module, device, compile
+        is_main = threading.current_thread() is threading.main_thread()
+        self._is_kept = is_plain and is_main and device.type in RECORDERS and not has_hooks(module)
+        self.were_used = False
+
+    @classmethod
+    def if_wanted(
+        cls,
+        choice: Graphs | None,
+        module: nn.Module,
+        device: torch.device,
+        is_plain: bool,
+        compile: bool,
+    ) -> "Replays | None":
+        """A replay runs no Python, so unasked it must be clear that none of it matters."""
+        if choice is None or not (choice.asked or device.type == "cuda"):
+            return None
+        compile = compile or is_compiled(module)
+        replays = cls(choice, module, device, is_plain and not compile, compile)
+        return replays if choice.asked or replays._is_kept else None
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Enter it once the module is in the mode that it is sampled in."""
+        self._store = self._choice.store = self._find_store()
+        yield
+        # One that failed though it was asked for is to warn again at the next call.
+        if self._is_kept and (self._store.recorder or not self._choice.asked):
+            _kept[self._module] = self._store
+            while sum(store.share_of_memory() for store in _kept.values()) > KEPT_SHARE:
+                del _kept[next(iter(_kept))]
+
+    def require_steady(self, is_fixed_function: bool) -> None:
+        """Unasked, a model gets none if its forward has changed it."""
+        if not self._choice.asked and not (
+            is_fixed_function and self._identity() == self._store.identity
+        ):
+            self._give_up("it is not steady")
+
+    def repeat(self, step: Callable[[S], object], state: S, times: int, meter: Meter) -> bool:
+        """Whether the steps were taken. If not, `state` is as it was."""
+        store, asked = self._store, self._choice.asked
+        if store.recorder is None or times < (2 if asked else LEAST_AT_ONCE):
+            return False
+        found, ordinary = StateCopy(state, lambda tensor: tensor), functools.partial(step, state)
+        key = step, *found.layout
+        graph = store.graphs.pop(key, None)
+        if graph is None or not graph.is_intact():
+            store.steps[hash(key)] += times
+            if not asked and store.steps[hash(key)] < LEAST_STEPS:
+                return False
+            ordinary()  # libraries set themselves up in a first step
+            pays, times = asked or store.recorder.waits_on_host(ordinary), times - (2 - asked)
+            store.steps[hash(key)] = 0 if pays else -math.inf
+            graph = self._capture(step, state, meter) if pays else None
+        if graph is not None:
+            times -= 1
+            if graph.check(ordinary, found.tensors, trace=not self._compile):
+                graph.finish(found.tensors, times, meter)
+                store.graphs[key], self.were_used = graph, True  # last in the order of use
+                if len(store.graphs) > MOST_GRAPHS:
+                    del store.graphs[next(iter(store.graphs))]
+                return True
+            if not graph.has_agreed:
+                self._give_up(
+                    "a replay differs from an ordinary step, as when the model is random, or has "
+                    "a kernel that does not run on torch's current stream"
+                )
+        for _ in range(times):
+            ordinary()
+        return True
+
+    def _capture(self, step: Callable[[S], object], state: S, meter: Meter) -> Graph | None:
+        assert self._store.recorder
+        try:
+            return Graph(step, state, meter, self._store.recorder)
+        except Exception as error:  # the step has just run, so it is the capture that fails
+            reason = str(error).strip().partition("\n")[0]
+            self._give_up(
+                f"{reason}; reading a value on the host, as .item() does, is a usual cause"
+            )
+            return None
+
+    def _give_up(self, reason: str) -> None:
+        self._store.graphs, self._store.recorder = {}, None
+        if self._choice.asked:
+            warn(
+                f"The model's step cannot be captured as a CUDA graph ({reason}): running without "
+                "graphs."
+            )
+
+    def _find_store(self) -> Store:
+        identity, kept = self._identity(), _kept.pop(self._module, None) if self._is_kept else None
+        for store in (self._choice.store, kept):
+            if store and store.serves(identity):
+                return store
+        if self._device.type not in RECORDERS:
+            warn(
+                f"graphs=True needs CUDA, and the model is on {self._device}: running without "
+                "graphs."
+            )
+        return Store(identity, self._device)
+
+    def _identity(self) -> Hashable:
+        """What is quick to see of a change in the model. `Graph.check` finds the rest."""
+        asked, kind = self._choice.asked, self._device.type
+        tensors = itertools.chain(self._module.parameters(), self._module.buffers())
+        addresses = (None if is_lazy(t) else (t.data_ptr(), t.dtype) for t in tensors)
+        autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+        attributes = () if asked else attributes_of(self._module)
+        return asked, self._device, self._compile, *autocast, *addresses, *attributes
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """torch has no public way to ask. If it renames these, every module counts as having some."""
+    everywhere = (getattr(nn.modules.module, f"_global{kind}", True) for kind in HOOKS)
+    own = (getattr(part, kind, True) for part in module.modules() for kind in HOOKS)
+    return any(everywhere) or any(own)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """If so, it may make graphs of its own, and tracing it would compile it again."""
+    return any(vars(part).get(name) is not None for part in module.modules() for name in COMPILED)
+
+
+def attributes_of(module: nn.Module) -> Iterator[Hashable]:
+    """Enough of each plain attribute to tell that a counter, a log or a setting has changed."""
+    for part in module.modules():
+        for value in vars(part).values():
+            if isinstance(value, list | dict | set):
+                yield len(value)
+            else:
+                yield value if isinstance(value, int | float | str) else id(value)

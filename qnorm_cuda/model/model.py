@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
 
 from ..messages import UsageError, require_choice, warn
 from .batching import Batching, is_out_of_memory
-from .graphs import Graphs
+from .graphs import Graphs, Replays
 from .loan import borrowed
 from .state import Shared
+from .trees import map_tensors
+from .witness import observed
 
 Forward = Callable[..., Any]
 Precision = Literal["full", "bf16"]
@@ -61,7 +62,9 @@ class Model(Shared):
         graphs: Graphs | None = None,
         compile: bool = False,
         precision: Precision = "full",
+        has_functions: bool = False,
     ) -> None:
+        """`has_functions` says that steps run a loss or a transform of the user's too."""
         if not callable(model):
             raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
         check_shortcuts(compile, precision)
@@ -80,11 +83,8 @@ class Model(Shared):
             self.call = functools.partial(_call_with, self.module, copies)
 
         self.batching = Batching(batch_size, math.prod(x.shape[1:]), self.device)
-        self.is_rough, is_plain = precision == "bf16", model is self.module and not compile
-        is_served = graphs and graphs.may_serve(self.device)
-        if graphs and is_served and not graphs.asked:
-            is_served = is_plain and not runs_other_python(self.module)
-        self.graphs = graphs if is_served else None
+        self.is_rough, is_plain = precision == "bf16", model is self.module and not has_functions
+        self.graphs = Replays.if_wanted(graphs, self.module, self.device, is_plain, compile)
         self.examples, self.is_tied, self.may_mix_rows = len(x), False, isinstance(model, InOwnMode)
         self._compiled = torch.compile(self.call) if compile else None
         if self.is_rough:
@@ -95,16 +95,16 @@ class Model(Shared):
         call = self.call if route == "plain" or self._compiled is None else self._compiled
         try:
             if route != "rough":
-                return call(inputs, **extra)
+                return observed(call, inputs, **extra)
             with torch.autocast(self.device.type, torch.bfloat16):
-                outputs = call(inputs, **extra)
+                outputs = observed(call, inputs, **extra)
         except Exception as error:
             if route == "rough":
                 error.add_note("The model was running under autocast, for precision='bf16'.")
             self.explain(error, len(inputs))
             raise
         # In bfloat16 a small loss would round to 0, with no gradient.
-        return tree_map_only(Tensor, _widened, outputs)
+        return map_tensors(_widened, outputs)
 
     def explain(self, error: Exception, rows: int) -> None:
         """Notes the usual causes on an error from a call with more or fewer rows than x has."""
@@ -146,20 +146,11 @@ class Model(Shared):
             torch.set_autocast_cache_enabled(False)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-            if self._compiled:
+            if self._compiled is not None:
                 stack.enter_context(compiling(self.module))
             if self.graphs:
-                self.graphs.serve(self.identity(), self.device)
+                stack.enter_context(self.graphs.serving())
             yield
-
-    def identity(self) -> Hashable:
-        """It changes when a recording of a call would no longer be right."""
-        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
-        addresses = (None if is_lazy(t) else (t.data_ptr(), t.dtype) for t in tensors)
-        kind = self.device.type
-        autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-        attributes = () if self.graphs and self.graphs.asked else attributes_of(self.module)
-        return self.call, self._compiled is None, *autocast, *addresses, *attributes
 
     def _check_bf16(self) -> None:
         if self.input_dtype != torch.float32:
@@ -179,25 +170,6 @@ def owner_of(model: object) -> object:
     while isinstance(model, functools.partial):
         model = model.func
     return getattr(model, "__self__", model)
-
-
-def runs_other_python(module: nn.Module) -> bool:
-    """Whether it has hooks, or was compiled, which may make graphs of its own."""
-    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    if any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds):
-        return True
-    names = *kinds, "_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx"
-    return any(vars(part).get(name) for part in module.modules() for name in names)
-
-
-def attributes_of(module: nn.Module) -> Iterator[Hashable]:
-    """Enough of each plain attribute to tell that a counter, a log or a setting has changed."""
-    for part in module.modules():
-        for value in vars(part).values():
-            if isinstance(value, list | dict | set):
-                yield len(value)
-            else:
-                yield value if isinstance(value, int | float | str) else id(value)
 
 
 def distributed_wrapper(model: Forward) -> DistributedDataParallel | None:
@@ -227,16 +199,16 @@ def has_native_bf16(device: torch.device) -> bool:
 @contextlib.contextmanager
 def compiling(module: nn.Module) -> Iterator[None]:
     """A compiled backward finds every gradient that it could, so the weights are frozen."""
-    from torch._dynamo import config, exc
-
+    config: Any = torch.compiler.config
     trainable = [p for p in module.parameters() if p.requires_grad and not p.is_inference()]
     try:
         for weight in trainable:
             weight.requires_grad = False
         with config.patch(recompile_limit=max(config.recompile_limit, MOST_COMPILATIONS)):
             yield
-    except exc.TorchDynamoException as error:
-        error.add_note("torch.compile failed on this model: leave out compile=True.")
+    except Exception as error:
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            error.add_note("torch.compile failed on this model: leave out compile=True.")
         raise
     finally:
         for weight in trainable:

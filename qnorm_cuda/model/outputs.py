@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from .trees import tensors_in
 
 OutputKind = Literal["logits", "probabilities"]
 
@@ -68,10 +69,6 @@ def could_be_probabilities(scores: Tensor) -> bool:
 def look_like_probabilities(scores: Tensor) -> bool:
     """A few lone logits often lie in [0, 1] by chance, so one score needs a larger batch."""
     return could_be_probabilities(scores) and (scores.shape[1] > 1 or len(scores) >= 16)
-
-
-def tensors_in(outputs: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
 
 
 def lie_in_unit_interval(outputs: Any) -> bool:

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..messages import Notice
 from ..ops.random import Streams
 from .batching import is_out_of_memory
-from .outputs import tensors_in
 from .problem import UNDERFLOW, Problem, Scores
+from .trees import tensors_in
 
 CLEAN_PASSES = 1
 # How far outputs may move by rounding alone, as a share of the largest.

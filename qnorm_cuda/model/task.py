@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..messages import require_choice, warn
 from ..ops import Backend
@@ -22,6 +21,8 @@ from .outputs import (
     look_like_probabilities,
     to_logits,
 )
+from .trees import map_tensors
+from .witness import observed
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 
@@ -128,7 +129,7 @@ class OwnLoss(Task):
 
     def may_go_flat(self, outputs: Any, y: Tensor) -> bool:
         """A hinge that is 0 here is not 0 for the opposite outputs. A constant loss is."""
-        opposite = tree_map_only(Tensor, lambda t: 1 - t if t.is_floating_point() else t, outputs)
+        opposite = map_tensors(lambda t: 1 - t if t.is_floating_point() else t, outputs)
         try:
             return bool((self.function(opposite, y) != 0).any())
         except (RuntimeError, ValueError, AssertionError):
@@ -136,7 +137,7 @@ class OwnLoss(Task):
 
     def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
         try:
-            loss, rows = self.function(outputs, y), len(y)
+            loss, rows = observed(self.function, outputs, y), len(y)
         except Exception as error:
             error.add_note(
                 f"The loss was given {len(y)} rows. The estimators stack draws and split batches, "

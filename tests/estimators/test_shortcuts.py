@@ -11,12 +11,29 @@ from bench.counting import PassCounter
 from bench.exact import linear_modes
 from qnorm_cuda.model import batching
 
-from ..models import ESTIMATORS, Wrapped, small_problem
+from .. import models
+from ..models import ESTIMATORS, Wrapped
 from .checks import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
 
 SEARCHING = ["adaptive", "annealed", "pgd", "mh"]
+
+
+class OwnClass(nn.Module):
+    """Unlike a `Sequential`, it has no length."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def small_problem(*arguments, **options):
+    layers, x, y = models.small_problem(*arguments, **options)
+    return OwnClass(layers).eval(), x, y
 
 
 @pytest.fixture
@@ -36,7 +53,7 @@ def compilations(monkeypatch):
 @pytest.mark.parametrize("name", ["adaptive", "mc"])
 def test_compile_finds_no_weights_gradient_and_serves_later_calls(name, compilations):
     model, x, y = small_problem()
-    model[0].bias.requires_grad = False
+    model.layers[0].bias.requires_grad = False
     trainable = [p.requires_grad for p in model.parameters()]
     assert_same(ESTIMATORS[name](model, x, y, compile=True), ESTIMATORS[name](model, x, y))
     assert max(compilations) == (name == "adaptive")
@@ -49,12 +66,19 @@ def test_compile_finds_no_weights_gradient_and_serves_later_calls(name, compilat
 def test_compile_in_training_and_evaluate(compilations):
     model, x, y = small_problem()
     values = [qn.QNormLoss(50, seed=0, compile=on)(model, x, y) for on in (True, False)]
-    gradients = [torch.autograd.grad(value, model[0].weight) for value in values]
+    gradients = [torch.autograd.grad(value, model.layers[0].weight) for value in values]
     torch.testing.assert_close(*gradients)
     assert compilations == [1]
     data = x, model(x).argmax(1)
     qn.evaluate(model, data, 10, budget=5, draws=2, steps=2, progress=False, compile=True)
     assert len(compilations) > 1
+
+
+def test_a_model_and_a_loss_that_the_user_compiled(compilations):
+    model, x, y = small_problem()
+    loss = nn.CrossEntropyLoss(reduction="none")
+    found = ESTIMATORS["pgd"](torch.compile(model), x, y, loss=torch.compile(loss))
+    assert_same(found, ESTIMATORS["pgd"](model, x, y, loss=loss))
 
 
 def test_compile_takes_a_model_made_under_inference_mode(compilations):

@@ -8,8 +8,9 @@ import torch
 
 import qnorm_cuda as qn
 from qnorm_cuda.cli import demo
-from qnorm_cuda.model.graphs import RECORDERS, CudaRecorder
+from qnorm_cuda.model.graphs import RECORDERS
 from qnorm_cuda.model.problem import Problem
+from qnorm_cuda.model.recorder import CudaRecorder
 from qnorm_cuda.ops import backend, native
 from qnorm_cuda.ops.selfcheck import check_kernels
 from qnorm_cuda.workflows.training.trainer import Trainer

@@ -24,14 +24,16 @@ QNORM_INLINE int64_t step_of(const Counter& counter, int64_t steps, int64_t late
 template <class T>
 struct RecordFit {
   int64_t examples, draws, steps, row_tiles;
-  T *rate, *weight, *loss_trace;
+  T *rate, *weight;
+  double* step_squares;
+  T* loss_trace;
   double* sum_trace;
   Counter* counter;
   const T *log_loss, *objective;
   const double* by_tile;
   const T* schedule;
-  QNORM_ARGUMENTS(rate, weight, loss_trace, sum_trace, counter, log_loss, objective, by_tile,
-                  schedule);
+  QNORM_ARGUMENTS(rate, weight, step_squares, loss_trace, sum_trace, counter, log_loss, objective,
+                  by_tile, schedule);
   QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
@@ -43,8 +45,14 @@ struct RecordFit {
     }
     loss_trace[step * 2 * rows + row] = log_loss[row];
     loss_trace[(step * 2 + 1) * rows + row] = objective[row];
-    rate[row] = std::fabs(objective[row]) < T(kInfinity) ? schedule[2 * step] : T(0);
-    weight[row] = schedule[2 * step + 1];
+    const T* now = schedule + 4 * step;
+    const double latest = sum_trace[(last * 5 + 1) * rows + row];
+    const double tilt_squares = sum_trace[(last * 5 + 2) * rows + row];
+    step_squares[row] = step_squares[row] > 0 ? (step_squares[row] + latest) / 2 : latest;
+    const double most = now[2] * (now[3] + std::sqrt(tilt_squares)) / std::sqrt(step_squares[row]);
+    const T trusted = T(most < 1 ? now[0] * most : now[0]);
+    rate[row] = std::fabs(objective[row]) < T(kInfinity) ? trusted : T(0);
+    weight[row] = now[1];
     counter[row].step += 1;
   }
 };

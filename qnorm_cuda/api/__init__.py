@@ -1,11 +1,11 @@
 """The public functions, and the few other names of the core that the layers above may use."""
 
-from ..methods.adaptive.method import LEAST_BUDGET, Adaptive
-from ..methods.attack.method import LEAST_BUDGET as LEAST_ATTACK_BUDGET
+from ..methods.adaptive import LEAST_BUDGET, Adaptive
+from ..methods.attack import LEAST_BUDGET as LEAST_ATTACK_BUDGET
 from ..methods.monte_carlo import MonteCarlo
 from ..methods.paper import Paper
 from ..methods.pgd import Pgd
-from ..methods.tails.method import LEAST_BUDGET as LEAST_TAIL_BUDGET
+from ..methods.tails import LEAST_BUDGET as LEAST_TAIL_BUDGET
 from ..model.backward import NoGradient
 from ..model.batching import is_out_of_memory, usual_rows
 from ..model.graphs import GraphChoice, Graphs

@@ -6,7 +6,7 @@ from typing import Literal, Unpack
 from torch import Tensor
 
 from ..messages import require_choice, require_whole, warn
-from ..methods.adaptive.method import LEAST_BUDGET, Adaptive
+from ..methods.adaptive import LEAST_BUDGET, Adaptive
 from ..methods.monte_carlo import MonteCarlo
 from ..methods.paper import Paper
 from ..methods.pgd import Pgd, ReleasedPgd

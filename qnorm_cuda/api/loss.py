@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..messages import brief, require_choice, require_count, warn
-from ..methods.adaptive.method import Adaptive
+from ..methods.adaptive import Adaptive
 from ..methods.method import Draws, TrainingMethod
 from ..methods.monte_carlo import MonteCarlo
 from ..model.graphs import GraphChoice

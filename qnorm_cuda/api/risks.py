@@ -6,11 +6,10 @@ from typing import Unpack
 from torch import Tensor
 
 from ..messages import require_positive, warn
-from ..methods.adaptive.method import Adaptive
-from ..methods.attack.method import Attack
+from ..methods.adaptive import Adaptive
+from ..methods.attack import Attack
 from ..methods.monte_carlo import MonteCarlo
-from ..methods.tails.method import RareEvents
-from ..methods.tails.splitting import FEW_PARAMETERS
+from ..methods.tails import FEW_PARAMETERS, RareEvents
 from ..model.model import Forward
 from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.region import Perturbation

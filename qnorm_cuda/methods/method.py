@@ -7,17 +7,16 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ..model.problem import Problem
-from ..model.state import some_examples
 from ..ops import Backend
 from ..ops.qnorm import log_qnorm
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome, Question
 
 Q = TypeVar("Q", bound=Question)
-S = TypeVar("S")
+
+OVERHEAD = 2  # passes: the check of the model, and a last look at the worst input
 
 
 class Method(abc.ABC, Generic[Q]):
@@ -43,22 +42,20 @@ class Method(abc.ABC, Generic[Q]):
 
 
 def by_case(
-    problem: Problem, state: S, *cases: tuple[Tensor, Callable[[Problem, S], Outcome]]
+    problem: Problem, *cases: tuple[Tensor, Callable[[Problem, Tensor], Outcome]]
 ) -> Outcome:
-    """Answers each example in the one way whose (B,) mask holds it, from its rows of `state`.
+    """Answers each example in the one way whose (B,) mask holds it. A way is told its rows.
 
     Each way has random numbers of its own, so no example depends on which the others took.
     """
-    parts = []
+    places, outcomes = [], []
     for mask, answer in cases:
-        rows = mask.nonzero()[:, 0]
-        streams = problem.streams.branch(rows)
+        streams, rows = problem.streams.branch(), mask.nonzero()[:, 0]
         if len(rows):
-            with problem.only(rows) as part, some_examples(state, rows, len(problem)) as own:
-                part.streams = streams
-                parts.append((rows, vars(answer(part, own))))
-    order = torch.cat([rows for rows, _ in parts]).argsort()
-    return Outcome(**tree_map(lambda *each: torch.cat(each)[order], *(named for _, named in parts)))
+            with problem.only(rows, streams) as part:
+                places.append(rows)
+                outcomes.append(answer(part, rows))
+    return outcomes[0] if len(outcomes) == 1 else Outcome.interleaved(outcomes, places)
 
 
 class Draws(NamedTuple):

@@ -17,7 +17,7 @@ from ..ops import Backend
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .chains import Hmc, PublishedWalk
-from .gradient_free.score import pick_by_loss
+from .gradient_free import pick_by_loss
 from .method import Draws, TrainingMethod
 from .pgd import Pgd, ascended_draw
 

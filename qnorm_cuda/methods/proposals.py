@@ -72,6 +72,16 @@ class Mixture:
             found = self._scored(problem, component, later_streams(first, stream + 1), point, points)
             yield Block(*(each.view(len(problem), replicates, -1) for each in found))
 
+    def parts(self, problem: Problem, draws: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """(B, K) scores of independent draws, and each component's (B, M, K) part of the density."""
+        turns = torch.arange(draws, device=problem.device)
+        component = self.allot(problem.streams.take(1), turns, draws)
+        for chosen in component.split(problem.stacks(draws), dim=1):
+            counter = problem.streams.take(chosen.shape[1])
+            position = self.draw(chosen.contiguous(), counter, torch.zeros_like(counter[..., 0]), 1)
+            by_tile, log_weights = self.densities(position, Scratch())
+            yield problem(position).log_loss, by_tile.sum(-1) + log_weights[..., None]
+
     def _scored(
         self, problem: Problem, component: Tensor, counter: Tensor, point: Tensor, points: int
     ) -> list[Tensor]:

@@ -46,25 +46,22 @@ class Frozen(NamedTuple):
         return Mixture(problem.region, self.found.proposal, self.weights)
 
 
-def freeze(found: Candidates, plain: Tensor, least_plain: float) -> Frozen:
-    """Weights follow each mode's mass, evened out as far as that is uncertain.
-
-    The perturbation joins as one more tilt, in case every fit went astray. `plain` is the (B, 1)
-    log of the mass that it is credited with.
-    """
-    spread = found.spread[:, :1].nan_to_num(0, 0)
-    masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
-    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 2).clamp_min(LEAST_TEMPER)).softmax(1)
-    tilted, own = weights[:, :-1], weights[:, -1:] + least_plain / (1 - least_plain)
-    tilted = tilted.where(tilted >= LEAST_WEIGHT * tilted[:, :1], 0)
-    count = 4 ** math.ceil(math.log(1 + int(tilted.count_nonzero(1).max()), 4)) - 1
-    weights = torch.cat([tilted[:, :count], own], dim=1)
+def freeze(found: Candidates, weights: Tensor, plain_weight: Tensor | float) -> Frozen:
+    """The perturbation joins as one more tilt, in case every fit went astray."""
+    weights, order = weights.nan_to_num(1).sort(dim=1, descending=True, stable=True)
+    weights = weights.where(weights >= LEAST_WEIGHT * weights[:, :1], 0)
+    # Few different sizes, so that a graph can serve again.
+    count = 4 ** math.ceil(math.log(1 + int(weights.count_nonzero(1).max()), 4)) - 1
+    found, weights = found.at(order[:, :count]), weights[:, :count]
+    weights = weights / weights.sum(1, keepdim=True) * (1 - plain_weight)
     leader = found.first(1)
-    found = found.first(count).joined(leader._replace(proposal=torch.zeros_like(leader.proposal)))
-    return Frozen(found, weights / weights.sum(1, keepdim=True))
+    found = found.joined(leader._replace(proposal=torch.zeros_like(leader.proposal)))
+    return Frozen(found, torch.cat([weights, (1 - weights.sum(1, keepdim=True)).relu()], dim=1))
 
 
-def score(problem: Problem, question: QNorm | TailQuestion, frozen: Frozen, plan: Plan) -> Outcome:
+def score(
+    problem: Problem, question: QNorm | TailQuestion, frozen: Frozen, plan: Plan, is_rough: Tensor
+) -> Outcome:
     """By importance sampling, or by annealing for the examples that their tilts fit too badly."""
 
     def weighed(part: Problem, rows: Tensor) -> Outcome:
@@ -74,11 +71,15 @@ def score(problem: Problem, question: QNorm | TailQuestion, frozen: Frozen, plan
         assert isinstance(question, QNorm | Failure)
         return anneal(part, question, frozen.of(rows), plan)
 
-    spread, size = frozen.found.spread[:, 0], frozen.found.proposal.shape[2]
-    is_rough = (divergence_at(spread, size) > MOST_DIVERGENCE) & (plan.chains > 0)
+    is_rough = is_rough & (plan.chains > 0)
     outcome = by_case(problem, (~is_rough, weighed), (is_rough, annealed))
-    outcome.diagnostics.setdefault("acceptance", torch.full_like(spread, math.nan).float())
+    outcome.diagnostics.setdefault("acceptance", torch.full_like(is_rough, math.nan, dtype=torch.float32))
     return outcome
+
+
+def fits_badly(found: Candidates, passes: float) -> Tensor:
+    size = found.proposal.shape[2]
+    return divergence_at(found.spread[:, 0], size) > MOST_DIVERGENCE + 500 / passes + 8 * fewness(size**2, 16)
 
 
 def divergence_at(spread: Tensor, size: int) -> Tensor:

@@ -5,7 +5,7 @@ It asks where the score is high. A step rule in rules/ says what a candidate is,
 
 import abc
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,6 +68,8 @@ class Candidates(NamedTuple):
 class Rule(abc.ABC):
     """A way to make candidates, and to improve them."""
 
+    keeps_dropped: ClassVar[bool] = True  # whether those that lose a round are still of use
+
     @abc.abstractmethod
     def start(self, numbers: range, plan: Plan) -> Candidates:
         """Some of the plan's starts, after the steps of its first round."""
@@ -103,10 +105,10 @@ def search(rule: Rule, plan: Plan, champion: Candidates | None = None) -> list[C
     for this in plan.rounds[1:]:
         if this.is_last and (born := rule.offspring([field, *dropped], plan)):
             field = field.joined(*born).best()
-        if champion and not dropped:
+        if champion and this is plan.rounds[1]:
             field = champion._replace(value=field.value[:, :1], finders=0 * champion.finders).joined(field)
         survivors, rest = select(field, rule.contends(field, this), this.count)
-        dropped.insert(0, rest)
+        dropped = [rest, *dropped] if rule.keeps_dropped else []
         field = rule.merged(rule.improve(survivors, this))
     return [field, *dropped]
 
@@ -118,7 +120,7 @@ def select(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates,
     is_taken = places < contenders
     chosen = field.at(places[:count] % contenders)
     chosen = chosen._replace(finders=chosen.finders * is_taken[:, :count])
-    return chosen, field.without(is_taken[:, : field.value.shape[1]])
+    return chosen, field._replace(finders=field.finders * ~is_taken[:, : field.value.shape[1]])
 
 
 def merge(field: Candidates, apart: Tensor) -> Candidates:
@@ -146,4 +148,5 @@ def unseen(found: Candidates) -> Tensor:
 
     That is also about the share in modes which no start found (Good, 1953).
     """
-    return (found.level.softmax(1) * (found.finders == 1)).sum(1).nan_to_num(0)
+    shares = found.level.masked_fill(found.finders == 0, -math.inf).softmax(1)
+    return (shares * (found.finders == 1)).sum(1).nan_to_num(0)

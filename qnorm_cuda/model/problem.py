@@ -15,7 +15,8 @@ from .backward import input_gradient
 from .margins import Margins
 from .model import Model, Route
 from .record import GradientWatch, Worst
-from .state import Fresh, Meter, Scratch, some_examples
+from .rows import put_rows, take_rows
+from .state import Fresh, Meter, Scratch
 from .task import Task
 
 S = TypeVar("S")
@@ -57,7 +58,8 @@ class Problem:
 
     worst: Worst
     host_only = ("x", "examples", "streams", "clean", "may_go_flat")
-    by_example = ("x", "y", "classes", "extra", "region", "worst", "gradients", "_worst_point")
+    # These have a row for each example.
+    given, records = ("x", "y", "classes", "extra", "region"), ("worst", "gradients", "_worst_point")
 
     def __init__(
         self,
@@ -191,13 +193,20 @@ class Problem:
         return found
 
     @contextlib.contextmanager
-    def only(self, rows: Tensor) -> Iterator["Problem"]:
-        """Some of the examples. What they meet joins these records, and their passes the mean."""
-        part, names = copy.copy(self), self.by_example
+    def only(self, rows: Tensor, streams: Streams | None = None) -> Iterator["Problem"]:
+        """Some of the examples, in order, with their rows of `streams`.
+
+        What they meet joins these records, and their passes the mean.
+        """
+        part, is_whole = copy.copy(self), len(rows) == len(self)
         part.meter = Meter(lambda passes: self.meter.add(passes * len(rows) / len(self)))
-        with some_examples(tuple(vars(self)[name] for name in names), rows, len(self)) as own:
-            vars(part).update(zip(names, own, strict=True))
-            yield part
+        if streams:
+            part.streams = Streams(streams.seed, streams.index[rows])
+        for name in () if is_whole else (*self.given, *self.records):
+            vars(part)[name] = take_rows(vars(self)[name], rows)
+        yield part
+        for name in () if is_whole else self.records:
+            put_rows(vars(self)[name], rows, vars(part)[name])
 
     def worst_point(self) -> Tensor:
         """(B, 1, P): a copy of each example's worst point so far, for the region `for_ascent`."""
@@ -225,12 +234,12 @@ class Problem:
                 step(state)
 
     @contextlib.contextmanager
-    def searching(self) -> Iterator[Worst | None]:
-        """Calls inside may run at a lower precision, so their losses are no results.
+    def searching(self, only: bool = True) -> Iterator[Worst | None]:
+        """Calls that `only` search may run at a lower precision, so their losses are no results.
 
         If they do, it yields the record that they keep in place of `worst`.
         """
-        if not self.model.is_rough or self._route == "rough":
+        if not (only and self.model.is_rough) or self._route == "rough":
             yield None
             return
         exact, self.worst, self._route = self.worst, Worst(self.backend, self.x), "rough"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 LOW = 0xFFFFFFFF
-BRANCHES = 8  # that one `Streams` has room for
+MIXER = 0x9E3779B97F4A7C15  # odd and far from small, so that branches' keys do not meet
 
 
 class Streams:
@@ -18,7 +18,7 @@ class Streams:
     """
 
     def __init__(self, seed: int, index: Tensor) -> None:
-        self.seed, self.index, self.taken, self.room = seed, index, 0, 2**31
+        self.seed, self.index, self.taken = seed, index, 0
 
     def take(self, count: int, times: int = 1) -> Tensor:
         """With `times`, it also sets aside the streams that `next_streams` leads to."""
@@ -33,12 +33,10 @@ class Streams:
         first[..., 0], first[:, 0, 1], stride[..., 2] = self.seed, self.index, 1 << 32
         return first, stride
 
-    def branch(self, rows: Tensor) -> "Streams":
-        """For some of the examples, with streams that neither this nor another branch will take."""
-        branch = Streams(self.seed, self.index[rows])
-        branch.taken, branch.room = self.taken, self.room // BRANCHES
-        self.taken += branch.room
-        return branch
+    def branch(self) -> "Streams":
+        """Streams under a key of their own, so that they may take as many as they like."""
+        self.taken += 1
+        return Streams((self.seed * MIXER + self.taken) % 2**63, self.index)
 
 
 def advance(counter: Tensor) -> None:

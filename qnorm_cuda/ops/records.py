@@ -41,13 +41,14 @@ def mixture_at(by_tile: Tensor, log_shares: Tensor) -> Tensor:
 def record_fit(
     rate: PerRowOut,
     weight: PerRowOut,
+    step_squares: WideOut,
     loss_trace: Annotated[Tensor, Spec("S 2 B K", written=True)],
     sum_trace: Annotated[Tensor, Spec("S 5 B K", torch.float64, written=True)],
     counter: CountersOut,
     log_loss: PerRow,
     objective: PerRow,
     by_tile: Annotated[Tensor, Spec("5 B K N", torch.float64)],
-    schedule: Annotated[Tensor, Spec("S 2")],
+    schedule: Annotated[Tensor, Spec("S 4")],
 ) -> None:
     """Before a `tilt_update`: files this step's losses and the last one's sums, and moves on.
 
@@ -58,8 +59,12 @@ def record_fit(
     sums, losses = by_tile.sum(-1)[None], torch.stack([log_loss, objective])[None]
     sum_trace.scatter_(0, last.expand_as(sums), sums)
     loss_trace.scatter_(0, step.expand_as(losses), losses)
-    rate.copy_(schedule[step, 0].where(objective.isfinite(), 0))
-    weight.copy_(schedule[step, 1])
+    usual, share, trust, room = schedule[step].unbind(-1)
+    steps, tilts = sums[0, 1:3]
+    step_squares.copy_(steps.lerp(step_squares, 0.5).where(step_squares > 0, steps))
+    most = trust * (room + tilts.sqrt()) / step_squares.sqrt()
+    rate.copy_((usual * most.where(most < 1, 1)).where(objective.isfinite(), 0))
+    weight.copy_(share)
     advance(counter)
 
 

@@ -19,6 +19,8 @@ class Box(Region):
     lower: Tensor
     upper: Tensor
 
+    first_lean = 2.5
+
     draw_into = kernel(box.box_uniform)
     ascent_step = kernel(box.pgd_step)
     attack_step = kernel(attack.box_attack)
@@ -38,9 +40,19 @@ class Box(Region):
     def from_normal(self, latent: Tensor) -> Tensor:
         return torch.lerp(self.lower[:, None], self.upper[:, None], torch.special.ndtr(latent))
 
-    def direction_of(self, points: Tensor) -> Tensor:
-        lower, upper = self.lower[:, None], self.upper[:, None]
-        return ((2 * points - lower - upper) / (upper - lower)).nan_to_num(0, 0, 0)
+    def from_uniform(self, cube: Tensor) -> Tensor:
+        return torch.lerp(self.lower[:, None], self.upper[:, None], cube.to(self.lower))
+
+    def tilt_of(self, gradient: Tensor) -> Tensor:
+        return gradient * ((self.upper - self.lower) / 2)[:, None]
+
+    def widened(self, points: Tensor, factor: Tensor) -> Tensor:
+        middle = torch.lerp(self.lower, self.upper, 0.5)[:, None]
+        return torch.lerp(middle, points, factor).clamp(*(t[:, None] for t in self.outermost()))
+
+    def outermost(self) -> tuple[Tensor, Tensor]:
+        """The corners of where points have a meaning."""
+        return self.lower, self.upper
 
 
 class Cube(Box):

@@ -68,6 +68,9 @@ def cut_ball(
 class ClampedBall(Added, Box):
     """Its points are the noise itself, so the paper's step sizes keep their meaning."""
 
+    def widened(self, points: Tensor, factor: Tensor) -> Tensor:
+        return points * factor
+
     def for_ascent(self) -> "CutBall":
         return cut_ball(self.backend, self.centre, self.upper, self.lowest, self.highest)
 
@@ -80,6 +83,9 @@ class CutBall(Box):
     bounds: tuple[Tensor, Tensor]
 
     points_are_inputs = True
+
+    def outermost(self) -> tuple[Tensor, Tensor]:
+        return self.bounds
 
     def stride(self, share: float) -> Tensor:
         return self.eps * share

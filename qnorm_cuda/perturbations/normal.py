@@ -8,9 +8,6 @@ from torch import Tensor
 from ..ops import normal
 from .region import Region, kernel
 
-# A tilt of lean × `direction_of` then lies as many nats from the base as it does in a box.
-DIRECTION_SCALE = 1 / 3
-
 
 @dataclass(frozen=True)
 class Normal(Region):
@@ -21,6 +18,7 @@ class Normal(Region):
     dimensions: Tensor  # (B,): how many are free
 
     on_sphere: ClassVar[bool] = False
+    first_lean = normal.LONGEST_SHIFT
 
     draw_into = kernel(normal.normal_plain)
     tilt_draw = kernel(normal.normal_draw)
@@ -39,8 +37,11 @@ class Normal(Region):
         points = latent * self.free[:, None]
         return points / points.norm(dim=2, keepdim=True) if self.on_sphere else points
 
-    def direction_of(self, points: Tensor) -> Tensor:
-        return points * DIRECTION_SCALE
+    def tilt_of(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def widened(self, points: Tensor, factor: Tensor) -> Tensor:
+        return points * factor
 
 
 class Sphere(Normal):
@@ -48,5 +49,5 @@ class Sphere(Normal):
 
     on_sphere = True
 
-    def direction_of(self, points: Tensor) -> Tensor:
-        return super().direction_of(points) * self.dimensions.sqrt()[:, None, None]
+    def tilt_of(self, gradient: Tensor) -> Tensor:
+        return gradient / self.dimensions.sqrt()[:, None, None]

@@ -83,6 +83,11 @@ class Region(abc.ABC):
     def new_points(self, count: int) -> Tensor:
         """Memory for `count` points an example."""
 
+    @property
+    def size(self) -> int:
+        """P."""
+        return self.new_points(0).shape[2]
+
     def draw(self, counter: Tensor, out: Tensor | None = None) -> Tensor:
         """An independent point for each of the (B, K, 3) counters."""
         position = self.new_points(counter.shape[1]) if out is None else out
@@ -101,6 +106,10 @@ class Region(abc.ABC):
         """Points that follow the base distribution if these (B, K, P) are standard normal."""
         self._lacks()
 
+    def from_uniform(self, cube: Tensor) -> Tensor:
+        """The same, from float64 points in the unit cube."""
+        return self.from_normal(torch.special.ndtri(cube).to(self.new_points(0)))
+
     def describe(self, points: Tensor) -> dict[str, Tensor]:
         """(B, P) points in units that a person can read."""
         return {}
@@ -116,8 +125,14 @@ class Region(abc.ABC):
     tilt_update: ClassVar[Callable[..., None]] = _lacks
     anneal_turn: ClassVar[Callable[..., None]] = _lacks
 
-    def direction_of(self, points: Tensor) -> Tensor:
-        """The unit tilt that leans from the centre towards each point."""
+    first_lean: ClassVar[float]  # the most that a first step adds to a tilt's typical coordinate
+
+    def tilt_of(self, gradient: Tensor) -> Tensor:
+        """The tilt whose log-density has this slope in the points."""
+        self._lacks()
+
+    def widened(self, points: Tensor, factor: Tensor) -> Tensor:
+        """Points so many times as far from the centre. They may leave a ball, but not the bounds."""
         self._lacks()
 
     # Projected ascent, for the worst case.

@@ -1,7 +1,7 @@
 """Z_q = E[loss^q]^(1/q), and its limit as q grows: the worst case."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..model.problem import Problem, Scores
 from ..ops.qnorm import RunningQNorm
-from .question import Outcome, Question
+from .question import Block, Outcome, Question
 
 FEW_DRAWS = 5  # below this many effective draws, the standard error means little
 
@@ -34,10 +34,18 @@ class QNorm(Question):
         """What one draw from a proposal of this density estimates the answer's log to be."""
         return log_loss - log_density / self.temperature
 
-    def sums(self, problem: Problem, replicates: int = 1) -> RunningQNorm:
-        """Turns a stream of residuals into an estimate, for each example and replicate."""
-        rows = len(problem) * replicates
-        return RunningQNorm(problem.backend, rows, [self.temperature], problem.device)
+    def replicates(self, problem: Problem, blocks: Iterable[Block]) -> Tensor:
+        """(B, replicates) independent estimates, in constant memory."""
+        sums = None
+        for block in blocks:
+            residual = self.residual(*block).flatten(0, 1)
+            sums = sums or RunningQNorm(problem.backend, len(residual), [self.temperature], problem.device)
+            sums.add(residual)
+        assert sums
+        return sums.log_value.view(len(problem), -1)
+
+    def weigh(self, problem: Problem, blocks: Iterable[Block]) -> Outcome:
+        return self.pool(problem, self.replicates(problem, blocks))
 
     def pool(self, problem: Problem, replicates: Tensor) -> Outcome:
         """The answer and its standard error, from (B, n) independent estimates."""
@@ -91,11 +99,11 @@ class PowerSums:
         self.norms.add(scores.log_loss)
 
     def outcomes(self, draws: int) -> list[Outcome]:
-        found, mass = [], self.norms.mass
+        found, mass, log_values = [], self.norms.mass, self.norms.log_value
         for column, q in enumerate(self.powers):
             effective = mass[:, column].square() / mass[:, column + len(self.powers)]
             # Draws whose loss was always 0 say nothing of how far above 0 its mean is.
-            effective = effective.masked_fill(self.norms.log_value[:, column] == -math.inf, 0)
+            effective = effective.masked_fill(log_values[:, column] == -math.inf, 0)
             flags = {"few_draws": (effective < FEW_DRAWS) & (q < math.inf)}
             stderr = (
                 relative_error(effective, draws) / q
@@ -103,7 +111,7 @@ class PowerSums:
                 else torch.zeros_like(effective)
             )
             diagnostics = {"effective_draws": effective.to(self.dtype)}
-            found.append(Outcome(self.norms.log_value[:, column], stderr, flags, diagnostics))
+            found.append(Outcome(log_values[:, column], stderr, flags, diagnostics))
         return found
 
 

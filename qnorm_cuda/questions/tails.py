@@ -2,9 +2,10 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,9 +13,12 @@ from torch import Tensor
 from ..messages import UsageError
 from ..model.problem import Problem, Scores
 from ..model.record import share
-from ..ops.qnorm import nan_to_lowest
+from ..ops.qnorm import RunningQNorm, nan_to_lowest
 from .qnorm import FEW_DRAWS, relative_error
-from .question import Outcome, Question, Tally
+from .question import Block, Outcome, Question, Tally
+
+MOST_STDERR = 0.25  # of a few replicates: past it, 1.5 times is within two standard errors
+MOST_KEPT = 10**7  # plain draws that `Cvar` may hold for a batch
 
 
 class TailQuestion(Question):
@@ -29,10 +33,6 @@ class TailQuestion(Question):
         """(B, 1): where the tail begins, as far as (B, K) plain draws can tell."""
 
     @abc.abstractmethod
-    def level_reached(self, means: Tensor) -> Tensor:
-        """(B, 1): the same, once tilts have leaned to these (B, K) mean scores."""
-
-    @abc.abstractmethod
     def next_level(self, last: Tensor, offered: Tensor, log_chance: Tensor) -> Tensor:
         """For a population that climbs, and has this chance of passing its `last` level."""
 
@@ -44,8 +44,8 @@ class TailQuestion(Question):
         """
 
     @abc.abstractmethod
-    def answer(self, scores: Tensor, log_weights: Tensor) -> Outcome:
-        """From (B, K) independent draws, each weighted by the perturbation over its proposal."""
+    def weigh(self, problem: Problem, blocks: Iterable[Block]) -> Outcome:
+        """From draws of a proposal, each weighted by the perturbation's density over that."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Failure(TailQuestion):
     threshold: float | None = None
 
     is_loss = False
+    temperature: ClassVar[float] = 1  # its estimates are unbiased as they are
 
     @property
     def boundary(self) -> float:
@@ -77,17 +78,26 @@ class Failure(TailQuestion):
     def level(self, scores: Tensor) -> Tensor:
         return torch.full_like(scores[:, :1], self.boundary)
 
-    def level_reached(self, means: Tensor) -> Tensor:
-        return self.level(means)
-
     def next_level(self, last: Tensor, offered: Tensor, log_chance: Tensor) -> Tensor:
         return offered.clamp_max(self.boundary)
 
     def shortfall(self, power: Tensor, mean: Tensor, divergence: Tensor) -> Tensor:
         return power * (self.boundary - mean)
 
-    def answer(self, scores: Tensor, log_weights: Tensor) -> Outcome:
-        return mean_of(log_weights.where(self.fails(scores), -math.inf))
+    def weigh(self, problem: Problem, blocks: Iterable[Block]) -> Outcome:
+        sums, draws = RunningQNorm(problem.backend, len(problem), [1, 2], problem.device), 0
+        for score, log_density in blocks:
+            sums.add(log_density.neg().where(self.fails(score), -math.inf).flatten(1))
+            draws += score[0].numel()
+        mean, root_mean_square = sums.log_value.unbind(1)
+        return from_moments(mean, 2 * root_mean_square, draws)
+
+    def pool(self, problem: Problem, replicates: Tensor) -> Outcome:
+        """From the (B, n) logs of a few independent, unbiased estimates."""
+        outcome = mean_of(replicates)
+        assert outcome.stderr is not None
+        outcome.flags["few_draws"] = ~(outcome.stderr <= MOST_STDERR)
+        return outcome
 
     @staticmethod
     def tally(problem: Problem, questions: Sequence[Question], draws: int) -> Tally:
@@ -112,14 +122,15 @@ class Cvar(TailQuestion):
         mean, spread = mean_and_spread(scores)
         return mean + self.depth * spread
 
-    def level_reached(self, means: Tensor) -> Tensor:
-        return means.amax(1, keepdim=True)
-
     def next_level(self, last: Tensor, offered: Tensor, log_chance: Tensor) -> Tensor:
         return offered.where(log_chance > math.log(self.alpha / 2), last)
 
     def shortfall(self, power: Tensor, mean: Tensor, divergence: Tensor) -> Tensor:
         return self.depth**2 / 2 - divergence
+
+    def weigh(self, problem: Problem, blocks: Iterable[Block]) -> Outcome:
+        scores, log_density = (torch.cat(each, dim=2) for each in zip(*blocks, strict=True))
+        return self.answer(scores.flatten(1), -log_density.flatten(1))
 
     def answer(self, scores: Tensor, log_weights: Tensor, draws: int | None = None) -> Outcome:
         """The quantile plus the mean excess over it, which an error in the quantile hardly moves.
@@ -160,10 +171,15 @@ def mean_and_spread(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 def mean_of(log_terms: Tensor, draws: int | None = None) -> Outcome:
     """Of (B, K) independent terms, and as many zeros as make up `draws`."""
-    draws, total = draws or log_terms.shape[1], log_terms.logsumexp(1)
-    effective = (2 * total - (2 * log_terms).logsumexp(1)).exp().nan_to_num(0)
+    draws = draws or log_terms.shape[1]
+    first, second = ((power * log_terms).logsumexp(1) - math.log(draws) for power in (1, 2))
+    return from_moments(first, second, draws)
+
+
+def from_moments(log_mean: Tensor, log_mean_square: Tensor, draws: int) -> Outcome:
+    effective = draws * (2 * log_mean - log_mean_square).exp().nan_to_num(0)
     return Outcome(
-        total - math.log(draws),
+        log_mean,
         relative_error(effective, draws),
         {"few_draws": effective < FEW_DRAWS},
         {"effective_draws": effective},
@@ -205,6 +221,12 @@ class LargestLosses:
 
     def __init__(self, problem: Problem, question: Cvar, draws: int) -> None:
         kept = min(draws, math.ceil(question.alpha * draws) + 1)
+        if kept * len(problem) > MOST_KEPT:
+            raise UsageError(
+                f"cvar by plain draws holds the worst {kept:,} of them for each of {len(problem)} "
+                "examples, which is too many: use fewer draws, a smaller batch_size, or the "
+                "default method, which needs far fewer"
+            )
         self.question, self.largest = question, problem.x.new_full((len(problem), kept), -math.inf)
 
     def add(self, scores: Scores) -> None:

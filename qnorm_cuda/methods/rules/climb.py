@@ -1,7 +1,8 @@
-"""Climbing one rival's margin through a tilt's noise, which smooths the model as it fades."""
+"""The attack's step rules with gradients. A candidate's value is the largest margin it has met."""
 
+import functools
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,78 +10,123 @@ from torch import Tensor
 from ...model.problem import Problem
 from ...model.state import Scratch
 from ...ops.random import advance
+from ..plan import Plan, Round
+from ..search import Candidates, Rule
+from .pursuit import Pursuit
 
 # These were chosen on close calls of an adversarially trained MNIST network: bench/attack.py.
-# Each pair is a factor, and the power of the number of steps that it multiplies.
-FIRST_SHARPNESS, LAST_SHARPNESS = (1.6, -0.25), (30, 0.7)
-FIRST_RATE, LAST_RATE = (3, -0.5), (2, -1.4)
-MOST_RATE, MOST_SHARPNESS = 0.5, 2e4
-WARM_SHARPNESS, WARM_RATE = 20, (0.25, -0.5)  # to go on from an earlier climb, in its basin
-FADE_START, FADE_END = 0.4, 0.8  # the shares of the steps between which the noise fades
-LEAST_FADING_STEPS = 50  # a shorter climb gains from the noise to its end
+# Each row has a first and a last value, as a factor and the power of the steps that it multiplies.
+SHARPNESS = (1.6, -0.25), (30, 0.7)
+RATE = (3, -0.5), (2, -1.4)
+WARM_SHARPNESS, WARM_RATE = (20, 0), (0.25, -0.5)  # to go on from an earlier climb, in its basin
 
 
-class Climbers(NamedTuple):
-    """K climbs an example. `trend` is the running mean of the gradient of its rival's margin."""
+class ByClass(Rule):
+    """The starts take the (B, T) target classes in turn."""
 
-    rival: Tensor
-    peak: Tensor  # the largest margin that it has met
-    trend: Tensor
+    def __init__(self, pursuit: Pursuit, targets: Tensor) -> None:
+        self.pursuit, self.targets = pursuit, targets
 
-    def joined(self, others: "Climbers") -> "Climbers":
-        return Climbers(*(torch.cat(pair, dim=1) for pair in zip(self, others, strict=True)))
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        turns = torch.arange(numbers.start, numbers.stop, device=self.targets.device)
+        target = self.targets[:, turns % self.targets.shape[1]]
+        blank = self.pursuit.margins.region.new_points(len(numbers)).zero_()
+        fresh = Candidates.new(blank, target)._replace(value=blank[..., 0] - math.inf)
+        return self.improve(fresh, plan.rounds[0])
 
-    def best(self, count: int) -> "Climbers":
-        chosen = self.peak.argsort(dim=1, descending=True, stable=True)[:, :count]
-        trend = self.trend.take_along_dim(chosen[..., None], dim=1)
-        return Climbers(self.rival.gather(1, chosen), self.peak.gather(1, chosen), trend)
+
+class Climbing(ByClass):
+    """A candidate is the momentum of its margin's gradient, and its points are draws of that tilt.
+
+    The tilt sharpens as it goes. Its early noise smooths the model, which carries the climb past
+    the small bumps that stop PGD. At age 0 a climb starts afresh.
+    """
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        margins, peak = self.pursuit.margins, field.value.clone()
+        momentum = field.proposal.clone() if this.age else torch.zeros_like(field.proposal)
+        counter, position = margins.streams.take(peak.shape[1]), torch.empty_like(momentum)
+        schedule = make_schedule(this.steps, this.age > 0, momentum)
+        Mover(margins, schedule, counter, position).move(momentum, torch.zeros_like(momentum))
+        state = counter, position, momentum, field.target.contiguous(), peak
+        self.pursuit.run(lambda part, *own: Climb(part, schedule, *own), state, this.steps)
+        return field._replace(proposal=momentum, value=peak)
 
 
 def make_schedule(steps: int, is_warm: bool, like: Tensor) -> Tensor:
     """(steps + 1, 3) rows for `attack_step`. The first only draws, since there is no gradient."""
 
-    def sweep(first: float, last: float) -> Tensor:
-        return first * (last / first) ** done
-
-    def scaled(factor: float, power: float) -> float:
-        return factor * steps**power
+    def sweep(first: tuple[float, float], last: tuple[float, float], most: float) -> Tensor:
+        start, end = (min(most, factor * steps**power) for factor, power in (first, last))
+        return start * (end / start) ** done
 
     taken = torch.arange(steps + 1, dtype=torch.float64, device="cpu")
     done = ((taken - 1) / max(1, steps - 2)).clamp(0, 1)
-    first_rate = min(MOST_RATE, scaled(*(WARM_RATE if is_warm else FIRST_RATE)))
-    rate = sweep(first_rate, min(first_rate, scaled(*LAST_RATE)))
+    rate = sweep(WARM_RATE if is_warm else RATE[0], RATE[1], most=0.5)
     rate = (rate if is_warm else rate.maximum(1 / taken)).where(taken > 0, 0)
-    first_sharpness = WARM_SHARPNESS if is_warm else scaled(*FIRST_SHARPNESS)
-    sharpness = sweep(first_sharpness, min(MOST_SHARPNESS, scaled(*LAST_SHARPNESS)))
-    noise = ((FADE_END - done) / (FADE_END - FADE_START)).clamp(steps < LEAST_FADING_STEPS, 1)
+    sharpness = sweep(WARM_SHARPNESS if is_warm else SHARPNESS[0], SHARPNESS[1], most=2e4)
+    # The noise fades out in the second half, but a short climb gains from it to the end.
+    noise = (2 - done / 0.4).clamp(steps < 50, 1)
     return torch.stack([rate, sharpness, noise], dim=1).to(like)
 
 
 @dataclass
 class Mover:
-    """Turns gradients into trends, and trends into points of a region."""
+    """Turns gradients into momentum, and momentum into points of a region."""
 
     problem: Problem
     schedule: Tensor
     counter: Tensor
     position: Tensor
-    scratch: Scratch = field(default_factory=Scratch)
 
-    def move(self, trend: Tensor, gradient: Tensor) -> None:
+    def move(self, momentum: Tensor, gradient: Tensor) -> None:
         state = {"schedule": self.schedule, "counter": self.counter, "position": self.position}
-        self.problem.region.attack_step(trend=trend, gradient=gradient, **state)
+        self.problem.region.attack_step(trend=momentum, gradient=gradient, **state)
         advance(self.counter)
 
 
 @dataclass
-class Climb:
-    """One pass a step for each of the climbers, which it changes in place."""
-
-    mover: Mover
-    climbers: Climbers
+class Climb(Mover):
+    momentum: Tensor
+    target: Tensor
+    peak: Tensor
+    scratch: Scratch = field(default_factory=Scratch)
 
     def step(self) -> None:
-        mover, (rival, peak, trend) = self.mover, self.climbers
-        found = mover.problem(mover.position, mover.scratch, gradient=True, rivals=rival)
-        torch.fmax(peak, found.objective, out=peak)
-        mover.move(trend, found.gradient)
+        found = self.problem(self.position, self.scratch, gradient=True, rivals=self.target)
+        torch.fmax(self.peak, found.objective, out=self.peak)
+        self.move(self.momentum, found.gradient)
+
+
+class Ascending(ByClass):
+    """A candidate is a point, which takes ever shorter projected steps from a uniform start.
+
+    A climb ends on the ball's walls. This finds what lies inside it, or on a ridge.
+    """
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        margins, peak = self.pursuit.margins, field.value.clone()
+        position = field.proposal.clone() if this.age else margins.draw(peak.shape[1])
+        first, last = (STRIDE / (1 + age / 4) ** DECAY for age in (this.age, this.age + this.steps))
+        stride = margins.region.stride(first).expand_as(position[:, 0]).contiguous()
+        decay = stride.new_full((len(stride), 1), (last / first) ** (1 / this.steps))
+        self.pursuit.run(Ascent, (position, stride, decay, field.target.contiguous(), peak), this.steps)
+        return field._replace(proposal=position, value=peak)
+
+STRIDE, DECAY = 0.6, 1.5
+
+@dataclass
+class Ascent:
+    problem: Problem
+    position: Tensor
+    stride: Tensor
+    decay: Tensor
+    target: Tensor
+    peak: Tensor
+    scratch: Scratch = field(default_factory=Scratch)
+
+    def step(self) -> None:
+        found = self.problem(self.position, self.scratch, gradient=True, rivals=self.target)
+        torch.fmax(self.peak, found.objective, out=self.peak)
+        state = {"position": self.position, "stride": self.stride.mul_(self.decay)}
+        self.problem.region.ascent_step(**state, gradient=found.gradient)

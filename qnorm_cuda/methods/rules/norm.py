@@ -8,7 +8,7 @@ from torch.nn.functional import softplus
 
 from ...model.problem import Problem
 from ...ops.qnorm import nan_to_lowest
-from ..plan import Plan, Round
+from ..plan import Plan, Round, fewness
 from ..proposals import Mixture
 from ..search import Candidates
 from .starts import WIDEST, Scouts
@@ -17,7 +17,9 @@ from .tilting import Tilting, Trace, finite_mean, spread_of
 LINEAR_BELOW = -40  # here softplus(margin) is exp(margin), to the last bit
 FIRST = 1
 AGE = 2 / 3
-KL = 1
+KL = .75
+W=12
+PEN=1
 
 class NormTilting(Tilting):
     """Until the last round, a tilt raises the loss against its target class alone."""
@@ -29,7 +31,7 @@ class NormTilting(Tilting):
     def start(self, numbers: range, plan: Plan) -> Candidates:
         position, target, finders = self.scouts.starts(numbers, plan.starts)
         found, pull = self.gradient_at(position, target)
-        longest = FIRST * self.problem.region.first_lean * math.sqrt(pull.shape[2]) + WIDEST
+        longest = fewness(pull.shape[2], 3e4) * self.problem.region.first_lean * math.sqrt(pull.shape[2]) + W
         tilt = pull * (longest / pull.norm(dim=2, keepdim=True)).clamp_max(self.q)
         field = Candidates.new(tilt, target)
         field = field._replace(finders=finders, power=field.power * self.q)
@@ -45,9 +47,10 @@ class NormTilting(Tilting):
             aim, age = torch.full_like(aim, -1), int(age * AGE)
         power = torch.full_like(field.power, self.q)  # a champion was fitted at another q
         fitted, (log_loss, objective, sums) = self.fitted(field._replace(target=aim, power=power), age, this.steps)
-        forecasts = self._forecast(log_loss, objective, aim, sums.gain / self.q) - KL * sums.divergence
+        forecasts = self._forecast(log_loss, objective, aim, sums.gain / power) - KL * sums.divergence
         log_weights = self.q * log_loss.double() - sums.log_density
         level, spread = finite_mean(log_weights), spread_of(log_weights)
+        level = level - PEN * spread.nanmedian(1, keepdim=True).values / math.sqrt(len(log_weights))
         return fitted._replace(target=field.target, value=finite_mean(forecasts), level=level, spread=spread)
 
     def offspring(self, found: list[Candidates], plan: Plan) -> list[Candidates]:
@@ -56,9 +59,10 @@ class NormTilting(Tilting):
         The loss's gradient is a weighted mean of its classes', so such a tilt raises both at once.
         """
         problem, parents = self.problem, found[0].joined(*found[1:])
+        proved = parents._replace(value=parents.level, finders=0 * parents.finders).best(1)
         if (count := min(plan.blended, plan.starts)) < 2:
-            return []
-        parents = parents.at((parents.value == -math.inf).byte().argsort(dim=1, stable=True)[:, :count])
+            return [proved]
+        parents = parents.at((parents.finders == 0).byte().argsort(dim=1, stable=True)[:, :count])
         one, other = torch.triu_indices(count, count, 1, device=problem.device)
         tilts = (parents.proposal[:, one] + parents.proposal[:, other]) / 2
         position = torch.zeros_like(tilts)
@@ -69,7 +73,7 @@ class NormTilting(Tilting):
         # One draw's luck must not take the place of a fitted tilt.
         level = nan_to_lowest(self.q * log_loss.double() - log_density - 2 * parents.spread[:, :1])
         return [
-            blends._replace(proposal=tilts, value=level, level=level, finders=0 * blends.finders)
+            proved, blends._replace(proposal=tilts, value=level, level=level, finders=0 * blends.finders)
         ]
 
     def _forecast(self, log_loss: Tensor, objective: Tensor, aim: Tensor, gain: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Scouts:
     def starts(self, numbers: range, total: int) -> tuple[Tensor, Tensor, Tensor]:
         """Some of `total` starts: their points, targets, and how many finders each stands for."""
         problem, aims = self.problem, self.aims.shape[1]
-        aimed = min(aims, total - total // 4)
+        aimed = min(aims, total - total // 6)
         # A class that was sure to be tried was no lucky find, so it counts as found twice. If the
         # later half of those tried still matter, so do the classes that were left out.
         sure = aimed // 2 if aimed < aims else aimed * (aims > 1)

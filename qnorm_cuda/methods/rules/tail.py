@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...model.problem import Problem
+from ...ops.classes import lead_of
 from ...ops.qnorm import nan_to_lowest
 from ...questions.tails import TailQuestion
 from ..plan import Plan, Round
@@ -24,7 +25,7 @@ class TailTilting(Tilting):
     def __init__(self, problem: Problem, scouts: Scouts, question: TailQuestion) -> None:
         super().__init__(problem, scouts)
         self.question = question
-        self._level: Tensor | None = None
+        self.level = question.level(scouts.scores)
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
         """Its first steps go straight to where the tangent plane reaches the tail.
@@ -38,7 +39,11 @@ class TailTilting(Tilting):
         for leap in range(leaps):
             if leap:
                 self.probe(field.proposal, position)
-            found, pull = self.gradient_at(position, target)
+            found, pull = self.gradient_at(position, field.target)
+            if self.scouts.aims.shape[1] > 1 and not leap:
+                classes = self.problem.classes.repeat_interleave(len(numbers))
+                leader = lead_of(found.logits.flatten(0, 1), classes)[1].view_as(target)
+                field = field._replace(target=leader.where(target < 0, target))
             power = (length / pull.norm(dim=2)).nan_to_num(1, 1).clamp(1e-30, 1e30)
             tilt = pull * power[..., None].to(pull)
             sums = self.probe(tilt, position, found.gradient)
@@ -57,7 +62,7 @@ class TailTilting(Tilting):
             divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
             log_weights = nan_to_lowest(field.power * scores - sums.log_density)
             # Where the tail is curved, it is the draws with the most weight that have to reach it.
-            log_weight = (TEMPERED * log_weights).softmax(0).mul(log_weights).nansum(0)
+            log_weight = log_weights.kthvalue(1 + int(TEMPERED * (steps - steps // 2 - 0.5)), dim=0).values
             mean = (log_weight + divergence) / field.power
             field = self._corrected(field._replace(spread=spread_of(log_weights)), mean, divergence)
             done += steps
@@ -75,13 +80,12 @@ class TailTilting(Tilting):
         step = (self.question.shortfall(power, mean, divergence) / variance).nan_to_num(0)
         scale = (1 + step).clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
         scale = scale.where((variance > 1e-2) | (scale > 1), 1).where(power < 1e30, 1)
-        self._level = level = self.question.level_reached(mean, divergence, self._level)
-        excess = power * (mean - level)
+        excess = power * (mean - self.level)
         reach = (-excess / variance).clamp_min(-1)
         bound = nan_to_lowest(excess - divergence + reach * (excess + variance * reach / 2)).clamp_max(0)
         return field._replace(
-            proposal=tilt * scale[..., None].to(tilt), power=power * scale, value=bound, level=bound,
+            proposal=tilt * scale[..., None].to(tilt), power=power * scale, value=bound, level=bound.minimum(-divergence),
             noise=field.noise * scale**2,
         )
 
-TEMPERED = 1
+TEMPERED = 0.5

@@ -74,7 +74,7 @@ class TiltFit:
         room = problem.region.first_lean * math.sqrt(tilt.shape[2])
         self._schedule = tilt.new_tensor(
             [
-                (RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - steps // 2), trust, room)
+                (RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - max(AVG, steps // 2)), trust, room)
                 for k in range(steps)
             ]
         )
@@ -129,7 +129,16 @@ class Tilting(Rule):
         field = field.best()
         tilts, noise = field.proposal.double(), field.noise
         squares = torch.cdist(tilts, tilts, compute_mode="use_mm_for_euclid_dist").square()
-        return merge(field, squares / (MEETING * (1 + NOISY * noise[:, None].minimum(noise[..., None]))))
+        apart = squares / (MEETING * (1 + NOISY * noise[:, None].minimum(noise[..., None])))
+        # In a box, a steep coordinate moves a draw less and less.
+        heading = torch.nn.functional.normalize(tilts.asinh(), dim=2)
+        angle = (1 - heading @ heading.mT) / ANGLE
+        return merge(field, apart.maximum(angle).minimum(squares / MEETING))
+
+    def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
+        """All that the search found, in order of their proved mass."""
+        found = last.joined(*dropped)
+        return self.merged(found._replace(value=found.level, spread=found.spread.fmax(last.spread[:, :1])))
 
     def gradient_at(self, position: Tensor, target: Tensor) -> tuple[Scores, Tensor]:
         """Also the tilt that a power of 1 would give. A wide start may lie outside the region."""
@@ -141,7 +150,7 @@ class Tilting(Rule):
         """A fitting step that learns nothing. It measures each tilt, and redraws `position`."""
         by_tile, one = Sums.by_tile(tilt), tilt.new_ones(tilt.shape[:2])
         state = FitState(tilt, position, one, 0 * one, self.problem.streams.take(tilt.shape[1]))
-        gradient = tilt if gradient is None else gradient
+        gradient = torch.zeros_like(tilt) if gradient is None else gradient
         self.problem.region.tilt_update(
             **state._asdict(), **Sums(*by_tile)._asdict(), gradient=gradient
         )
@@ -151,7 +160,7 @@ class Tilting(Rule):
         tilt = field.proposal.clone(memory_format=torch.contiguous_format)
         self.probe(tilt, position := torch.zeros_like(tilt))
         power, targets = field.power.to(tilt).contiguous(), self.scouts.targets(field.target)
-        fit = TiltFit(self.problem, tilt, position, power, age, steps, targets, TRUST)
+        fit = TiltFit(self.problem, tilt, position, power, age, steps, targets, TRUST if age >= TAGE else 1e30)
         self.problem.repeat(TiltFit.step, fit, steps)
         trace = fit.trace()
         assert fit.average is not None
@@ -159,6 +168,9 @@ class Tilting(Rule):
         return field._replace(proposal=fit.average, noise=noise.nan_to_num().clamp(1e-6, 1e30)), trace
 
 NOISY = 1
+AVG=6
+ANGLE=0.15
+TAGE=5
 
 def finite_mean(values: Tensor) -> Tensor:
     """Over the first dimension; -inf where nothing is finite."""

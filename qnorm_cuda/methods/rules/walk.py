@@ -33,29 +33,51 @@ class Elite:
         levels = self._scratch("levels", score, (examples, 2, places))
         merge_elite(self.backend, self.score, self.cube, score, cube, pool, levels)
 
+    def candidates(self) -> Candidates:
+        return Candidates.new(self.cube, self.score)._replace(value=self.score)
+
+    @classmethod
+    def of(cls, problem: Problem, *fields: Candidates) -> "Elite":
+        elite = cls(problem)
+        for field in fields:
+            elite.add(field.proposal.contiguous(), field.value.contiguous())
+        return elite
+
 
 class Walking(Rule):
-    """A candidate is a point. The rule keeps them itself, since every move may add one."""
+    """A candidate is a point. The starts are the best of a first look over the whole cube."""
 
-    def __init__(self, problem: Problem, elite: Elite, q: float, chains: int) -> None:
-        self.problem, self.elite = problem, elite
-        start = elite.cube[:, :chains], elite.score[:, :chains]
-        counter, self.counter = problem.streams.take(chains), problem.streams.take(chains)
-        self.walk = RandomWalk(problem, *start, torch.zeros_like(start[0]), counter)
-        self.reach = start[0].new_ones(start[1].shape)
-        self.power = start[1].new_full([len(problem)], q)
-        self.survivors = counter.new_empty(2)
+    def __init__(self, problem: Problem, starts: Candidates, q: float, chains: int) -> None:
+        self.problem, self.starts, self.q = problem, starts, q
+        self.reach = starts.proposal.new_ones(len(problem), chains)
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
-        """The starts are the draws that the elite has seen."""
-        return self._candidates()
+        return self.starts
+
+    def merged(self, field: Candidates) -> Candidates:
+        """The walks have merged their points at every move."""
+        return field
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        """The round's steps are shared out among all the chains."""
-        steps = this.count * this.steps // self.reach.shape[1]
-        self.survivors.fill_(this.count)
-        self.problem.repeat(Walking.step, self, steps)
-        return self._candidates()
+        """The survivors share out all the chains, so their steps add up."""
+        elite = Elite.of(self.problem, field)
+        restarts = this.count * this.steps // (self.reach.shape[1] * MOVES)
+        walks = Walks(self.problem, elite, self.reach, self.q, [this.count] * restarts)
+        self.problem.repeat(Walks.step, walks, restarts)
+        return elite.candidates()
+
+
+class Walks:
+    """`reach` scales each chain's moves, and `starts` says how many points they start from."""
+
+    def __init__(
+        self, problem: Problem, elite: Elite, reach: Tensor, q: float, starts: list[int]
+    ) -> None:
+        self.elite, self.reach, chains = elite, reach, reach.shape[1]
+        cube, score = elite.cube[:, :chains], elite.score[:, :chains]
+        counter, self.counter = problem.streams.take(chains), problem.streams.take(chains)
+        self.walk = RandomWalk(problem, cube, score, torch.zeros_like(cube), counter)
+        self.power, self.starts = score.new_full([len(problem)], q), counter.new_tensor(starts)
 
     def step(self) -> None:
         """The chains start afresh from the best of the elite, and add to it."""
@@ -73,7 +95,7 @@ class Walking(Rule):
             level=elite.score,
             elite=elite.cube,
             power=self.power,
-            starts=self.survivors,
+            starts=self.starts,
             moves=MOVES,
         )
         walk.propose()
@@ -81,6 +103,3 @@ class Walking(Rule):
             tried, score = walk.score()
             elite.add(tried, score)
             walk.judge_and_propose(score)
-
-    def _candidates(self) -> Candidates:
-        return Candidates.new(self.elite.cube, self.elite.score)._replace(value=self.elite.score)

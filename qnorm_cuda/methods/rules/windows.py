@@ -1,27 +1,31 @@
-"""A search with forwards alone: push one random window of the input the other way, and keep gains.
+"""The attack with forwards alone: push a random window of the input the other way, and keep gains.
 
 The idea is that of Square Attack (Andriushchenko et al., ECCV 2020), for inputs of any shape.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from ...model.state import Scratch
 from ...ops.box import lots
 from ...ops.random import LOW
 from .climb import Mover
+from .pursuit import Pursuit
 
-FIRST_SHARE, LAST_SHARE = 0.4, 0.004  # of a channel, that a window covers
-TO_THE_WALLS = (0.0, 1e6, 0.0)  # a row for `attack_step` that learns nothing and adds no noise
+WINDOW_SHARES = 0.4, 0.004  # of a channel, that the first window covers and the last
 
 
-class Pattern(NamedTuple):
-    """The way that each coordinate is pushed, and the lead that this gave."""
-
-    signs: Tensor  # (B, 1, D)
-    lead: Tensor  # (B, 1)
+def flip_windows(pursuit: Pursuit, counter: Tensor, hints: Tensor, steps: int) -> None:
+    """Half a pass a step. It starts from the (B, 1, D) signs of whatever the gradients did show."""
+    to_the_walls = hints.new_tensor([(0, 1e6, 0)])  # it learns nothing, and adds no noise
+    signs = stripes(Mover(pursuit.margins, to_the_walls, counter, hints))
+    signs = signs.where(hints == 0, hints.sign())
+    margin = torch.full_like(signs[..., 0], -math.inf)
+    state = counter, hints.clone(), signs, margin, torch.full_like(margin, steps)
+    pursuit.run(lambda part, *own: Windows(part, to_the_walls, *own), state, steps)
 
 
 def layout_of(input_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -37,27 +41,27 @@ def stripes(mover: Mover) -> Tensor:
     return signs.expand(-1, -1, math.prod(sides[:-1]), -1).reshape(mover.position.shape)
 
 
-class WindowSearch:
-    """Half a pass a step. Over `steps` steps the windows shrink."""
-
-    def __init__(self, mover: Mover, pattern: Pattern, steps: int) -> None:
-        self.mover, self.pattern, self.steps = mover, pattern, steps
+@dataclass
+class Windows(Mover):
+    signs: Tensor  # (B, 1, D) the way that each coordinate is pushed
+    margin: Tensor  # (B, 1) that this gave
+    steps: Tensor  # over which the windows shrink
+    scratch: Scratch = field(default_factory=Scratch)
 
     def step(self) -> None:
-        mover, (signs, lead) = self.mover, self.pattern
-        proposal = self._propose(signs)
-        mover.move(proposal, signs)
-        found = mover.problem(mover.position, mover.scratch).log_loss
+        proposal = self._propose(self.signs)
+        self.move(proposal, self.signs)
+        found = self.problem(self.position, self.scratch).log_loss
         # A tie is kept too, so that the search can cross the plateaus that rounding makes.
-        torch.where((found >= lead)[..., None], proposal, signs, out=signs)
-        torch.fmax(lead, found, out=lead)
+        torch.where((found >= self.margin)[..., None], proposal, self.signs, out=self.signs)
+        torch.fmax(self.margin, found, out=self.margin)
 
     def _propose(self, signs: Tensor) -> Tensor:
-        problem, counter = self.mover.problem, self.mover.counter
+        problem, counter, (first, last) = self.problem, self.counter, WINDOW_SHARES
         channels, *sides = layout_of(problem.input_shape)
         drawn = lots(problem.backend, counter, len(sides) + channels)
         done = (counter[..., 2] & LOW) / self.steps
-        share = (FIRST_SHARE * (LAST_SHARE / FIRST_SHARE) ** done) ** (1 / len(sides))
+        share = (first * (last / first) ** done) ** (1 / len(sides))
         inside = torch.ones_like(share, dtype=torch.bool)
         for axis, side in enumerate(sides):
             width = (share * side).round().clamp_min(1)

@@ -118,12 +118,13 @@ def steepness(q: float) -> float:
     """From 0, where plain draws are the best buy, to 1, where only a search finds the mass."""
     return 1 / (1 + (HALF_Q / q) ** 3)
 
-WALK = 2
+WALK = 3
+CH=32
 def walk_plan(forwards: int, q: float) -> Plan:
     """For walks, whose steps are single forwards. With no chains, the first look gets them all."""
     rest = int(0.7 * steepness(q) * forwards * (1 - fewness(forwards**2, 20**2)))
     climbing = rest * (1 if q == math.inf else 0.7 - 0.2 * fewness(q**2, 30**2))
-    chains = 2 ** clip(math.log2(1 + climbing / 8), 2, 4)
+    chains = 2 ** clip(math.log2(1 + climbing / CH), 2, 4)
     restarts, rounds = int(climbing / (2 * chains)), []
     if restarts < 2:
         return Plan((Round(forwards, 0),), forwards)

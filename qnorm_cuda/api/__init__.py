@@ -17,7 +17,7 @@ from ..model.model import (
     owner_of,
     without_collectives,
 )
-from ..model.outputs import OutputKind, find_scores, to_logits
+from ..model.outputs import OutputKind, logits_of
 from ..model.probe import rounds_coarsely
 from ..model.task import LossFunction
 from ..ops.backend import BackendChoice
@@ -37,5 +37,5 @@ from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
 from .loss import QNormLoss
 from .plots import mark_flagged, new_axes, q_axis, use_log_scale
 from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability
-from .session import perturb, predict
-from .tables import IN_DOUBT, html_table, long_frame
+from .session import perturb, predict, with_logits
+from .tables import IN_DOUBT, html_table, long_frame, shown

@@ -63,6 +63,11 @@ def read_options(estimator: str, given: Options) -> Options:
             f"{estimator}() has no argument {unknown[0]!r}; beside its own it takes "
             f"{', '.join(DEFAULTS)}"
         )
+    if estimator == "attack" and given.get("loss") is not None:
+        raise ValueError(
+            "attack looks for a wrong class, and follows no loss: leave loss= out. For the largest "
+            "value of your own loss, use pgd"
+        )
     return DEFAULTS | given
 
 

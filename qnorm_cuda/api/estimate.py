@@ -22,7 +22,8 @@ class Estimate:
     """Z_q or another figure for each example, with what it cost and how far to trust it.
 
     `log_value`, `value`, `stderr` and the flags have shape (B,), or (len(q), B) where q is a
-    sequence. q is None for a failure probability and for CVaR.
+    sequence. q is None for a failure probability and for CVaR. A value that cannot be trusted is
+    NaN: its flag says why, and `diagnostics["withheld_log_value"]` keeps what was measured.
 
     Attributes:
         stderr: The standard error of `log_value`, or None where the method claims none.
@@ -63,9 +64,14 @@ class Estimate:
 
     @property
     def robust_accuracy(self) -> float | None:
-        """The share of examples that `attack` or `pgd` did not break. None from the others."""
-        robust = self.diagnostics.get("robust")
-        return None if robust is None else float(robust.cpu().double().mean())
+        """The share of examples that `attack` or `pgd` did not break. None from the others.
+
+        It is NaN if any of those had no gradient, since then nothing shows that it is robust.
+        """
+        if (robust := self.diagnostics.get("robust")) is None:
+            return None
+        is_unknown = "no_gradient" in self.flags and (robust & self.flags["no_gradient"]).any()
+        return math.nan if is_unknown else float(robust.cpu().double().mean())
 
     def lower_bound(self, confidence: float = 0.95) -> Tensor:
         """A value that each example's true figure exceeds with at least this probability.
@@ -93,6 +99,8 @@ class Estimate:
         their number. Tilted draws give none, since a way to fail that they missed leaves no trace.
         """
         require_confidence(confidence)
+        if self.estimator == "failure_probability" and not len(self.clean_loss):
+            return self.value
         if "plain_failures" not in self.diagnostics:
             raise ValueError(
                 "only failure_probability has an upper bound: no number of draws can bound a loss"
@@ -124,7 +132,7 @@ class Estimate:
         lines = [f"{tables.caption_of(self)}, {self.backend} backend"]
         lines.append(f"  clean loss  {self.clean_loss.mean():.4g}")
         for row in tables.summary_rows(self):
-            title = row.title if row.q is None else f"Z_{row.q:g}"
+            title = "Z_inf" if row.title == tables.WORST else row.title
             flags = "".join(f"  [{name}: {count}]" for name, count in row.flags.items())
             lines.append(f"  {title:<10}  {row.mean} {row.error}".rstrip() + flags)
         if self.worst_transform:
@@ -134,7 +142,7 @@ class Estimate:
                 f"  worst loss  {self.worst_loss[worst]:.4g}, example {worst}: {', '.join(parts)}"
             )
         if self.robust_accuracy is not None:
-            lines.append(f"  robust accuracy  {self.robust_accuracy:.2%}")
+            lines.append(f"  robust accuracy  {tables.shown(self.robust_accuracy, '.2%')}")
         if self.noise:
             lines.append(f"  noise       {self.noise}")
         return "\n".join(lines)

@@ -5,17 +5,18 @@ from typing import Literal, Unpack
 
 from torch import Tensor
 
-from ..messages import require_choice, require_whole, warn
+from ..messages import UsageError, require_choice, require_whole
 from ..methods.adaptive.method import LEAST_BUDGET, Adaptive
 from ..methods.monte_carlo import MonteCarlo
 from ..methods.paper import Paper
 from ..methods.pgd import Pgd, ReleasedPgd
+from ..model.backward import NoGradient
 from ..model.model import Forward
 from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.linf import LinfBall
 from ..perturbations.region import Perturbation
 from ..perturbations.spatial import Spatial
-from ..perturbations.transform import Transform
+from ..perturbations.transform import NoTransformGradient, Transform
 from .arguments import (
     Options,
     Powers,
@@ -63,7 +64,7 @@ def ps_hmc(
         method: `Adaptive(budget)`, or `Paper(...)` for the estimator as published.
         bounds: The valid range of x, each side in any form that eps may take; or None.
         loss: `(outputs, y) -> (B,)`, non-negative and not logged. Cross-entropy by default.
-        outputs: "probabilities" if the model ends in a softmax or sigmoid.
+        outputs: "probabilities" if the model returns those. A final softmax or sigmoid needs none.
         extra: Side inputs with a row for each example, which the model gets by their names.
         seed: Fixes the random numbers. With None, `torch.manual_seed` governs.
         index: Each example's position in its data set, which keys its random numbers.
@@ -95,13 +96,27 @@ def ps_mh(
     """Z_q of each example under transforms with a few parameters. The model needs no gradient.
 
     `perturbation` is `Spatial(...)` or a `Transform`. The result's `worst_transform` gives the
-    parameters of the largest loss seen. Takes the other arguments that `ps_hmc` describes.
+    parameters of the largest loss seen. Past 16 parameters it needs a gradient after all, and
+    follows it as `ps_hmc` does. Takes the other arguments that `ps_hmc` describes.
     """
     if "eps" in options:
         raise TypeError("ps_mh takes perturbation=, not eps=. For the ℓ∞ ball use ps_hmc, or mc")
     settings = {"perturbation": perturbation, "bounds": bounds, "method": method}
     choices = read_walkable(perturbation), read_q(q), read_method(method)
-    return estimate(Request("ps_mh", *choices, settings), model, x, y, options)
+    request = Request("ps_mh", *choices, settings)
+    if not isinstance(perturbation, Transform) or perturbation.dimensions <= MOST_WALKED_PARAMETERS:
+        return estimate(request, model, x, y, options)
+    too_many = UsageError(
+        f"a search with no gradient reads far too low among {perturbation.dimensions} parameters, "
+        f"and the limit is {MOST_WALKED_PARAMETERS}. Use fewer; or Adaptive, with a transform and a "
+        "model that torch can differentiate; or at small q, mc"
+    )
+    if isinstance(method, Paper):
+        raise too_many
+    try:
+        return estimate(request._replace(uses_gradient=True), model, x, y, options)
+    except (NoTransformGradient, NoGradient) as error:
+        raise too_many from error
 
 
 def mc(
@@ -164,11 +179,6 @@ def read_walkable(perturbation: object) -> Perturbation:
         raise TypeError(
             f"ps_mh searches a few parameters with no gradient, and {type(found).__name__} has one "
             "for every coordinate: use ps_hmc, or mc if the model has no gradient"
-        )
-    if isinstance(found, Transform) and found.dimensions > MOST_WALKED_PARAMETERS:
-        warn(
-            f"ps_mh searches with no gradient, so among {found.dimensions} parameters it can read "
-            "far too low at large q. If torch can differentiate the transform, use ps_hmc."
         )
     return found
 

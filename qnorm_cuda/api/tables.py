@@ -1,6 +1,7 @@
 """An estimate as a pandas table, and as the rows that are printed or shown in a notebook."""
 
 import html
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     from .estimate import Estimate
 
 IN_DOUBT = "in doubt"  # in place of a ± that would mislead
+WORST, WITHHELD = "worst loss", "withheld"
+
+
+def shown(value: float, form: str) -> str:
+    return WITHHELD if math.isnan(value) else format(value, form)
 
 
 def to_numpy(values: Tensor) -> np.ndarray:
@@ -106,8 +112,8 @@ def summary_rows(estimate: "Estimate") -> Iterator[SummaryRow]:
     values = torch.atleast_2d(estimate.log_value).cpu().double().exp()
     doubted = doubted_by_q(estimate)
     for row, q in enumerate(powers_of(estimate)):
-        mean, error = f"{values[row].mean():.4g}", ""
-        if estimate.stderr is not None and q != np.inf:
+        mean, error = shown(float(values[row].mean()), ".4g"), ""
+        if estimate.stderr is not None and q != np.inf and mean != WITHHELD:
             errors = values[row] * torch.atleast_2d(estimate.stderr)[row].cpu()
             error = f"± {errors.nan_to_num().norm() / len(errors):.2g}"
             if doubted[row].any():
@@ -142,11 +148,13 @@ def html_of(estimate: "Estimate") -> str:
         flags = ", ".join(f"{count} {name}" for name, count in row.flags.items())
         rows.append((row.title, row.mean, row.error, flags))
     if estimate.robust_accuracy is not None:
-        rows.append(("robust accuracy", f"{estimate.robust_accuracy:.2%}", "", ""))
+        rows.append(("robust accuracy", shown(estimate.robust_accuracy, ".2%"), "", ""))
     return html_table(caption_of(estimate), ("", "mean", "sampling error", "flags"), rows)
 
 
 def title_of(estimate: "Estimate", q: float | None) -> str:
     if q is None:
         return estimate.estimator.replace("_", " ")
-    return "worst loss" if q == np.inf else f"Z_{q:g}"
+    if estimate.estimator == "attack":  # it stops at a wrong class, short of the largest loss
+        return "loss found"
+    return WORST if q == np.inf else f"Z_{q:g}"

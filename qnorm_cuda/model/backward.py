@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+ROUNDINGS = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward")
 
 
 class NoGradient(RuntimeError):
@@ -48,6 +49,19 @@ def nodes_behind(results: list[Tensor]) -> Iterator[Node]:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
             yield node
+
+
+def roundings_behind(results: list[Tensor]) -> list[Node]:
+    return [node for node in nodes_behind(results) if node.name().startswith(ROUNDINGS)]
+
+
+def pass_through_roundings(results: list[Tensor]) -> None:
+    """Gives each rounding the identity's gradient (Athalye, Carlini and Wagner, 2018).
+
+    The values stay as they are, and a gradient only guides a search, so no estimate is biased.
+    """
+    for node in roundings_behind(results):
+        node.register_hook(lambda zeros, upstream: upstream)
 
 
 def guard_batch_norms(results: list[Tensor]) -> None:

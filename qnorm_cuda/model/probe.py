@@ -1,9 +1,11 @@
 """The check that a model is what the estimators take it for: a fixed function of each row alone.
 
 It costs two forwards. The first scores the clean inputs. The second has the same shape, so that it
-rounds alike, but other rows in other places. Only if they disagree do more forwards find the cause.
+rounds alike, but other rows in other places. Only if they show something odd do more passes follow.
 """
 
+import contextlib
+import math
 import pickle
 import random
 from typing import Any, NamedTuple
@@ -13,43 +15,54 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..messages import Notice
+from ..messages import Notice, UsageError
 from ..ops.random import Streams
+from .backward import NoGradient, input_gradient
 from .batching import is_out_of_memory
-from .outputs import tensors_in
+from .outputs import could_be_probabilities, find_scores, tensors_in
 from .problem import UNDERFLOW, Problem, Scores
+from .task import CrossEntropy
 
 CLEAN_PASSES = 1
 # How far outputs may move by rounding alone, as a share of the largest.
 ROUNDING, TF32_ROUNDING, HALF_ROUNDING = 1e-4, 1e-2, 5e-2
 HALVES = (torch.float16, torch.bfloat16)
 
+# A gradient is tried on this many rows, over this share of the way between two draws.
+GRADIENT_TRIALS, TRIAL_STEP = 8, 1 / 8
+FAR = 100  # probabilities stay in [0, 1] even on inputs this large, and logits seldom do
+
 FAILS_AGAIN = (
     "The model has already run once on these inputs. If it keeps state between calls, reset that "
     "at the start of its forward."
 )
 RANDOM = Notice(
-    "unsteady",
-    "The model is random in eval mode: the same input gave two losses. The estimators assume a "
-    "fixed function, so turn its noise off or fix its seed. A plain function hides its modules' "
-    "modes, so put those in eval mode yourself.",
+    "random",
+    "the model is random in eval mode: the same input gave two losses, and a search would take "
+    "its luck for a weakness. Turn its noise or dropout off, or fix its seed. mc and MonteCarlo "
+    "take it as it is, and average over its noise too",
 )
 STATEFUL = Notice(
-    "unsteady",
-    "The model keeps state between calls, or draws noise from a generator of its own: the same "
-    "input gave two losses. The estimators assume a fixed function, so reset the state at the "
-    "start of its forward, and freeze any observers.",
+    "stateful",
+    "the model keeps state between calls, or draws noise from a generator of its own: the same "
+    "input gave two losses. Reset the state at the start of its forward, and freeze any observers",
 )
 MIXES_ROWS = Notice(
     "mixes rows",
-    "A row's output depends on the other rows of its batch, so the results depend on batch_size "
-    "and are not those of any fixed model. The usual cause is BatchNorm on batch statistics: give "
-    "it running statistics, and put any module inside a plain function in eval mode.",
+    "a row's output depends on the other rows of its batch, so every figure would depend on "
+    "batch_size. The usual cause is BatchNorm on batch statistics: give it running statistics",
 )
-SATURATES = Notice(
-    "usage",
-    "The model's outputs may be probabilities, which bfloat16 would round to 1, so the search runs "
-    "at full precision: return logits, or leave out precision='bf16'.",
+FAULTS = (RANDOM, STATEFUL, MIXES_ROWS)
+PROBABILITIES = (
+    "the model's outputs look like probabilities, and the logits behind them cannot be reached: "
+    "pass outputs='probabilities' (--outputs probabilities). If they are logits, give the "
+    "cross-entropy as loss="
+)
+MISLEADING = (
+    "the model's gradient does not predict how its output changes, so a search that follows it "
+    "would find it far more robust than it is. Part of the input's path is detached, cast to "
+    "integers or run under no_grad: give that step a straight-through estimator, as in "
+    "x + (f(x) - x).detach(), or use a method that needs no gradient: mc, or ps_mh"
 )
 
 
@@ -64,36 +77,46 @@ class Sight(NamedTuple):
         return Sight(self.outputs[chosen], self.log_loss[chosen])
 
 
-def probe(problem: Problem) -> list[Notice]:
-    """Scores the clean inputs into `problem.clean`, and returns what is wrong with the model."""
+def probe(problem: Problem) -> Notice | None:
+    """Scores the clean inputs into `problem.clean`, and returns any of the model's `FAULTS`."""
     model, task = problem.model, problem.task
-    clean = look(problem, torch.arange(len(problem), device=problem.device))
+    every, is_first = torch.arange(len(problem), device=problem.device), model.first_sight is None
+    with torch.set_grad_enabled(is_first and problem.uses_gradient):  # to see the gradient's path
+        clean = look(problem, every, problem.x.clone().requires_grad_(torch.is_grad_enabled()))
+    clean = Sight(clean.outputs.detach(), clean.log_loss.detach(), clean.as_returned)
     log_loss, logits = clean.log_loss[:, None], clean.outputs[:, None, : task.width]
     problem.clean = Scores(log_loss, logits, log_loss, log_loss[:, :0], logits[..., :0])
     task.check_losses()
     if (log_loss < UNDERFLOW).any():
         problem.may_go_flat = task.may_go_flat(clean.as_returned, problem.y)
-    notices = [SATURATES] if model.is_rough and task.may_read_probabilities else []
-    model.is_rough &= not notices
+    model.traits.squashes &= task.width > 0  # only classes need logits
     try:
-        fault = find_fault(problem, clean)
+        fault = find_fault(problem, clean, every)
     except Exception as error:
         if not is_out_of_memory(error):
             error.add_note(FAILS_AGAIN)
         raise
-    return [*notices, fault] if fault else notices
+    if is_first:
+        require_logits(problem, clean, every)
+    if is_first and problem.uses_gradient and not fault and not model.may_mix_rows:
+        check_gradient(problem, clean, every)
+    return fault
 
 
-def find_fault(problem: Problem, clean: Sight) -> Notice | None:
-    every = torch.arange(len(problem), device=problem.device)
-    moved, expected = rearranged(problem, clean, every)
-    if not differ(moved, expected, ROUNDING):
+def find_fault(problem: Problem, clean: Sight, every: Tensor) -> Notice | None:
+    moved, order = rearranged(problem, every)
+    if not differ(moved, clean.rows(order), ROUNDING):
         return None
-    if differ(look(problem, every), clean, ROUNDING):
+    # A watched forward may take other kernels, so only two plain ones show that it is unsteady.
+    first, clean, tolerance = clean, look(problem, every), rounding(problem, clean)
+    if differ(clean, first, ROUNDING) and differ(again := look(problem, every), clean, ROUNDING):
         with NoiseDetector() as noise:  # torch may round differently under it, so it comes last
             look(problem, every)
-        return RANDOM if noise.was_drawn else STATEFUL
-    if not differ(moved, expected, tolerance := rounding(problem, clean)):
+        if noise.was_drawn:
+            return RANDOM
+        if problem.device.type == "cpu" or differ(again, clean, tolerance):  # GPUs sum in any order
+            return STATEFUL
+    if not differ(moved, clean.rows(order), tolerance):
         return None
     if len(every) == 1:
         return MIXES_ROWS
@@ -106,24 +129,89 @@ def find_fault(problem: Problem, clean: Sight) -> Notice | None:
     return None
 
 
-def rearranged(problem: Problem, clean: Sight, every: Tensor) -> tuple[Sight, Sight]:
-    """What some clean inputs give in other places and company, and what they should give."""
+def rearranged(problem: Problem, every: Tensor) -> tuple[Sight, Tensor]:
+    """What some clean inputs give in other places and company, and which they are."""
     model = problem.model
     if model.may_mix_rows:
-        return look(problem, every), clean
+        return look(problem, every), every
     if model.examples == 1 and model.batching.rows > 1:
-        return beside_a_draw(problem) or look(problem, every), clean
+        return beside_a_draw(problem) or look(problem, every), every
     order = torch.zeros_like(every)  # the first example in every place
     if len(order) > 2:  # but its own. Two rows that only swapped would keep their statistics
         order[0] = len(order) - 1
-    return look(problem, order), clean.rows(order)
+    return look(problem, order), order
+
+
+def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
+    """Refuses probabilities that would be read as logits. True ones may lie in [0, 1] too."""
+    model, task = problem.model, problem.task
+    if task.kind != "logits" or not task.width or model.traits.squashes:
+        return
+
+    scores = find_scores(clean.as_returned, len(every))
+    if scores.shape[1] > 1 and not isinstance(task, CrossEntropy):
+        return  # the loss reads them itself, and the top class is the same either way
+    if not could_be_probabilities(scores, math.inf):
+        return
+    with contextlib.suppress(Exception):  # it may object to such inputs
+        far = look(problem, every, FAR * (1 - 3 * problem.x)).as_returned
+        scores = torch.cat([scores, find_scores(far, len(every))])
+    spreads, width = scores.amax(0) - scores.amin(0), scores.shape[1]
+    fills_the_range = len(scores) >= 16 and spreads.min() > 0 and spreads.max() > 0.5
+    is_squashed = fills_the_range or model.may_squash(width)
+    if (is_squashed or width > 1) and could_be_probabilities(
+        scores, math.inf if is_squashed else rounding(problem, clean)
+    ):
+        raise UsageError(PROBABILITIES)
+
+
+def check_gradient(problem: Problem, clean: Sight, every: Tensor) -> None:
+    """Where the first forward rounded or cut the gradient, mends that or sees that it is sound."""
+    sight, traits = problem.model.first_sight, problem.model.traits
+    if not (sight and (sight.rounds or sight.cuts_gradient)):
+        return
+    noise = rounding(problem, clean) / 10 * clean.outputs.nan_to_num(0, 0, 0).abs().max().clamp(1)
+    try:
+        errors = gradient_errors(problem, every, noise)
+    except NoGradient:
+        return  # the method says so, or does without
+    if sight.rounds:
+        traits.passes_roundings = True
+        mended = gradient_errors(problem, every, noise)
+        # The true gradient is the better one in x - x.floor(), as in interpolation.
+        traits.passes_roundings = not errors.nanmedian() < mended.nanmedian() / 2
+        errors = mended if traits.passes_roundings else errors
+    if 2 * ((errors > 1) & errors.isfinite()).sum() > len(errors):  # one that is 0 gets a flag
+        raise UsageError(MISLEADING)
+
+
+def gradient_errors(problem: Problem, every: Tensor, noise: Tensor) -> Tensor:
+    """Over short random steps: what the gradient missed, over the most that it could explain."""
+    errors = []
+    for seed in range(math.ceil(GRADIENT_TRIALS / len(every))):
+        start, other = some_draws(problem, 2, seed).unbind(1)
+        step, leaf = TRIAL_STEP * (other - start), start.clone().requires_grad_()
+        with torch.enable_grad():
+            before = look(problem, every, leaf).log_loss
+        terms = step * input_gradient({before: torch.ones_like(before)}, leaf)
+        problem.meter.add(0.5)
+        missed = (look(problem, every, start + step).log_loss - before - terms.sum(1)).abs()
+        errors.append((missed - noise).relu() / terms.abs().sum(1))
+        if not (torch.cat(errors) > 1).any():
+            break
+    return torch.cat(errors)
+
+
+def some_draws(problem: Problem, count: int, seed: int = 0) -> Tensor:
+    """(B, count, D) perturbed inputs, which use none of the method's random numbers."""
+    return problem.inputs_at(problem.region.draw(Streams(seed, problem.streams.index).take(count)))
 
 
 def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sight:
     """One forward, whose rows are the `owners`' clean inputs unless others are given."""
     model, task, count = problem.model, problem.task, len(owners)
     inputs = problem.x[owners] if inputs is None else inputs
-    given = inputs.view(count, *problem.input_shape).to(model.input_dtype)
+    given = inputs.view(count, *problem.input_shape).to(model.input_dtype, copy=True)
     outputs = model(given, problem.extra_of(owners))
     logits = problem.logits(outputs, count)
     problem.meter.add(0.5 * count / len(problem))
@@ -140,10 +228,9 @@ def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sigh
 
 def beside_a_draw(problem: Problem) -> Sight | None:
     """A lone example meets other rows only as its own draws, so it is scored beside one."""
-    point = problem.region.draw(Streams(0, problem.streams.index).take(1))
     first = torch.zeros(2, dtype=torch.int64, device=problem.device)
     try:
-        inputs = torch.cat([problem.x, problem.inputs_at(point)[:, 0]])
+        inputs = torch.cat([problem.x, some_draws(problem, 1)[:, 0]])
         return look(problem, first, inputs).rows(first[:1])
     except Exception:  # of any kind, as other runtimes have their own
         return None  # it takes one row only: a method that gives it more will say so

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..messages import brief, warn
+from ..messages import UsageError, brief
 
 PerChannel = float | Sequence[float] | Tensor
 Bounds = tuple[PerChannel, PerChannel] | None
@@ -22,11 +22,12 @@ class Inputs:
     Attributes:
         dtype: What the model will round its input to.
         lowest, highest: The bounds of each coordinate, as `spread` gives them.
-        largest: The largest magnitude in x.
+        magnitude: That of x, or the largest at each coordinate.
     """
 
     def __init__(self, x: Tensor, bounds: Bounds, dtype: torch.dtype) -> None:
-        self.x, self.bounds, self.dtype, self.largest = x, bounds, dtype, 0.0
+        self.x, self.bounds, self.dtype = x, bounds, dtype
+        self.magnitude = torch.zeros((), device="cpu")
         sides = (-math.inf, math.inf) if bounds is None else bounds
         if not hasattr(sides, "__len__") or len(sides) != 2:
             raise ValueError(
@@ -63,17 +64,17 @@ class Inputs:
         if not ((size >= 0) & size.isfinite()).all():
             raise ValueError(f"{name} must be finite and at least 0, got {brief(value)}")
         largest, each = float(size.max()) if size.numel() else 0, 1 / math.sqrt(shared_by)
-        rounding = torch.finfo(self.dtype).eps * self.largest / 4
-        if largest and (size * each > self.highest - self.lowest).all():
-            warn(
-                f"{name}={largest:g} is wider than bounds={brief(self.bounds)}. "
-                f"Did you mean {largest:g}/255?"
+        if (size * each > self.highest - self.lowest).any():
+            raise UsageError(
+                f"{name}={largest:g} is wider than bounds={brief(self.bounds)}. Did you mean "
+                f"{largest:g}/255? If x has no such limits, pass bounds=None (--unbounded)"
             )
+        moving = self.magnitude * (size > 0).any(0, keepdim=True)
+        rounding = torch.finfo(self.dtype).eps * float(moving.max()) / 4
         if 0 < largest * each < LEAST_LEVELS * rounding:
-            effect = "inputs can leave the ball" if name == "eps" else "rounding distorts the noise"
-            warn(
-                f"The model takes {self.dtype}, which rounds x by about {rounding:.2g}: too "
-                f"coarse for {name}={largest:.2g}, so {effect}. Use the model in a wider dtype."
+            raise UsageError(
+                f"the model takes {self.dtype}, which rounds x by about {rounding:.2g}: too coarse "
+                f"for {name}={largest:.2g}. Use the model in a wider dtype, as with model.float()"
             )
         return size
 
@@ -82,8 +83,7 @@ class Inputs:
             least = most = self.x.double().cpu()
         else:
             least, most = (side.double().cpu() for side in self.x.aminmax(dim=0))
-        magnitude = most.abs().maximum(least.abs())
-        self.largest = float(magnitude.max())
+        self.magnitude = magnitude = most.abs().maximum(least.abs())
         slack = max(torch.finfo(self.x.dtype).eps, LEAST_SLACK) * magnitude.clamp_min(1)
         if not ((least < self.lowest - slack).any() or (most > self.highest + slack).any()):
             return

@@ -47,12 +47,13 @@ class LinfBall(Perturbation):
         def cut(batch: Batch) -> CutBall:
             sides = (eps, inputs.lowest, inputs.highest)
             rows = (rows_of(side, batch.examples, batch.x) for side in sides)
-            return cut_ball(batch.backend, batch.x.flatten(1), *rows)
+            return cut_ball(batch.backend, batch.x.flatten(1), *rows).held_by(inputs.dtype)
 
         def clamped(batch: Batch) -> ClampedBall:
             fields = added_to(batch, inputs, eps)
             radius = fields["scale"]
-            return ClampedBall(batch.backend, -radius, radius, **fields | {"scale": radius.sign()})
+            fields["scale"] = radius.sign()
+            return ClampedBall(batch.backend, -radius, radius, inputs.dtype, **fields)
 
         return clamped if self.clamp else cut
 
@@ -68,8 +69,11 @@ def cut_ball(
 class ClampedBall(Added, Box):
     """Its points are the noise itself, so the paper's step sizes keep their meaning."""
 
+    input_dtype: torch.dtype
+
     def for_ascent(self) -> "CutBall":
-        return cut_ball(self.backend, self.centre, self.upper, self.lowest, self.highest)
+        ball = cut_ball(self.backend, self.centre, self.upper, self.lowest, self.highest)
+        return ball.held_by(self.input_dtype)
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,16 @@ class CutBall(Box):
 
     def stride(self, share: float) -> Tensor:
         return self.eps * share
+
+    def held_by(self, dtype: torch.dtype) -> "CutBall":
+        """Draws the walls in to numbers of a half precision, so that no input is rounded out."""
+        if dtype.itemsize >= 4:
+            return self
+        lower, upper = self.lower.to(dtype), self.upper.to(dtype)
+        lower = lower.where(lower >= self.lower, lower.nextafter(upper))
+        upper = upper.where(upper <= self.upper, upper.nextafter(lower))
+        fits = (self.lower <= lower) & (upper <= self.upper)  # a masked coordinate may hold none
+        return replace(self, lower=self.lower.where(~fits, lower), upper=self.upper.where(~fits, upper))
 
     def inside_bounds(self, dtype: torch.dtype) -> "CutBall":
         lowest, highest = (side.nan_to_num(posinf=1, neginf=0) for side in self.bounds)

@@ -1,9 +1,12 @@
 """Arguments past the limits or on the wrong scale are refused at once, in few words."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import qnorm_cuda as qn
@@ -143,3 +146,84 @@ def test_validation_need_not_advance_a_schedule(name):
     plain = history(lambda loss: None)
     assert history(lambda loss: loss(model, x, y, advance=False)) == plain
     assert history(lambda loss: loss(model, x, y))[1:] != plain[1:]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [qn.LinfBall(8), qn.LinfBall([8, 0, 0]), qn.L2Ball(128), qn.Gaussian(25)],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["adaptive", "mc", "loss"])
+def test_noise_that_is_wider_than_the_bounds(name, noise):
+    with pytest.raises(ValueError, match=r"wider than bounds.*/255.*bounds=None"):
+        log_values(name, never_called, *examples(), perturbation=noise)
+
+
+@given(st.sampled_from([torch.bfloat16, torch.float16]), st.floats(0.02, 0.3), st.booleans())
+def test_a_half_precision_model_sees_no_input_outside_the_ball(dtype, eps, clamp):
+    model, (x, y), seen = perceptron().to(dtype), examples(1), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().float()))
+    qn.pgd(model, x, y, perturbation=qn.LinfBall(eps, clamp=clamp), steps=5, batch_size=1)
+    assert eps / 2 < max((each - x).abs().max() for each in seen if len(each) == 1) <= eps + 1e-6
+
+
+def speckle(images, parameters):
+    return images + 0.1 * (parameters.view_as(images) - 0.5)
+
+
+def test_a_transform_with_many_parameters_is_searched_by_its_gradient_or_refused():
+    problem, options = (perceptron(), *examples(), 100), {"method": qn.Adaptive(60), "seed": 0}
+    noise = qn.Transform(speckle, 48)
+    found, expected = (
+        heard(f, *problem, perturbation=noise, **options)[0] for f in (qn.ps_mh, qn.ps_hmc)
+    )
+    assert torch.equal(found.value, expected.value)
+    with pytest.raises(ValueError, match="48 parameters"):
+        qn.ps_mh(*problem, perturbation=qn.Transform(lambda x, u: speckle(x, u.detach()), 48))
+    with pytest.raises(ValueError, match="48 parameters"):
+        qn.ps_mh(*problem, perturbation=noise, method=qn.Paper())
+
+
+def test_an_attack_takes_no_loss():
+    with pytest.raises(ValueError, match=r"leave loss= out.*pgd"):
+        qn.attack(never_called, *examples(), loss=nn.CrossEntropyLoss(reduction="none"))
+
+
+@pytest.mark.parametrize(
+    "change", [{"eps": 0.2}, {"perturbation": qn.Gaussian(0.1)}, {"bounds": None}], ids=str
+)
+def test_assigning_to_a_loss_is_like_making_it_so(change):
+    problem, criterion = (perceptron(), *examples()), qn.QNormLoss(10, seed=0)
+    ((name, value),) = change.items()
+    setattr(criterion, name, value)
+    assert getattr(criterion, name) == value
+    assert criterion(*problem) == qn.QNormLoss(10, seed=0, **change)(*problem)
+
+
+@pytest.mark.parametrize("name", ["method", "reduction", "loss", "seed", "batch_size", "compile"])
+def test_or_is_refused(name):
+    with pytest.raises(AttributeError, match=f"{name}.*new QNormLoss"):
+        setattr(qn.QNormLoss(10), name, None)
+
+
+@pytest.mark.parametrize("name", ["adaptive", "mc", "pgd", "loss"])
+def test_a_loss_that_rounds_to_just_under_zero_is_zero(name):
+    def loss(least):
+        return lambda z, y: (z[:, 0] - z[:, 1] + 9).clamp(0) * (y > 0) + least * (y == 0)
+
+    problem = perceptron(), *examples()
+    found, expected = (heard(log_values, name, *problem, loss=loss(v))[0] for v in (-1e-7, 0))
+    torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(reduction="none")])
+def test_the_gradient_reaches_whatever_made_the_inputs_and_the_targets(loss):
+    model, x, teacher = perceptron(), examples()[0].requires_grad_(), torch.randn(4, 3)
+    criterion = qn.QNormLoss(1, eps=1e-5, loss=loss)
+    found, expected = (
+        torch.autograd.grad(f(x, teacher.requires_grad_().softmax(1)), (x, teacher))
+        for f in (partial(criterion, model), lambda x, y: nn.functional.cross_entropy(model(x), y))
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match=r"x\.detach"):
+        qn.QNormLoss(1, perturbation=qn.Spatial())(model, 1 * x, teacher.softmax(1))

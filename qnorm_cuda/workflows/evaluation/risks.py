@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...api import Estimate
 from ...messages import UsageError
-from .summary import Z_95, Mean, mean_of, share_of
+from .summary import Z_95, Mean, mean_of, right_when_clean, share_of
 
 RHO, ALPHA = (0.1, 0.01, 1e-6), 0.05
 IF_RIGHT = "_if_right"  # ends the key of a figure over only the examples that are right when clean
@@ -86,7 +86,7 @@ def risk_columns(estimates: Mapping[str, Estimate]) -> dict[str, Tensor | None]:
 def conventions(examples: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     """All the examples, and those that are right when clean, by the ending of their keys."""
     found = {"": {name: column for name, column in examples.items() if column.dim() == 1}}
-    if "predicted" in examples and (right := examples["predicted"] == examples["label"]).any():
+    if "predicted" in examples and (right := right_when_clean(examples)).any():
         found[IF_RIGHT] = {name: column[right] for name, column in found[""].items()}
     return found
 

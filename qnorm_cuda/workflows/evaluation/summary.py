@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,14 @@ class Mean(NamedTuple):
         return self.value
 
 
+WITHHELD = Mean(math.nan, None, None)
+
+
+def right_when_clean(examples: Mapping[str, Tensor]) -> Tensor:
+    """NaN outputs are no answer, though argmax makes one of them."""
+    return (examples["predicted"] == examples["label"]) & ~examples["clean_loss"].isnan()
+
+
 def mean_of(values: Tensor, errors: Tensor | None = None) -> Mean:
     """The scatter of the values includes their own errors, which are taken back out of it."""
     values, count = values.double(), len(values)
@@ -94,13 +102,16 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
     packed = {name: array("d") for name in COLUMNS | BY_Q}
     flags, skipped = [Counter[str]() for _ in powers], []
     warnings: dict[str, None] = {}
-    example_names = []
+    example_names, is_robust_known = [], True
     for row in rows:
         if "skipped" in row:
             skipped.append({"name": row["name"], "cause": row["skipped"]})
             continue
         warnings |= dict.fromkeys(row.get("warnings", ()))
         row["flagged"] = map(bool, row["flags"])
+        if row.get("robust"):
+            row["robust"] = "nan" not in row["flags"][0]
+            is_robust_known &= not (row["robust"] and "no_gradient" in row["flags"][0])
         for name, column in packed.items():
             if name in row:
                 column.extend(row[name] if name in BY_Q else [row[name]])
@@ -122,10 +133,10 @@ def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dic
     }
     if "predicted" in examples:
         share = examples["random_accuracy"]
-        means["clean_accuracy"] = share_of(examples["predicted"] == examples["label"])
+        means["clean_accuracy"] = share_of(right_when_clean(examples))
         means["random_accuracy"] = share_of(share, (share * (1 - share) / (draws - 1)).sqrt())
     if "robust" in examples:
-        means["robust_accuracy"] = share_of(examples["robust"])
+        means["robust_accuracy"] = share_of(examples["robust"]) if is_robust_known else WITHHELD
     return means | {
         "count": len(example_names),
         "z": {q: mean_of(values[row], errors[row]) for row, q in enumerate(powers)},

@@ -5,7 +5,7 @@ import math
 import textwrap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...api import IN_DOUBT, html_table
+from ...api import IN_DOUBT, html_table, shown
 from ...messages import brief
 from ..wording import counted
 from .risks import CHANCE_KEYS, IF_RIGHT, SHARE_KEYS
@@ -24,21 +24,19 @@ HEADINGS = ("", "mean", "sampling error", "data-set error", "flags")
 SHARE_HEADINGS = ("", "share", "95% interval", "flags")
 MOST_LISTED = 10
 NOTHING_FOUND = ("no_failure", "unproven")  # flags that are no sign of a poor estimate
+OF_THE_MODEL = {"nan", "no_gradient"}  # flags that no budget would clear
 FLAG_MEANINGS = {
     "rising": "A longer search would probably have found higher losses, so the value may read low.",
     "disagree": "Independent draws were far apart, so the value is rougher than its error says.",
-    "nan": "The loss was NaN somewhere, and those inputs were given no weight. Check the model.",
-    "no_gradient": (
-        "The model gave no gradient to follow, so the losses may be far too low and the robust "
-        "accuracy too high."
-    ),
+    "nan": "The loss was NaN somewhere, which counts as a wrong class and leaves no mean loss.",
+    "no_gradient": "The model gave no gradient to follow, so what rests on a search is withheld.",
     IN_DOUBT: "The sampling error is left out, as a flagged example can be far outside it.",
-    "no_failure": "No wrong class was found, which counts as a chance of 0. It may not be.",
+    "no_failure": "No draw failed, which counts as a chance of 0. An attack may still succeed.",
     "rough": "The value rests on a few draws, so it may be far off: raise --risk-budget.",
     "too_close": "The chance of failure could lie on either side of ρ. It counts by its estimate.",
     "unproven": (
-        "No wrong class was found, which counts as under ρ, but the plain draws are too few to "
-        "prove that."
+        "No draw failed, which counts as under ρ, but the plain draws are too few to prove that. "
+        "The proved share leaves such examples out."
     ),
 }
 
@@ -69,7 +67,7 @@ class Measured(NamedTuple):
         if self.bound is not None:  # rounded so that it still holds
             least = math.floor(1000 * self.bound) / 1000
             return f"> {least:.1%}" if self.is_share else f"< {1.005 * self.bound:.3g}"
-        return f"{self.mean.value:{'.1%' if self.is_share else '.4g'}}"
+        return shown(self.mean.value, ".1%" if self.is_share else ".4g")
 
     @property
     def doubts(self) -> int:
@@ -80,6 +78,8 @@ class Measured(NamedTuple):
 
     @property
     def errors(self) -> list[str]:
+        if math.isnan(self.mean.value):
+            return ["", ""]
         form = ".1%" if self.is_share else ".2g"
         texts = ["" if error is None else f"± {error:{form}}" for error in self.mean[1:]]
         if self.is_risk:
@@ -88,19 +88,26 @@ class Measured(NamedTuple):
 
     @property
     def counts(self) -> str:
-        return ", ".join(f"{count} {name}" for name, count in self.flags.items())
+        counts = ", ".join(f"{count} {name}" for name, count in self.flags.items())
+        proved = max(self.mean.value - self.unproven, 0)
+        return f"{counts}; {proved:.1%} proved" if self.unproven else counts
+
+    @property
+    def unproven(self) -> float:
+        """The share of the examples that count only because a search found nothing."""
+        return self.flags.get("unproven", 0) / self.examples
 
     @property
     def limits(self) -> tuple[float, float]:
         """A share's 95% interval, in which each doubtful example may count either way."""
         low, high = interval_of(self.mean, self.examples)
         low, doubt = low * (1 if self.bound is None else self.bound), self.doubts / self.examples
-        return max(low - doubt, 0.0), min(high + doubt, 1.0)
+        return max(low - doubt - self.unproven, 0.0), min(high + doubt, 1.0)
 
     @property
     def interval(self) -> str:
-        if self.mean.dataset_error is None and self.examples > 1:
-            return ""  # it is so by definition
+        if math.isnan(self.mean.value) or (self.mean.dataset_error is None and self.examples > 1):
+            return ""  # it is withheld, or so by definition
         return "{:.1%} to {:.1%}".format(*self.limits)
 
 
@@ -119,11 +126,11 @@ class Size(NamedTuple):
 
 
 def measured(evaluation: "Evaluation") -> list[Measured]:
-    # The attack rests on the gradient too, and each q has the same count of those without one.
-    blind = {k: n for k, n in next(iter(evaluation.flags.values())).items() if k == "no_gradient"}
+    # The attack meets the model's own faults too, and each q has the same count of them.
+    faults = {k: n for k, n in next(iter(evaluation.flags.values())).items() if k in OF_THE_MODEL}
     count = evaluation.count
     clean, *others = (
-        Measured(key, mean, blind if key in FROM_THE_ATTACK else {}, count)
+        Measured(key, mean, faults if key in FROM_THE_ATTACK else {}, count)
         for key in (*LOSSES, *SHARES)
         if (mean := getattr(evaluation, key)) is not None
     )
@@ -168,7 +175,7 @@ def flag_meanings(evaluation: "Evaluation", shows_intervals: bool) -> dict[str, 
 def flags_of(evaluation: "Evaluation") -> str:
     where = " in Z_q" if evaluation.risks else ""
     sentence = f"{evaluation.flagged:,} of {counted(evaluation.count)} flagged{where}."
-    if set().union(*evaluation.flags.values()) - {"nan", "no_gradient"}:
+    if set().union(*evaluation.flags.values()) - OF_THE_MODEL:
         budget = 5 * evaluation.settings["budget"]
         sentence += f" Flagged values may read low: raise the budget, as in --budget {budget}."
     return sentence

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -18,10 +18,9 @@ from ...api import (
     Paper,
     QNormLoss,
     Spatial,
-    find_scores,
+    logits_of,
     pgd,
     read_graphs,
-    to_logits,
     without_collectives,
 )
 from .settings import Settings
@@ -35,15 +34,21 @@ class Scoring(NamedTuple):
     bounds: Bounds = (0, 1)
 
     def logits(self, model: nn.Module, x: Tensor) -> Tensor:
-        return to_logits(find_scores(model(x), len(x)), self.outputs)
+        return logits_of(forward(model, x), len(x), self.outputs)
 
     def clean_loss(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
         if self.loss is not None:
-            return self.loss(model(x), y).reshape(len(x))
+            return self.loss(forward(model, x), y).reshape(len(x))
         return cross_entropy(self.logits(model, x), y, reduction="none")
 
     def is_right(self, model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
-        return self.logits(model, x).argmax(1) == y
+        best, predicted = self.logits(model, x).max(1)
+        return (predicted == y) & ~best.isnan()
+
+
+def forward(model: nn.Module, x: Tensor) -> Any:
+    """In the model's own dtype, as the estimators call it."""
+    return model(x.to(next(w.dtype for w in model.parameters() if w.is_floating_point())))
 
 
 class CleanLoss(nn.Module):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...api import OutputKind, describe, mc, predict
+from ...api import OutputKind, describe, mc, predict, with_logits
 from ...messages import UsageError, without_warnings
 from ...zoo.arrays import has_both_splits
 from ...zoo.class_names import read_class_file
@@ -83,7 +83,11 @@ def open_own(
     targets = Targets(feeds[0], names, count_classes, is_labelled=True, has_own_loss=bool(loss))
     train, *test = (_read_all(feed, targets, ranks) for feed in feeds)
     splits = split(settings, train, test[0] if test else train.take(slice(0)))
-    _try_out(network, train, scoring, settings, feeds[0])
+    for feed, images in zip(feeds, (train, *test), strict=True):
+        _try_out(network, images, scoring, settings, feed)
+    _require_two_rows(network, len(splits.train.labels), settings.batch_size, ranks.size)
+    if scoring.loss is None and outputs == "logits":
+        network = with_logits(network, x)
     identity = {
         "layers": checksum([re.sub(r"0x[0-9a-f]+", "", repr(network))]),
         "weights": classifier.fingerprint(),
@@ -165,10 +169,29 @@ def _try_out(
         try:
             mc(network, x, y, 1, eps=settings.eps, m=1, seed=0, **scoring._asdict())
         except ValueError as error:
-            raise UsageError(str(error)) from error
-    has_flat_norm = any(isinstance(layer, nn.BatchNorm1d) for layer in network.modules())
-    if has_flat_norm and (len(images.labels) - settings.validation) % settings.batch_size == 1:
+            raise UsageError(f"in {feed.examples.description}: {error}") from error
+
+
+def _require_two_rows(network: nn.Module, examples: int, batch_size: int, ranks: int) -> None:
+    layers = set(network.modules()) - set(frozen_parts(network))
+    has_flat_norm = any(isinstance(layer, nn.BatchNorm1d) for layer in layers)
+    if has_flat_norm and (examples % batch_size or batch_size) < 2 * ranks:
         raise UsageError(
-            "the last batch would hold one example, on which BatchNorm1d cannot train: change "
-            "--batch-size"
+            f"the last batch would hold one example{' on a rank' * (ranks > 1)}, on which "
+            "BatchNorm1d cannot train: change --batch-size"
         )
+
+
+def frozen_parts(network: nn.Module) -> list[nn.Module]:
+    """Those that their maker left in eval mode on purpose, as in fine-tuning.
+
+    Loaders put a whole network in eval mode, and there only parts with fixed weights count.
+    """
+
+    def is_fixed(part: nn.Module) -> bool:
+        return {weight.requires_grad for weight in part.parameters()} == {False}
+
+    layers = [part for part in network.modules() if list(part.parameters(recurse=False))]
+    is_chosen = any(layer.training for layer in layers)
+    resting = (part for part in network.modules() if not any(p.training for p in part.modules()))
+    return [part for part in resting if is_chosen or is_fixed(part)]

@@ -27,6 +27,10 @@ CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
 SOURCES = ("training_images", "initial_weights", "own_network")  # stored beside the settings
 SAVE_EVERY = 60.0  # seconds
 START_AGAIN = "remove it to train from the start"
+COLLAPSED = (
+    "The network has collapsed: it ends by giving the same class for every input. Start a new run "
+    "with a lower --lr or --eps, or a longer --warmup or --ramp."
+)
 
 
 def train(
@@ -63,6 +67,8 @@ def train(
             ) from error
         ranks.on_first(lambda: write_metrics(folder / METRICS, trainer.progress.metrics))
         ranks.on_first(lambda: write_tensors(folder / MODEL, trainer.result()))
+        if trainer.has_collapsed():
+            ranks.say(COLLAPSED)
     return folder / MODEL
 
 

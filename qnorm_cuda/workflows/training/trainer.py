@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...api import GraphChoice
+from ...api import GraphChoice, predict
 from ...messages import UsageError
 from ...zoo.checkpoints import FORMAT, OWN_NETWORK, VERSION
 from ...zoo.datasets import Images
@@ -16,11 +16,13 @@ from ...zoo.networks import MnistCnn, PreActResNet, place
 from ..ranks import Ranks
 from .data import ATTACK, NETWORK, Batches, Splits, seed_for, seed_generators
 from .objectives import Scoring, make_objective
-from .own import OwnNetwork
+from .own import OwnNetwork, frozen_parts
 from .schedules import eps_at, learning_rate, q_at
 from .settings import Settings
 
 EpochMetrics = dict[str, float]
+
+COLLAPSE_SAMPLE = 256
 
 
 class Diverged(UsageError):
@@ -55,9 +57,14 @@ class Trainer:
         self.splits = Splits(*(images.to(ranks.device) for images in splits))
         self.batches = Batches(settings, self.splits.train)
         self.total_steps = settings.epochs * self.batches.per_epoch
-        self.network = own.network.train() if own else place(make_network(settings), ranks.device)
+        self.network = own.network if own else place(make_network(settings), ranks.device)
         self.bare = own.bare if own else self.network  # whose weights are saved
-        self.model = DistributedDataParallel(self.network) if ranks.size > 1 else self.network
+        self._frozen, self.model = frozen_parts(self.network), self.network
+        self._enter_train_mode()
+        # A mask of -inf, say, is no sign of divergence.
+        self._finite = [name for name, w in self.bare.state_dict().items() if w.isfinite().all()]
+        if ranks.size > 1:
+            self.model = DistributedDataParallel(self.network, find_unused_parameters=bool(own))
         self.optimiser = make_optimiser(settings, self.network)
         self.objective = make_objective(
             settings,
@@ -121,7 +128,7 @@ class Trainer:
 
     def checkpoint(self) -> dict[str, Any]:
         state = self._described(len(self.progress.metrics), self._weights())
-        if not all(weight.isfinite().all() for weight in state["model"].values()):
+        if not all(state["model"][name].isfinite().all() for name in self._finite):
             raise Diverged("some weights are", self.progress.step)
         return state | {
             "opt": self.optimiser.state_dict(),
@@ -140,6 +147,19 @@ class Trainer:
         if best := self.progress.best:
             return self._described(best["epoch"], best["model"])
         return self._described(self.settings.epochs, self._weights())
+
+    def has_collapsed(self) -> bool:
+        """Whether a classifier gives one class for a sample of the examples, which have several."""
+        if self.scoring.loss is not None:
+            return False
+        x, y = self.splits.train.take(slice(COLLAPSE_SAMPLE)).examples()
+        logits = predict(self.network, x, {}, self.scoring.outputs, self.settings.chunk)
+        return len(logits.argmax(1).unique()) == 1 < len(y.unique())
+
+    def _enter_train_mode(self) -> None:
+        self.network.train()
+        for part in self._frozen:
+            part.eval()
 
     def _described(self, epoch: int, weights: dict[str, Tensor]) -> dict[str, Any]:
         stamp = {"format": FORMAT, "version": VERSION, "settings": asdict(self.settings)}
@@ -165,7 +185,7 @@ class Trainer:
         with torch.no_grad(), self._autocast():
             for index in positions.split(self.settings.batch_size)[ranks.rank :: ranks.size]:
                 total += score(self.network, *images.take(index).examples(), index=index).sum()
-        self.network.train()
+        self._enter_train_mode()
         return ranks.sum(total).item() / len(positions)
 
 

@@ -10,23 +10,27 @@ from torch import Tensor
 
 from ..messages import warn
 from ..methods.method import Method
+from ..methods.monte_carlo import MonteCarlo
 from ..model.model import Forward, check_shortcuts
+from ..model.probe import RANDOM
 from ..model.problem import Problem
 from ..perturbations.region import Perturbation
-from ..questions.qnorm import q_norm
+from ..questions.qnorm import QNorm, q_norm
 from ..questions.question import Outcome, Question
 from .arguments import Options, read_examples, read_options, require_suited
 from .estimate import Estimate
 from .session import Session
 
-NAN_ADVICE = "had a NaN loss somewhere; such inputs were given no weight"
+NAN_ADVICE = "had a NaN loss somewhere, so their value is NaN"
 NAN_FAILS = "had a NaN loss somewhere; such inputs were counted as failures"
 NO_GRADIENT_ADVICE = (
-    "had an input gradient that was zero or not finite, though their loss is not constant, so they "
-    "may look far more robust than they are. Rounding, JPEG, a flat loss and torch.where over sqrt "
+    "had an input gradient that was zero or not finite, though their loss is not constant, so a "
+    "search that found nothing shows nothing. A sign, JPEG, a flat loss and torch.where over sqrt "
     "all do this. Give that step a straight-through estimator, as in x + (f(x) - x).detach(), or "
     "use a method that needs no gradient: mc, or ps_mh"
 )
+
+WITHHELD = "withheld_log_value"
 
 Named = dict[str, Tensor]
 
@@ -71,13 +75,15 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         warn("This method scores every pass, so precision= changes nothing: leave it out.")
         options["precision"] = "full"
     session = Session(model, x, y, request.perturbation, request.settings["bounds"], options)
+    if isinstance(method, MonteCarlo):  # plain draws average over the model's own noise too
+        session.tolerated = [RANDOM]
 
     batches, total = [], method.passes(len(questions), uses_gradient) * len(x)
     with session.model.sampling(), progress_bar(session, request, total, options["progress"]):
         for attempt in session.model.batching.attempts(len(x)):
             with attempt as examples:
                 problem = session.open(examples, uses_gradient)
-                batches.append(finish(problem, method.run(problem, questions), questions[0]))
+                batches.append(finish(problem, method.run(problem, questions), request))
         graphs = session.model.graphs
         settings |= {"graphs": bool(graphs and graphs.were_used), "seed": session.seed}
         result = gather(request, batches or [no_examples(request, session)], session, settings)
@@ -88,9 +94,10 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
     return result
 
 
-def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchResult:
+def finish(problem: Problem, outcomes: list[Outcome], request: Request) -> BatchResult:
     problem.task.check_losses()
-    worst = problem.worst.log_loss
+    worst, kind = problem.worst.log_loss, request.questions[0]
+    is_withheld = torch.zeros_like(problem.worst.saw_nan)
     for outcome in outcomes:
         if kind.is_loss:  # a probability stays in float64, since it can be far below 1e-38
             # An infinite loss anywhere makes every norm infinite, whichever draw met it.
@@ -99,13 +106,31 @@ def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchRe
         outcome.flags["nan"] = problem.worst.saw_nan
         if problem.uses_gradient:
             outcome.flags.setdefault("no_gradient", problem.lacks_gradient())
+        is_withheld |= withhold(outcome, kind, request.estimator)
     assert problem.clean
     losses = {
         "clean_loss": problem.clean.log_loss[:, 0].exp(),
-        "worst_loss": worst.exp(),
+        "worst_loss": worst.exp().masked_fill(is_withheld, math.nan),
         "worst_input": problem.worst.point.view(-1, *problem.input_shape),
     }
     return BatchResult(outcomes, losses, problem.worst_transform(), problem.meter.passes)
+
+
+def withhold(outcome: Outcome, kind: Question, estimator: str) -> Tensor:
+    """Puts NaN in place of the values that cannot be right, and returns which they are."""
+    is_unknown = outcome.flags["nan"] & kind.is_loss  # for a chance, NaN is a failure
+    if (is_unreached := outcome.flags.get("no_gradient")) is not None:
+        # The attack and the tails go on by forwards, and what those reach stands.
+        if estimator == "attack":
+            is_unreached = is_unreached & outcome.diagnostics["robust"]
+        elif not isinstance(kind, QNorm):
+            is_unreached = is_unreached & (outcome.log_value == -math.inf)
+        is_unknown = is_unknown | is_unreached
+    outcome.diagnostics[WITHHELD] = outcome.log_value.where(is_unknown, math.nan)
+    outcome.log_value = outcome.log_value.masked_fill(is_unknown, math.nan)
+    if outcome.stderr is not None:
+        outcome.stderr = outcome.stderr.masked_fill(is_unknown, math.nan)
+    return is_unknown
 
 
 def no_examples(request: Request, session: Session) -> BatchResult:
@@ -125,12 +150,15 @@ def gather(
         joined = [concatenate(list(map(pick, each))) for each in by_question]
         return stack(joined) if isinstance(request.q, tuple) else joined[0]
 
+    diagnostics = join(lambda outcome: outcome.diagnostics)
+    if WITHHELD in diagnostics and diagnostics[WITHHELD].isnan().all():
+        del diagnostics[WITHHELD]
     return Estimate(
         estimator=request.estimator,
         q=request.q,
         **join(lambda outcome: {k: v for k, v in vars(outcome).items() if isinstance(v, Tensor)}),
         flags=join(lambda outcome: outcome.flags),
-        diagnostics=join(lambda outcome: outcome.diagnostics),
+        diagnostics=diagnostics,
         **concatenate([batch.losses for batch in batches]),
         worst_transform=concatenate([batch.worst_transform for batch in batches]),
         passes=sum(b.passes * len(b.losses["clean_loss"]) for b in batches)

@@ -108,8 +108,8 @@ def ps_mh(
         return estimate(request, model, x, y, options)
     too_many = UsageError(
         f"a search with no gradient reads far too low among {perturbation.dimensions} parameters, "
-        f"and the limit is {MOST_WALKED_PARAMETERS}. Use fewer; or Adaptive, with a transform and a "
-        "model that torch can differentiate; or at small q, mc"
+        f"and the limit is {MOST_WALKED_PARAMETERS}. Use fewer; or Adaptive, with a transform and "
+        "a model that torch can differentiate; or at small q, mc"
     )
     if isinstance(method, Paper):
         raise too_many

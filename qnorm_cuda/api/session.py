@@ -1,17 +1,18 @@
 """The one way from a user's arguments to a `Problem`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..messages import Notice, warn
+from ..messages import Notice, UsageError, warn
 from ..model.model import Forward, Model
-from ..model.outputs import OutputKind, find_scores, to_logits
+from ..model.outputs import OutputKind, logits_of
 from ..model.probe import probe
 from ..model.problem import Problem
 from ..model.state import Meter
 from ..model.task import CrossEntropy, OwnLoss
+from ..model.watch import WithLogits
 from ..ops.backend import choose_backend
 from ..ops.random import Streams
 from ..perturbations.inputs import Bounds, Inputs
@@ -19,12 +20,19 @@ from ..perturbations.region import Batch, Perturbation
 from ..perturbations.transform import Transform
 from .arguments import Options, read_extra, read_graphs, read_index, read_seed
 
+SATURATES = (
+    "The model's outputs may be probabilities, which bfloat16 would round to 1, so the search runs "
+    "at full precision: return logits, or leave out precision='bf16'."
+)
+OTHER_TASKS = ("multi_label_classification", "regression")  # as transformers names them
+
 
 class Session:
     """One call's model, task and perturbation, which all its batches share.
 
     Attributes:
         report: Is told of every pass, summed over the examples.
+        tolerated: Those of the probe's faults under which the caller's result is still right.
     """
 
     def __init__(
@@ -36,10 +44,9 @@ class Session:
         bounds: Bounds,
         options: Options,
     ) -> None:
+        has_functions = options["loss"] is not None or isinstance(perturbation, Transform)
         graphs = read_graphs(options["graphs"])
-        if graphs and not graphs.asked and (options["loss"] or isinstance(perturbation, Transform)):
-            graphs = None  # nothing shows what else a user's function does
-        shortcuts = graphs, options["compile"], options["precision"]
+        shortcuts = graphs, options["compile"], options["precision"], has_functions
         self.model, self.x = Model(model, x, options["batch_size"], *shortcuts), x
         device = self.model.device
         self._region_of = perturbation.place(Inputs(x, bounds, self.model.input_dtype))
@@ -54,7 +61,7 @@ class Session:
             self.task = CrossEntropy(*rest) if loss is None else OwnLoss(loss, *rest)
         self.report: Callable[[float], object] = lambda passes: None
         self.extra = read_extra(options["extra"], len(x))
-        self._given: set[Notice] = set()
+        self.tolerated: Container[Notice] = ()
 
     def open(self, examples: slice, uses_gradient: bool, check_model: bool = True) -> Problem:
         """Call it inside `model.sampling()`."""
@@ -66,14 +73,31 @@ class Session:
         region = self._region_of(batch)
         extra = {name: rows[examples].to(x.device, copy=True) for name, rows in self.extra.items()}
         problem = Problem(model, self.task, batch, extra, region, streams, meter, uses_gradient)
-        notices = probe(problem) if check_model else []
-        if check_model and model.graphs:
-            model.graphs.require_steady(None if notices else model.identity())
-        for notice in notices:
-            if notice not in self._given:
-                self._given.add(notice)
-                warn(notice.text, notice.kind)
+        if check_model:
+            self._check(problem)
         return problem
+
+    def _check(self, problem: Problem) -> None:
+        model, fault = self.model, probe(problem)
+        if isinstance(self.task, CrossEntropy):
+            require_one_class(model.parts())
+        # The released attack trains in the model's own mode, and gives no figure.
+        if fault and fault not in self.tolerated and not model.may_mix_rows:
+            raise UsageError(fault.text)
+        if model.graphs:
+            model.graphs.require_steady(fault is None)
+        if model.is_rough and self.task.may_read_probabilities:
+            model.is_rough = False
+            warn(SATURATES)
+
+
+def require_one_class(module: nn.Module) -> None:
+    for part in module.modules():
+        if (task := getattr(vars(part).get("config"), "problem_type", None)) in OTHER_TASKS:
+            raise UsageError(
+                f"the model's config has problem_type={task!r}, so cross-entropy over its outputs "
+                "would mean nothing: pass loss=(outputs, y) -> (B,), or --loss"
+            )
 
 
 def predict(
@@ -86,9 +110,17 @@ def predict(
             with attempt as rows:
                 given = x[rows].to(wrapped.device, wrapped.input_dtype, copy=True)
                 beside = {name: t[rows].to(wrapped.device, copy=True) for name, t in extra.items()}
-                logits = to_logits(find_scores(wrapped(given, beside), len(given)), outputs)
+                logits = logits_of(wrapped(given, beside), len(given), outputs)
                 parts.append(logits.to("cpu", copy=True))
     return torch.cat(parts)
+
+
+def with_logits(network: nn.Module, x: Tensor) -> nn.Module:
+    """For a caller that runs it itself: `logits_of` then reads past a final softmax or sigmoid."""
+    wrapped = Model(network, x)
+    with wrapped.sampling():
+        wrapped(x.to(wrapped.device, wrapped.input_dtype, copy=True), {})
+    return WithLogits(network) if wrapped.traits.squashes else network
 
 
 def perturb(x: Tensor, perturbation: Perturbation, seed: int, index: Tensor) -> Tensor:

@@ -5,21 +5,25 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
 
 from ..messages import UsageError, require_choice, warn
+from .backward import pass_through_roundings, roundings_behind
 from .batching import Batching, is_out_of_memory
-from .graphs import Graphs
+from .graphs import Graphs, Replays, is_compiled
 from .loan import borrowed
+from .outputs import Squashed
 from .state import Shared
+from .trees import map_tensors, tensors_in
+from .watch import Watch, meeting_modules, script_ends_in_sigmoid, uncompiled
+from .witness import observed
 
 Forward = Callable[..., Any]
 Precision = Literal["full", "bf16"]
@@ -43,6 +47,22 @@ class InOwnMode:
         return self.network(inputs)
 
 
+@dataclass
+class Traits:
+    """How a model has to be called, as its first forward and the probe found."""
+
+    squashes: bool = False  # it ends in a softmax or sigmoid, so the logits are taken from before
+    passes_roundings: bool = False  # its roundings get a straight-through gradient
+
+
+class FirstSight(NamedTuple):
+    """Signs in a model's first forward that the probe has to follow up."""
+
+    squashed: int = 0  # how many numbers a row its last softmax or sigmoid gave
+    cuts_gradient: bool = False
+    rounds: bool = False
+
+
 class Model(Shared):
     """A module or function, with the device, dtype and batches that its inputs need.
 
@@ -51,6 +71,8 @@ class Model(Shared):
         examples: How many the whole call has.
         is_rough: Whether searches run in bfloat16.
         is_tied: Whether it was found to hold data of its own for each row of x, in their order.
+        has_traits: Whether its `traits` are known. If not, its first forward is watched.
+        hidden: The modules that ran in it though they are no part of `module`, as in a closure.
     """
 
     def __init__(
@@ -61,7 +83,9 @@ class Model(Shared):
         graphs: Graphs | None = None,
         compile: bool = False,
         precision: Precision = "full",
+        has_functions: bool = False,
     ) -> None:
+        """`has_functions` says that steps run a loss or a transform of the user's too."""
         if not callable(model):
             raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
         check_shortcuts(compile, precision)
@@ -80,31 +104,76 @@ class Model(Shared):
             self.call = functools.partial(_call_with, self.module, copies)
 
         self.batching = Batching(batch_size, math.prod(x.shape[1:]), self.device)
-        self.is_rough, is_plain = precision == "bf16", model is self.module and not compile
-        is_served = graphs and graphs.may_serve(self.device)
-        if graphs and is_served and not graphs.asked:
-            is_served = is_plain and not runs_other_python(self.module)
-        self.graphs = graphs if is_served else None
+        self.is_rough, is_plain = precision == "bf16", model is self.module and not has_functions
+        self.graphs = Replays.if_wanted(graphs, self.module, self.device, is_plain, compile)
         self.examples, self.is_tied, self.may_mix_rows = len(x), False, isinstance(model, InOwnMode)
         self._compiled = torch.compile(self.call) if compile else None
+        self.traits, self.has_traits = Traits(), False
+        self.first_sight = FirstSight()
+        self.hidden: list[nn.Module] = []
+        self._loans = contextlib.ExitStack()
         if self.is_rough:
             self._check_bf16()
 
     def __call__(self, inputs: Tensor, extra: dict[str, Tensor], route: Route = "plain") -> Any:
         """`inputs` are of `input_dtype`, and are a copy, since a model may write to them."""
         call = self.call if route == "plain" or self._compiled is None else self._compiled
+        read = self.read if self.has_traits else self._first_read
         try:
             if route != "rough":
-                return call(inputs, **extra)
+                return read(call, inputs, extra)
             with torch.autocast(self.device.type, torch.bfloat16):
-                outputs = call(inputs, **extra)
+                outputs = read(call, inputs, extra)
         except Exception as error:
             if route == "rough":
                 error.add_note("The model was running under autocast, for precision='bf16'.")
             self.explain(error, len(inputs))
             raise
         # In bfloat16 a small loss would round to 0, with no gradient.
-        return tree_map_only(Tensor, _widened, outputs)
+        return map_tensors(_widened, outputs)
+
+    def read(
+        self, call: Forward, inputs: Tensor, extra: dict[str, Tensor], is_search: bool = True
+    ) -> Any:
+        """Calls any form of the model as its `traits` ask. No value is read on the host."""
+        traits = self.traits
+        passes_roundings = traits.passes_roundings and is_search  # weights get the true gradient
+        if not (traits.squashes or passes_roundings):
+            return observed(call, inputs, **extra)
+        watch = Watch()
+        with uncompiled(), watch if traits.squashes else contextlib.nullcontext():
+            outputs = observed(call, inputs, **extra)
+        if passes_roundings:
+            pass_through_roundings(tensors_in(outputs))
+        return watch.with_logits(outputs, len(inputs))
+
+    def _first_read(self, call: Forward, inputs: Tensor, extra: dict[str, Tensor]) -> Any:
+        known = {id(part) for part in self.module.modules()}
+
+        def borrow(module: nn.Module) -> None:
+            if id(module) not in known:
+                known.update(map(id, module.modules()))
+                self._loans.enter_context(borrowed(module))
+                self.hidden.append(module)
+
+        # torch warns when a compiled module meets a global hook.
+        meeting = contextlib.nullcontext() if is_compiled(self.module) else meeting_modules(borrow)
+        with uncompiled(), meeting, Watch() as watch:
+            outputs = call(inputs, **extra)
+        rounds = bool(roundings_behind(tensors_in(outputs)))
+        self.first_sight = FirstSight(watch.squashed // len(inputs), watch.cuts_gradient, rounds)
+        outputs = watch.with_logits(outputs, len(inputs))
+        self.traits, self.has_traits = Traits(isinstance(outputs, Squashed)), True
+        return outputs
+
+    def parts(self) -> nn.Module:
+        """Every module that it is known to run."""
+        return nn.ModuleList([self.module, *self.hidden])
+
+    def may_squash(self, width: int) -> bool:
+        """Whether a softmax or sigmoid may have made so many scores, by a way not followed."""
+        seen = self.first_sight.squashed
+        return seen in (width, max(width, 2)) or script_ends_in_sigmoid(self.parts())
 
     def explain(self, error: Exception, rows: int) -> None:
         """Notes the usual causes on an error from a call with more or fewer rows than x has."""
@@ -141,25 +210,17 @@ class Model(Shared):
         """Eval mode and a known autograd state. All that it changes is put back afterwards."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(borrowed(self.module))
+            stack.enter_context(self._loans)
             # Weights that autocast cached here would reach a later training step with no graph.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-            if self._compiled:
+            if self._compiled is not None:
                 stack.enter_context(compiling(self.module))
             if self.graphs:
-                self.graphs.serve(self.identity(), self.device)
+                stack.enter_context(self.graphs.serving())
             yield
-
-    def identity(self) -> Hashable:
-        """It changes when a recording of a call would no longer be right."""
-        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
-        addresses = (None if is_lazy(t) else (t.data_ptr(), t.dtype) for t in tensors)
-        kind = self.device.type
-        autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-        attributes = () if self.graphs and self.graphs.asked else attributes_of(self.module)
-        return self.call, self._compiled is None, *autocast, *addresses, *attributes
 
     def _check_bf16(self) -> None:
         if self.input_dtype != torch.float32:
@@ -179,25 +240,6 @@ def owner_of(model: object) -> object:
     while isinstance(model, functools.partial):
         model = model.func
     return getattr(model, "__self__", model)
-
-
-def runs_other_python(module: nn.Module) -> bool:
-    """Whether it has hooks, or was compiled, which may make graphs of its own."""
-    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    if any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds):
-        return True
-    names = *kinds, "_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx"
-    return any(vars(part).get(name) for part in module.modules() for name in names)
-
-
-def attributes_of(module: nn.Module) -> Iterator[Hashable]:
-    """Enough of each plain attribute to tell that a counter, a log or a setting has changed."""
-    for part in module.modules():
-        for value in vars(part).values():
-            if isinstance(value, list | dict | set):
-                yield len(value)
-            else:
-                yield value if isinstance(value, int | float | str) else id(value)
 
 
 def distributed_wrapper(model: Forward) -> DistributedDataParallel | None:
@@ -227,16 +269,16 @@ def has_native_bf16(device: torch.device) -> bool:
 @contextlib.contextmanager
 def compiling(module: nn.Module) -> Iterator[None]:
     """A compiled backward finds every gradient that it could, so the weights are frozen."""
-    from torch._dynamo import config, exc
-
+    config: Any = torch.compiler.config
     trainable = [p for p in module.parameters() if p.requires_grad and not p.is_inference()]
     try:
         for weight in trainable:
             weight.requires_grad = False
         with config.patch(recompile_limit=max(config.recompile_limit, MOST_COMPILATIONS)):
             yield
-    except exc.TorchDynamoException as error:
-        error.add_note("torch.compile failed on this model: leave out compile=True.")
+    except Exception as error:
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            error.add_note("torch.compile failed on this model: leave out compile=True.")
         raise
     finally:
         for weight in trainable:

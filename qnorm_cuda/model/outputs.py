@@ -1,19 +1,31 @@
 """From whatever a classifier returns to a (B, C) tensor of logits."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from .trees import tensors_in
 
 OutputKind = Literal["logits", "probabilities"]
 
 
+class Squashed(NamedTuple):
+    """The outputs of a model that ends in a softmax or sigmoid, and the logits from before it."""
+
+    logits: Tensor
+    outputs: Any
+
+
+def as_returned(outputs: Any) -> Any:
+    return outputs.outputs if isinstance(outputs, Squashed) else outputs
+
+
 def find_scores(outputs: Any, rows: int) -> Tensor:
     """The class scores, as (rows, C) in float32 or wider."""
-    scores = _unwrap(outputs)
+    scores = scores_among(outputs)
     if scores.dtype == torch.float32 and scores.dim() == 2 and scores.shape[0] == rows:
         return scores
     if rows == 1 and scores.dim() < 2:  # a final squeeze() drops a batch of one
@@ -28,7 +40,7 @@ def find_scores(outputs: Any, rows: int) -> Tensor:
     return scores.reshape(rows, -1).to(torch.promote_types(scores.dtype, torch.float32))
 
 
-def _unwrap(outputs: Any) -> Tensor:
+def scores_among(outputs: Any) -> Tensor:
     if isinstance(outputs, Tensor):
         return outputs
     if isinstance(outputs, np.ndarray):
@@ -39,8 +51,9 @@ def _unwrap(outputs: Any) -> Tensor:
         return named
     parts = outputs.values() if is_mapping else outputs if isinstance(outputs, tuple | list) else []
     tensors = [part for part in parts if isinstance(part, Tensor)]
-    # Beside a matrix, a scalar loss or a feature map cannot be meant as the scores.
-    candidates = [tensor for tensor in tensors if tensor.dim() == 2] or tensors
+    # A scalar loss, a feature map or predicted classes cannot be meant as the scores.
+    flat = [t for t in tensors if t.dim() and t.is_floating_point() and t.shape[2:].numel() == 1]
+    candidates = flat or tensors
     if len(candidates) != 1:
         raise ValueError(
             f"the model's output is ambiguous: a {type(outputs).__name__} with tensors of shapes "
@@ -50,28 +63,21 @@ def _unwrap(outputs: Any) -> Tensor:
     return candidates[0]
 
 
-def to_logits(scores: Tensor, kind: OutputKind) -> Tensor:
+def logits_of(outputs: Any, rows: int, kind: OutputKind) -> Tensor:
     """One score is the logit or probability of class 1, and becomes two classes."""
+    scores = find_scores(outputs, rows)
     binary = scores.shape[1] == 1
-    if kind == "logits":
+    if kind == "logits" or isinstance(outputs, Squashed):
         return torch.cat([torch.zeros_like(scores), scores], dim=1) if binary else scores
     probabilities = torch.cat([1 - scores, scores], dim=1) if binary else scores
     return probabilities.clamp_min(torch.finfo(scores.dtype).tiny).log()
 
 
-def could_be_probabilities(scores: Tensor) -> bool:
+def could_be_probabilities(scores: Tensor, tolerance: float = 0.02) -> bool:
+    """Whether they lie in [0, 1], and each row of several sums to 1 within the tolerance."""
     scores = scores[~scores.isnan().any(1)]
-    sums_to_one = scores.shape[1] == 1 or ((scores.sum(1) - 1).abs() < 0.02).all()
+    sums_to_one = scores.shape[1] == 1 or ((scores.sum(1) - 1).abs() < tolerance).all()
     return bool(len(scores) and sums_to_one and ((scores >= 0) & (scores <= 1)).all())
-
-
-def look_like_probabilities(scores: Tensor) -> bool:
-    """A few lone logits often lie in [0, 1] by chance, so one score needs a larger batch."""
-    return could_be_probabilities(scores) and (scores.shape[1] > 1 or len(scores) >= 16)
-
-
-def tensors_in(outputs: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
 
 
 def lie_in_unit_interval(outputs: Any) -> bool:

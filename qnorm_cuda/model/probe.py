@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..messages import Notice, UsageError
 from ..ops.random import Streams
 from .backward import NoGradient, input_gradient
 from .batching import is_out_of_memory
-from .outputs import could_be_probabilities, find_scores, tensors_in
+from .outputs import could_be_probabilities, find_scores
 from .problem import UNDERFLOW, Problem, Scores
 from .task import CrossEntropy
+from .trees import tensors_in
 
 CLEAN_PASSES = 1
 # How far outputs may move by rounding alone, as a share of the largest.
@@ -45,7 +45,8 @@ RANDOM = Notice(
 STATEFUL = Notice(
     "stateful",
     "the model keeps state between calls, or draws noise from a generator of its own: the same "
-    "input gave two losses. Reset the state at the start of its forward, and freeze any observers",
+    "input gave two losses. Reset the state at the start of its forward, and freeze any observers. "
+    "mc takes noise that comes from torch's own generator",
 )
 MIXES_ROWS = Notice(
     "mixes rows",
@@ -80,7 +81,7 @@ class Sight(NamedTuple):
 def probe(problem: Problem) -> Notice | None:
     """Scores the clean inputs into `problem.clean`, and returns any of the model's `FAULTS`."""
     model, task = problem.model, problem.task
-    every, is_first = torch.arange(len(problem), device=problem.device), model.first_sight is None
+    every, is_first = torch.arange(len(problem), device=problem.device), not model.has_traits
     with torch.set_grad_enabled(is_first and problem.uses_gradient):  # to see the gradient's path
         clean = look(problem, every, problem.x.clone().requires_grad_(torch.is_grad_enabled()))
     clean = Sight(clean.outputs.detach(), clean.log_loss.detach(), clean.as_returned)
@@ -109,10 +110,9 @@ def find_fault(problem: Problem, clean: Sight, every: Tensor) -> Notice | None:
         return None
     # A watched forward may take other kernels, so only two plain ones show that it is unsteady.
     first, clean, tolerance = clean, look(problem, every), rounding(problem, clean)
+    before = generators(problem.device)
     if differ(clean, first, ROUNDING) and differ(again := look(problem, every), clean, ROUNDING):
-        with NoiseDetector() as noise:  # torch may round differently under it, so it comes last
-            look(problem, every)
-        if noise.was_drawn:
+        if generators(problem.device) != before:
             return RANDOM
         if problem.device.type == "cpu" or differ(again, clean, tolerance):  # GPUs sum in any order
             return STATEFUL
@@ -168,7 +168,7 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
 def check_gradient(problem: Problem, clean: Sight, every: Tensor) -> None:
     """Where the first forward rounded or cut the gradient, mends that or sees that it is sound."""
     sight, traits = problem.model.first_sight, problem.model.traits
-    if not (sight and (sight.rounds or sight.cuts_gradient)):
+    if not (sight.rounds or sight.cuts_gradient):
         return
     noise = rounding(problem, clean) / 10 * clean.outputs.nan_to_num(0, 0, 0).abs().max().clamp(1)
     try:
@@ -257,23 +257,9 @@ def rounds_coarsely(outputs: Tensor) -> bool:
     return any(outputs.to(half).eq(outputs).all() for half in HALVES)
 
 
-class NoiseDetector(TorchDispatchMode):
-    """Notes whether torch, NumPy or Python gave out random numbers while it was on."""
-
-    def __enter__(self) -> "NoiseDetector":
-        self.was_drawn, self._before = False, self._other_generators()
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self.was_drawn |= self._before != self._other_generators()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Attention and recurrent layers carry the tag even when their dropout is off.
-        is_layer = any(word in op.__name__ for word in ("attention", "rnn", "lstm", "gru"))
-        self.was_drawn |= torch.Tag.nondeterministic_seeded in op.tags and not is_layer
-        return op(*args, **(kwargs or {}))
-
-    @staticmethod
-    def _other_generators() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state()))
+def generators(device: torch.device) -> bytes:
+    """It changes when torch, NumPy or Python gives out random numbers."""
+    states = [torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    others = pickle.dumps((random.getstate(), np.random.get_state()))
+    return others + b"".join(state.numpy().tobytes() for state in states)

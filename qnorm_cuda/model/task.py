@@ -8,22 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from ..messages import require_choice, warn
+from ..messages import require_choice
 from ..ops import Backend
 from ..ops.classes import log_ce
 from .labels import read_labels, top_class
 from .outputs import (
     OutputKind,
+    Squashed,
+    as_returned,
     could_be_probabilities,
     find_scores,
     lie_in_unit_interval,
-    look_like_probabilities,
-    to_logits,
+    logits_of,
 )
+from .trees import map_tensors
+from .witness import observed
 
 LossFunction = Callable[[Any, Tensor], Tensor]
+
+LEAST_SLACK = 1e-4  # a divergence or a cosine distance can round this far below 0
 
 
 class Task(abc.ABC):
@@ -53,7 +57,7 @@ class Task(abc.ABC):
             with torch.no_grad():
                 self._inspect(outputs, rows)
             self.is_inspected = True
-        return to_logits(find_scores(outputs, rows), self.kind) if self.width else None
+        return logits_of(outputs, rows, self.kind) if self.width else None
 
     @abc.abstractmethod
     def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
@@ -62,6 +66,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def _inspect(self, outputs: Any, rows: int) -> None:
         """Checks every label against the model's outputs, before any real work is done."""
+
+    def attach(self, y: Tensor) -> None:
+        """Takes the labels again, with their gradient."""
+        self.y = y.to(self.y.device)
 
     def may_go_flat(self, outputs: Any, y: Tensor) -> bool:
         """Whether a loss of 0 at these outputs may hide a gradient, by rounding or by a hinge."""
@@ -84,12 +92,8 @@ class CrossEntropy(Task):
 
     def _inspect(self, outputs: Any, rows: int) -> None:
         scores = find_scores(outputs, rows)
-        if self.kind == "logits" and look_like_probabilities(scores):
-            warn(
-                "The model's outputs look like probabilities, but are read as logits. If it ends "
-                "in a softmax or sigmoid, pass outputs='probabilities' or remove that layer."
-            )
-        if self.kind == "probabilities" and not could_be_probabilities(scores):
+        reads_probabilities = self.kind == "probabilities" and not isinstance(outputs, Squashed)
+        if reads_probabilities and not could_be_probabilities(scores):
             raise ValueError(
                 f"outputs='probabilities', but the model returns values from {scores.min():.3g} "
                 f"to {scores.max():.3g} that are not probabilities: leave the option out for logits"
@@ -97,6 +101,10 @@ class CrossEntropy(Task):
         self.width = max(scores.shape[1], 2)
         self.y = read_labels(self.y, self.width)
         self.classes, self.is_fused = top_class(self.y), self.y.dim() == 1
+
+    def attach(self, y: Tensor) -> None:
+        y = y.to(self.y.device)
+        self.y = read_labels(y, self.width) if self.is_inspected else y
 
     def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
         assert logits is not None
@@ -120,7 +128,7 @@ class OwnLoss(Task):
         self.function, self._least = loss, torch.zeros((), device=y.device)
 
     def _inspect(self, outputs: Any, rows: int) -> None:
-        self.may_read_probabilities |= lie_in_unit_interval(outputs)
+        self.may_read_probabilities |= lie_in_unit_interval(as_returned(outputs))
         if not self.y.is_floating_point():
             with contextlib.suppress(ValueError):  # a user's loss need not be about classes
                 width = max(find_scores(outputs, rows).shape[1], 2)
@@ -128,7 +136,9 @@ class OwnLoss(Task):
 
     def may_go_flat(self, outputs: Any, y: Tensor) -> bool:
         """A hinge that is 0 here is not 0 for the opposite outputs. A constant loss is."""
-        opposite = tree_map_only(Tensor, lambda t: 1 - t if t.is_floating_point() else t, outputs)
+        opposite = map_tensors(
+            lambda t: 1 - t if t.is_floating_point() else t, as_returned(outputs)
+        )
         try:
             return bool((self.function(opposite, y) != 0).any())
         except (RuntimeError, ValueError, AssertionError):
@@ -136,7 +146,7 @@ class OwnLoss(Task):
 
     def log_loss(self, outputs: Any, logits: Tensor | None, y: Tensor) -> Tensor:
         try:
-            loss, rows = self.function(outputs, y), len(y)
+            loss, rows = observed(self.function, as_returned(outputs), y), len(y)
         except Exception as error:
             error.add_note(
                 f"The loss was given {len(y)} rows. The estimators stack draws and split batches, "
@@ -151,8 +161,10 @@ class OwnLoss(Task):
             raise ValueError(
                 f"loss must return one value an example, shape ({rows},), got {got}; {cure}"
             )
+        slack = max(LEAST_SLACK, 4 * torch.finfo(loss.dtype).eps if loss.is_floating_point() else 0)
         loss = loss.reshape(rows).to(torch.promote_types(loss.dtype, torch.float32))
-        self._least.clamp_max_(loss.detach().nan_to_num().min().to(self._least))
+        least = loss.detach().nan_to_num().min().to(self._least)
+        self._least.clamp_max_(least.where(least < -slack, 0))
         return safe_log(loss)
 
     def follow_underflow(self, objective: Tensor, gradient: Tensor) -> None:
@@ -172,5 +184,5 @@ class OwnLoss(Task):
 
 def safe_log(loss: Tensor) -> Tensor:
     """Where the loss is zero, this is -inf and its gradient is that of the loss itself."""
-    zero = loss == 0
+    zero = loss <= 0
     return torch.where(zero, loss - math.inf, loss.masked_fill(zero, 1).log())

@@ -31,7 +31,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.squashed, self.cuts_gradient = 0, False
         self._logits: Tensor | None = None
-        self._result: Tensor | None = None
+        self._results: dict[int, Tensor] = {}  # that step's, in each of its shapes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -43,11 +43,11 @@ class Watch(TorchFunctionMode):
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
             is_usable = result is not given and (axis is None or spans_a_row(given, axis))
             self.squashed, self._logits = result.numel(), given
-            self._result = result if is_usable else None
-        elif given is self._result and name in RESHAPES:
-            self._result = result
-        elif given is self._result and (result is given or name == "__setitem__"):
-            self._result = None  # it was written to
+            self._results = {id(result): result} if is_usable else {}
+        elif id(given) in self._results and name in RESHAPES:
+            self._results[id(result)] = result
+        elif id(given) in self._results and (result is given or name == "__setitem__"):
+            self._results = {}  # it was written to
         if isinstance(result, Tensor) and result.dtype != torch.bool and not result.requires_grad:
             self.cuts_gradient |= given.requires_grad and not isinstance(given, nn.Parameter)
         return result
@@ -55,9 +55,22 @@ class Watch(TorchFunctionMode):
     def with_logits(self, outputs: Any, rows: int) -> Any:
         """The outputs, with their logits beside them if the scores came straight from that step."""
         with contextlib.suppress(ValueError):  # the model need not be a classifier
-            if self._logits is not None and (scores := scores_among(outputs)) is self._result:
+            if self._logits is not None and id(scores := scores_among(outputs)) in self._results:
                 return Squashed(find_scores(self._logits.reshape(scores.shape), rows), outputs)
         return outputs
+
+
+class WithLogits(nn.Module):
+    """A network that ends in a softmax or sigmoid, and gives its logits too."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> Any:
+        with uncompiled(), Watch() as watch:
+            outputs = self.network(inputs)
+        return watch.with_logits(outputs, len(inputs))
 
 
 def spans_a_row(scores: Tensor, axis: int) -> bool:

@@ -96,7 +96,9 @@ class CutBall(Box):
         lower = lower.where(lower >= self.lower, lower.nextafter(upper))
         upper = upper.where(upper <= self.upper, upper.nextafter(lower))
         fits = (self.lower <= lower) & (upper <= self.upper)  # a masked coordinate may hold none
-        return replace(self, lower=self.lower.where(~fits, lower), upper=self.upper.where(~fits, upper))
+        return replace(
+            self, lower=self.lower.where(~fits, lower), upper=self.upper.where(~fits, upper)
+        )
 
     def inside_bounds(self, dtype: torch.dtype) -> "CutBall":
         lowest, highest = (side.nan_to_num(posinf=1, neginf=0) for side in self.bounds)

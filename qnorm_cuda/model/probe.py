@@ -31,6 +31,7 @@ HALVES = (torch.float16, torch.bfloat16)
 # A gradient is tried on this many rows, over this share of the way between two draws.
 GRADIENT_TRIALS, TRIAL_STEP = 8, 1 / 8
 FAR = 100  # probabilities stay in [0, 1] even on inputs this large, and logits seldom do
+MANY_ROWS = 8  # fewer logits than this often lie in [0, 1] by chance
 
 FAILS_AGAIN = (
     "The model has already run once on these inputs. If it keeps state between calls, reset that "
@@ -45,7 +46,7 @@ RANDOM = Notice(
 STATEFUL = Notice(
     "stateful",
     "the model keeps state between calls, or draws noise from a generator of its own: the same "
-    "input gave two losses. Reset the state at the start of its forward, and freeze any observers. "
+    "input gave two losses, so reset the state at the start of its forward, and freeze any observers. "
     "mc takes noise that comes from torch's own generator",
 )
 MIXES_ROWS = Notice(
@@ -149,19 +150,22 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
         return
 
     scores = find_scores(clean.as_returned, len(every))
-    if scores.shape[1] > 1 and not isinstance(task, CrossEntropy):
+    width, tolerance = scores.shape[1], rounding(problem, clean)
+    if width > 1 and not isinstance(task, CrossEntropy):
         return  # the loss reads them itself, and the top class is the same either way
-    if not could_be_probabilities(scores, math.inf):
+
+    def is_suspect(scores: Tensor, fills_the_range: bool) -> bool:
+        sums_to_one = width > 1 and could_be_probabilities(scores, tolerance)
+        is_within = could_be_probabilities(scores, math.inf)
+        return sums_to_one or (is_within and (fills_the_range or model.may_squash(width)))
+
+    if not is_suspect(scores, is_many := len(scores) >= MANY_ROWS):
         return
     with contextlib.suppress(Exception):  # it may object to such inputs
         far = look(problem, every, FAR * (1 - 3 * problem.x)).as_returned
         scores = torch.cat([scores, find_scores(far, len(every))])
-    spreads, width = scores.amax(0) - scores.amin(0), scores.shape[1]
-    fills_the_range = len(scores) >= 16 and spreads.min() > 0 and spreads.max() > 0.5
-    is_squashed = fills_the_range or model.may_squash(width)
-    if (is_squashed or width > 1) and could_be_probabilities(
-        scores, math.inf if is_squashed else rounding(problem, clean)
-    ):
+    least, most = (scores.amax(0) - scores.amin(0)).aminmax()
+    if is_suspect(scores, is_many and bool(least > 0) and bool(most > 0.5)):
         raise UsageError(PROBABILITIES)
 
 

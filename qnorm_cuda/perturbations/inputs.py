@@ -64,7 +64,7 @@ class Inputs:
         if not ((size >= 0) & size.isfinite()).all():
             raise ValueError(f"{name} must be finite and at least 0, got {brief(value)}")
         largest, each = float(size.max()) if size.numel() else 0, 1 / math.sqrt(shared_by)
-        if (size * each > self.highest - self.lowest).any():
+        if largest and largest * each > (self.highest - self.lowest).max():
             raise UsageError(
                 f"{name}={largest:g} is wider than bounds={brief(self.bounds)}. Did you mean "
                 f"{largest:g}/255? If x has no such limits, pass bounds=None (--unbounded)"

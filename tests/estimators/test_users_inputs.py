@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-import qnorm_cuda as qn
-
 from ..models import small_cnn, small_problem
 from .checks import assert_same
 
@@ -30,8 +28,8 @@ def test_per_channel_bounds_and_eps(box_estimator, problem):
     assert -1e-6 <= pixels.min() <= pixels.max() <= 1 + 1e-6
 
 
-def test_eps_in_grey_levels_gets_a_warning(box_estimator, problem):
-    with pytest.warns(qn.QNormWarning, match="8/255"):
+def test_eps_in_grey_levels_is_refused(box_estimator, problem):
+    with pytest.raises(ValueError, match="8/255"):
         box_estimator(*problem, eps=8)
 
 

@@ -34,11 +34,11 @@ def test_nan_in_one_region_of_one_example(estimator, problem):
     with pytest.warns(qn.QNormWarning, match="1 of 4 examples had a NaN loss"):
         found = estimator(Wrapped(model, call), x, y)
     assert found.flags["nan"].tolist() == [False, True, False, False]
-    assert not found.log_value.isnan().any()
+    assert torch.equal(found.log_value.isnan(), found.flags["nan"])
     torch.testing.assert_close(found.log_value[[0, 2, 3]], expected.log_value[[0, 2, 3]])
 
 
-def test_nan_draws_weigh_nothing_and_nan_proposals_are_rejected():
+def test_in_what_is_withheld_nan_draws_weigh_nothing_and_nan_proposals_are_rejected():
     x, y = torch.full((200, 1), 0.5), torch.zeros(200)
 
     def loss(outputs, y):
@@ -46,10 +46,10 @@ def test_nan_draws_weigh_nothing_and_nan_proposals_are_rejected():
 
     with pytest.warns(qn.QNormWarning, match="NaN loss"):
         sampled = qn.mc(first_pixel, x, y, 1, eps=0.2, loss=loss, m=100)
-    assert_unbiased(sampled.value - 0.75)
+    assert_unbiased(sampled.diagnostics["withheld_log_value"].exp() - 0.75)
     with pytest.warns(qn.QNormWarning, match="NaN loss"):
         walked = qn.ps_hmc(first_pixel, x, y, 1, eps=0.2, loss=loss, method=qn.Paper(m=200, L=1))
-    assert (walked.value == 1).all()
+    assert (walked.log_value.fmax(walked.diagnostics["withheld_log_value"]) == 0).all()
     assert 0.8 < walked.diagnostics["acceptance"].mean() < 0.98
 
 

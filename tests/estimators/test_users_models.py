@@ -89,8 +89,7 @@ def test_the_gradient_is_right_at_wide_margins(margin):
 def test_a_final_softmax(estimator, problem):
     model, x, y = problem
     with_softmax = nn.Sequential(model, nn.Softmax(1))
-    with pytest.warns(qn.QNormWarning, match="outputs='probabilities'"):
-        estimator(with_softmax, x, y)
+    assert_same(estimator(with_softmax, x, y), estimator(model, x, y))
     assert_same(estimator(with_softmax, x, y, outputs="probabilities"), estimator(model, x, y))
     with pytest.raises(ValueError, match="not probabilities"):
         estimator(model, x, y, outputs="probabilities")
@@ -182,12 +181,9 @@ def test_activation_checkpointing(gradient_estimator, problem):
         gradient_estimator(old, x, y)
 
 
-def test_a_random_model_gets_one_warning(estimator, problem):
-    model, x, y = problem
-    noisy = Wrapped(model, lambda m, x: m(x + 0.1 * torch.randn_like(x)))
-    with pytest.warns(qn.QNormWarning) as caught:
-        estimator(noisy, x, y, batch_size=2)
-    assert sum("random in eval mode" in str(warning.message) for warning in caught) == 1
+def test_a_warning_points_at_the_callers_line(problem):
+    with pytest.warns(qn.QNormWarning, match="precision=") as caught:
+        qn.mc(*problem, 1, m=2, precision="bf16")
     assert caught[0].filename == __file__
 
 
@@ -213,9 +209,9 @@ def test_pgd_ends_on_the_bound_in_half_precision():
     assert (found.worst_input == 1).all()
 
 
-def test_an_eps_finer_than_the_models_dtype_gets_a_warning(box_estimator, problem):
+def test_an_eps_finer_than_the_models_dtype_is_refused(box_estimator, problem):
     model, x, y = problem
-    with pytest.warns(qn.QNormWarning, match="bfloat16.*too coarse for eps"):
+    with pytest.raises(ValueError, match=r"bfloat16.*too coarse for eps"):
         box_estimator(model.bfloat16(), x, y, eps=1 / 255)
 
 

@@ -20,7 +20,6 @@ from .calls import (
 )
 
 STEPS = {
-    "floor": lambda x: (64 * x).floor() / 64,
     "sign": lambda x: (40 * x).sin().sign(),
     "where over sqrt": lambda x: torch.where(x > 0.5, (x - 0.5).sqrt(), x),
     "norm of nothing": lambda x: x + (0 * x).square().sum((1, 2, 3), keepdim=True).sqrt(),
@@ -34,17 +33,17 @@ def margin(outputs, y):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("name", BY_GRADIENT)
-def test_the_warning_names_the_gradient_and_its_cures(name, step):
+def test_there_is_no_figure_and_a_message_names_the_gradient_and_its_cures(name, step):
     model = perceptron()
     found, said = heard(log_values, name, lambda x: model(STEPS[step](x)), *examples())
-    assert found is not None
+    assert found is None if name.startswith("loss") else found.isnan().all()
     for words in ("4 of 4 examples had an input gradient", "straight-through", "mc", "ps_mh"):
         assert words in said
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_both_cures_are_quiet(name):
-    model, step = perceptron(), STEPS["floor"]
+    model, step = perceptron(), lambda x: (64 * x).long() / 64
     cured = (lambda x: x + (step(x) - x).detach()) if name in BY_GRADIENT else step
     _, said = heard(log_values, name, lambda x: model(cured(x)), *examples())
     assert "gradient" not in said
@@ -55,11 +54,11 @@ def test_only_the_examples_without_a_gradient_are_flagged(name):
     model, coarse = perceptron(), torch.tensor([False, True, False, True])
 
     def mixed(x, coarse):
-        return model(torch.where(coarse[:, None, None, None], STEPS["floor"](x), x))
+        return model(torch.where(coarse[:, None, None, None], STEPS["sign"](x), x))
 
     found, _ = heard(ESTIMATORS[name], mixed, *examples(), extra={"coarse": coarse})
     assert torch.equal(found.flags["no_gradient"], coarse)
-    assert found.flagged[coarse].all()
+    assert torch.equal(found.value.isnan(), coarse)
 
 
 @pytest.mark.parametrize("name", ["adaptive", "pgd", "loss", "loss-worst"])

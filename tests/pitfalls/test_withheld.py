@@ -1,4 +1,4 @@
-"""A figure that cannot be right is NaN or an error, and what is shown claims no more than is known."""
+"""A figure that cannot be right is NaN or an error, and no more is shown than is known."""
 
 import math
 from types import SimpleNamespace

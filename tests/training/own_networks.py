@@ -21,6 +21,44 @@ def with_transform():
     return small(), transform
 
 
+def plain():
+    return nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
+
+
+def with_softmax():
+    return plain().append(nn.Softmax(1))
+
+
+def one_answer():
+    network = plain()
+    network[1].bias.data[0] = 100
+    return network
+
+
+def with_extras():
+    """A mask of -inf, and a weight that is never used."""
+    network = small()
+    network.register_buffer("mask", torch.tensor(-torch.inf))
+    network.spare = nn.Parameter(torch.ones(1))
+    return network
+
+
+def with_resting_norm():
+    network = small()
+    network[2].eval()
+    return network
+
+
+def pretrained():
+    return small().eval()
+
+
+def pretrained_with_fixed_norm():
+    network = pretrained()
+    network[2].requires_grad_(False)
+    return network
+
+
 def line():
     return nn.Linear(2, 1)
 

@@ -198,19 +198,6 @@ def test_sampling_halves_its_batch_when_memory_runs_out(problem):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m, x: m(x).softmax(1), "outputs='probabilities'"),
-        (lambda m, x: m(x + torch.rand_like(x)), "random in eval mode"),
-    ],
-)
-def test_suspect_models_get_a_warning(make, call, message):
-    model, x, y = small_problem()
-    with pytest.warns(qn.QNormWarning, match=message):
-        make()(Wrapped(model, call), x, y)
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
         (lambda m, x, y: qn.QNormLoss(0), "q must be a positive number"),
         (lambda m, x, y: qn.QNormLoss([1, 2]), "takes one q"),
         (lambda m, x, y: qn.QNormLoss(1, eps=0.1, perturbation=qn.Spatial()), "not both"),

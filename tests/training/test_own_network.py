@@ -22,6 +22,10 @@ def train(data, out, *flags, model="small"):
     return command("train", f"{NETWORKS}:{model}", data, "--out", out, *quick, *flags)
 
 
+def extras(*arguments):
+    return train(*arguments, model="with_extras")
+
+
 @pytest.fixture
 def npz(tmp_path):
     """Bytes, sorted by class."""
@@ -48,8 +52,43 @@ def test_it_is_killed_and_resumes_to_the_same_bits(npz, tmp_path):
 
 @pytest.mark.xdist_group("processes")
 def test_two_ranks_train_it(npz, tmp_path):
-    assert exit_codes(*start_ranks(2, train, npz, tmp_path / "run")) == [0, 0]
+    assert exit_codes(*start_ranks(2, extras, npz, tmp_path / "run")) == [0, 0]
     assert metrics(tmp_path / "run")[-1]["test_accuracy"] == 1
+    one_row_each = "--batch-size", 23
+    assert exit_codes(*start_ranks(2, train, npz, tmp_path / "other", *one_row_each)) == [2, 2]
+
+
+@pytest.mark.parametrize("objective", ["standard", "adaptive"])
+def test_a_final_softmax_changes_nothing(npz, tmp_path, objective):
+    for model in "plain", "with_softmax":
+        assert train(npz, tmp_path / model, "--objective", objective, model=model) == 0
+    assert_same_run(tmp_path / "with_softmax", tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("model", "moves"),
+    [("pretrained", True), ("with_resting_norm", False), ("pretrained_with_fixed_norm", False)],
+)
+def test_a_frozen_norm_stays_frozen(npz, tmp_path, model, moves):
+    assert train(npz, tmp_path / "run", "--epochs", 2, model=model) == 0
+    assert stored(tmp_path / "run")["model"]["2.running_mean"].any() == moves
+
+
+def test_the_test_set_may_be_float64_but_must_lie_within_the_bounds(tmp_path, capsys):
+    x, y = tinted(12)
+    for scale, code in (1, 0), (255, 2):
+        np.savez(
+            tmp_path / "a.npz", x_train=x.double(), y_train=y, x_test=scale * x.double(), y_test=y
+        )
+        assert train(tmp_path / "a.npz", tmp_path / str(scale), "--epochs", 1) == code
+    assert "outside bounds" in capsys.readouterr().err
+
+
+def test_a_network_that_ends_with_one_answer_is_called_collapsed(npz, tmp_path, capsys):
+    assert train(npz, tmp_path / "good") == 0
+    assert "collapsed" not in capsys.readouterr().out
+    assert train(npz, tmp_path / "bad", "--lr", 1e-9, model="one_answer") == 0
+    assert "collapsed" in capsys.readouterr().out
 
 
 def test_a_folder_and_a_transform_give_weights_that_evaluate_reads(tmp_path, capsys):

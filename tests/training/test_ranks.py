@@ -53,6 +53,13 @@ def users_loop():
             optimiser.step()
             torch.testing.assert_close(*ranks.gather([*network.parameters()]), rtol=0, atol=0)
 
+        plain = network.eval()
+        ended = torch.nn.Sequential(plain, torch.nn.Softmax(1))
+        ended = DistributedDataParallel(ended, find_unused_parameters=True)  # which copies outputs
+        with torch.no_grad():
+            expected = robust(plain, x, y, advance=False)
+        assert robust(ended, x, y) == expected
+
         robust(model.eval(), x, y)  # the buffers are still broadcast
         torch.testing.assert_close(*ranks.gather(network.state_dict()), rtol=0, atol=0)
 

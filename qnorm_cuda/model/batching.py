@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..messages import require_whole, warn
+from .graphs import drop_kept_graphs
 
 
 class Limits(NamedTuple):
@@ -22,25 +23,36 @@ LIMITS = {"cpu": Limits(256, 1 << 17, 1.0, 4), "cuda": Limits(2048, 1 << 24, 0.5
 # An example's draws are stacked this high, so that memory does not depend on how many there are.
 STACK = 8
 MOST_ELEMENTS = 1 << 22  # large inputs get a whole stack, if it is within this
+# A GPU's calls are sized by its free memory. This is a few times what ResNet-50's backward needs.
+BYTES_AN_ELEMENT = 2048
 # Only torch's CUDA allocator has an error type for it. cuDNN drops each algorithm whose workspace
-# it cannot get, and then says that it has none.
+# it cannot get, and then says that it has none, or that it met an internal error.
 OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
     "_ALLOC_FAILED",
     "_ALLOCATION_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR",
     "unable to find an engine",
     "Unable to find a valid cuDNN algorithm",
 )
 
 
 def limits_of(device: torch.device) -> Limits:
-    return LIMITS.get(device.type, LIMITS["cuda"])
+    limits = LIMITS.get(device.type, LIMITS["cuda"])
+    if device.type != "cuda":
+        return limits
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    return limits._replace(elements=free // BYTES_AN_ELEMENT)
 
 
 def usual_rows(input_size: int, device: torch.device) -> int:
     """How many inputs a model call holds by default: a power of two, like most batch sizes."""
-    limits = limits_of(device)
+    return rows_within(limits_of(device), input_size)
+
+
+def rows_within(limits: Limits, input_size: int) -> int:
     fitting = max(1, limits.elements // input_size, min(STACK, MOST_ELEMENTS // input_size))
     return min(limits.rows, 1 << (fitting.bit_length() - 1))
 
@@ -57,7 +69,7 @@ class Batching:
     def __init__(self, batch_size: int | None, input_size: int, device: torch.device) -> None:
         if batch_size is None:
             limits = limits_of(device)
-            self.rows, self._stack = usual_rows(input_size, device), STACK
+            self.rows, self._stack = rows_within(limits, input_size), STACK
             self._fill, self._calls = limits.fill, limits.calls
         else:
             require_whole("batch_size", batch_size, 1)
@@ -90,6 +102,7 @@ class Batching:
 
     def _halve(self, size: int) -> None:
         self.rows = min(self.rows, (size + 1) // 2)
+        drop_kept_graphs()
         torch.cuda.empty_cache()  # cuBLAS and cuDNN allocate past torch's cache
         if not self._warned:
             advice = "going on in smaller batches (see batch_size=)"

@@ -17,8 +17,16 @@ from .witness import Trace, Witness
 S = TypeVar("S")
 
 
+class NotCapturable(Exception):
+    pass
+
+
 class Graph:
     """It holds tensors alone, so it does not keep the model alive.
+
+    Args:
+        ordinary: What the step did just now.
+        traces: Whether the user's code can be traced, which would compile a compiled model again.
 
     Attributes:
         has_agreed: Whether a replay has ever agreed with an ordinary step.
@@ -26,34 +34,64 @@ class Graph:
     """
 
     def __init__(
-        self, step: Callable[[S], object], state: S, meter: Meter, recorder: CudaRecorder
+        self,
+        step: Callable[[S], object],
+        state: S,
+        meter: Meter,
+        recorder: CudaRecorder,
+        ordinary: Witness,
+        traces: bool,
     ) -> None:
+        self._traces = traces
+        self._trace = self._trace_of(ordinary)
+        if self._trace.left_tensors_behind():
+            raise NotCapturable("it keeps new tensors from each forward")
         copy, self._witness = StateCopy(state, torch.clone), Witness()
         versions = [tensor._version for tensor in copy.tensors]
         self._replay = recorder.capture(lambda: self._witness.watch(lambda: step(copy.state)))
+        self._witness.forget_functions()
         self._tensors, self._passes = copy.tensors, copy.twin_of(meter).passes
         self._written = [at for at, t in enumerate(copy.tensors) if t._version != versions[at]]
-        self._trace: Trace | None = None
         self.has_agreed, self.memory = False, sum(tensor.nbytes for tensor in copy.tensors)
 
     def is_intact(self) -> bool:
         """Whether it is safe to replay at all."""
-        return self._trace is None or self._trace.is_intact()
+        return self._trace.is_intact()
 
-    def check(self, ordinary_step: Callable[[], object], state: list[Tensor], trace: bool) -> bool:
-        """Takes one step both ways, and tells whether `finish` may go on from there."""
+    def start(self, state: list[Tensor]) -> None:
+        """Replays one step on its copy. It comes first, or a check could leave it the answers."""
         copy_all(self._tensors, state)
-        self._replay()  # first, or the ordinary step could leave the right values lying about
-        now = Trace()
-        seen = Witness(now if trace else None)
-        seen.watch(ordinary_step)
-        self._trace = self._trace or now
-        agrees = now.calls == self._trace.calls and seen.agrees_with(self._witness)
-        self.has_agreed |= agrees and self.is_intact()
-        return agrees and self.is_intact()
+        self._replay()
 
-    def finish(self, state: list[Tensor], times: int, meter: Meter) -> None:
-        for _ in range(times):
+    def agrees_with_forward(self, model: Callable[..., object]) -> bool:
+        """The quick check, for a graph that has passed the full one and calls nothing else."""
+        if not self.has_agreed or self._trace.has_own_backward:
+            return False
+        now = Trace()
+        outputs = [t for call in self._witness.calls.values() for t in now.add(call, model)]
+        return self._is_unchanged(now) and self._witness.gave(outputs)
+
+    def agrees_with_step(self, ordinary: Witness) -> bool:
+        """The full check, against an ordinary step from the same state."""
+        agrees = self._is_unchanged(self._trace_of(ordinary)) and self._witness.agrees_with(
+            ordinary
+        )
+        self.has_agreed |= agrees
+        return agrees
+
+    def _is_unchanged(self, now: Trace) -> bool:
+        return now.calls == self._trace.calls and self.is_intact()
+
+    def _trace_of(self, witness: Witness) -> Trace:
+        trace = Trace()
+        for call in witness.calls.values() if self._traces else ():
+            trace.add(call)
+        return trace
+
+    def finish(self, state: list[Tensor], times: int, meter: Meter, is_counted: bool) -> None:
+        """Takes the rest of so many steps. `is_counted` says that the first is on the meter."""
+        meter.add(0 if is_counted else self._passes)
+        for _ in range(times - 1):
             self._replay()
             meter.add(self._passes)
         copy_all(*([side[at] for at in self._written] for side in (state, self._tensors)))

@@ -3,29 +3,29 @@
 import contextlib
 import functools
 import itertools
-import math
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Literal, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..messages import warn
 from .graph import Graph
 from .recorder import CudaRecorder
 from .state import Meter, StateCopy
+from .witness import Witness
 
 S = TypeVar("S")
 
 RECORDERS = {"cuda": CudaRecorder}
 MOST_GRAPHS = 40  # of one model. Past this, the one unused for longest is dropped
 KEPT_SHARE = 1 / 16  # of a device's memory, for all the graphs that are kept between calls
-# Unless graphs were asked for, a step gets one only if it runs this often, at a stretch and in all.
-LEAST_AT_ONCE, LEAST_STEPS = 4, 8
+# Unless graphs were asked for, a step gets one only if it runs this often, and waits on launches.
+LEAST_STEPS = 8
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 COMPILED = "_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx"
 
@@ -52,14 +52,16 @@ class Store:
 
     Attributes:
         recorder: None if it can have no graphs.
-        steps: How often each step that has no graph has run, by the hash of its key.
+        steps: How often each step has run without a graph, by the hash of its key.
+        pays: Whether it was found to wait on launches.
     """
 
     def __init__(self, identity: Hashable, device: torch.device) -> None:
         self.identity = identity
         self.recorder = RECORDERS[device.type](device) if device.type in RECORDERS else None
         self.graphs: dict[Hashable, Graph] = {}
-        self.steps: defaultdict[int, float] = defaultdict(float)
+        self.steps: Counter[int] = Counter()
+        self.pays: dict[int, bool] = {}
 
     def serves(self, identity: Hashable) -> bool:
         return self.identity == identity and (not self.recorder or self.recorder.is_current())
@@ -93,7 +95,7 @@ class Replays:
         self._choice, self._module, self._device, self._compile = choice, module, device, compile
         is_main = threading.current_thread() is threading.main_thread()
         self._is_kept = is_plain and is_main and device.type in RECORDERS and not has_hooks(module)
-        self.were_used = False
+        self._is_plain, self.were_used = is_plain, False
 
     @classmethod
     def if_wanted(
@@ -131,54 +133,83 @@ class Replays:
 
     def repeat(self, step: Callable[[S], object], state: S, times: int, meter: Meter) -> bool:
         """Whether the steps were taken. If not, `state` is as it was."""
-        store, asked = self._store, self._choice.asked
-        if store.recorder is None or times < (2 if asked else LEAST_AT_ONCE):
+        if self._store.recorder is None or not times:
             return False
         found, ordinary = StateCopy(state, lambda tensor: tensor), functools.partial(step, state)
         key = step, *found.layout
-        graph = store.graphs.pop(key, None)
+        graph = self._store.graphs.get(key)
         if graph is None or not graph.is_intact():
-            store.steps[hash(key)] += times
-            if not asked and store.steps[hash(key)] < LEAST_STEPS:
-                return False
-            ordinary()  # libraries set themselves up in a first step
-            pays, times = asked or store.recorder.waits_on_host(ordinary), times - (2 - asked)
-            store.steps[hash(key)] = 0 if pays else -math.inf
-            graph = self._capture(step, state, meter) if pays else None
-        if graph is not None:
-            times -= 1
-            if graph.check(ordinary, found.tensors, trace=not self._compile):
-                graph.finish(found.tensors, times, meter)
-                store.graphs[key], self.were_used = graph, True  # last in the order of use
-                if len(store.graphs) > MOST_GRAPHS:
-                    del store.graphs[next(iter(store.graphs))]
-                return True
-            if not graph.has_agreed:
-                self._give_up(
-                    "a replay differs from an ordinary step, as when the model is random, or has "
-                    "a kernel that does not run on torch's current stream"
-                )
+            self._store.graphs.pop(key, None)
+            is_due, times = self._rehearse(ordinary, hash(key), times)
+            graph = self._capture(key, step, state, meter) if is_due else None
+            times -= is_due
+        if graph is not None and times and graph.is_intact():
+            times = self._replay(key, ordinary, found.tensors, times, meter)
         for _ in range(times):
             ordinary()
         return True
 
-    def _capture(self, step: Callable[[S], object], state: S, meter: Meter) -> Graph | None:
-        assert self._store.recorder
+    def _rehearse(self, ordinary: Callable[[], object], key: int, times: int) -> tuple[bool, int]:
+        """Whether to capture the step now, and how many are left after those that tell."""
+        store, before = self._store, self._store.steps[key]
+        store.steps[key] += times
+        if self._choice.asked:
+            return True, times
+        if store.steps[key] < LEAST_STEPS:
+            return False, times
+        if not before:  # libraries set themselves up in a first step, so it is not timed
+            ordinary()
+            times -= 1
+        if key not in store.pays:
+            assert store.recorder
+            store.pays[key], times = store.recorder.waits_on_host(ordinary), times - 1
+        return store.pays[key] and times > 0, times
+
+    def _capture(
+        self, key: Hashable, step: Callable[[S], object], state: S, meter: Meter
+    ) -> Graph | None:
+        """Takes one step first, which fills any cache that the model has for this shape."""
+        store, ordinary = self._store, Witness()
+        ordinary.watch(lambda: step(state))
+        assert store.recorder
         try:
-            return Graph(step, state, meter, self._store.recorder)
+            graph = Graph(step, state, meter, store.recorder, ordinary, not self._compile)
         except Exception as error:  # the step has just run, so it is the capture that fails
-            reason = str(error).strip().partition("\n")[0]
-            self._give_up(
-                f"{reason}; reading a value on the host, as .item() does, is a usual cause"
-            )
+            self._give_up(str(error).strip().partition("\n")[0])
             return None
+        store.graphs[key], store.steps[hash(key)] = graph, 0
+        if len(store.graphs) > MOST_GRAPHS:
+            del store.graphs[next(iter(store.graphs))]
+        return graph
+
+    def _replay(
+        self,
+        key: Hashable,
+        ordinary: Callable[[], object],
+        state: list[Tensor],
+        times: int,
+        meter: Meter,
+    ) -> int:
+        """Returns how many steps are left, which is none unless the graph fails its check."""
+        graph = self._store.graphs.pop(key)
+        graph.start(state)
+        if in_full := not (self._is_plain and graph.agrees_with_forward(self._module)):
+            (witness := Witness()).watch(ordinary)
+            if not graph.agrees_with_step(witness):
+                if not graph.has_agreed:
+                    self._give_up("a replay differs from an ordinary step")
+                return times - 1
+        graph.finish(state, times, meter, is_counted=in_full)
+        self._store.graphs[key], self.were_used = graph, True  # last in the order of use
+        return 0
 
     def _give_up(self, reason: str) -> None:
         self._store.graphs, self._store.recorder = {}, None
         if self._choice.asked:
             warn(
                 f"The model's step cannot be captured as a CUDA graph ({reason}): running without "
-                "graphs."
+                "graphs. The usual causes are reading a value on the host, as .item() does, "
+                "randomness, and a kernel that does not run on torch's current stream."
             )
 
     def _find_store(self) -> Store:

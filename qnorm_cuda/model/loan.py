@@ -58,7 +58,7 @@ def _set_mode(module: nn.Module, training: bool) -> None:
 def _remember(module: nn.Module) -> Callable[[], None]:
     """Returns what restores the module's own mode and buffers. Parents go before their children."""
     training = getattr(module, "training", None)
-    buffers = {} if type(module) in STEADY else dict(module._buffers.items())
+    buffers = {} if type(module) in STEADY else _own_buffers(module)
     values = {
         name: buffer.detach().clone()
         for name, buffer in buffers.items()
@@ -77,17 +77,27 @@ def _remember(module: nn.Module) -> Callable[[], None]:
         if training is not None:
             module.training = training
         for name, buffer in buffers.items():
-            module._buffers[name] = buffer
+            if getattr(module, name, None) is not buffer:
+                setattr(module, name, buffer)
             if buffer is not None and name in values:
                 _put_back(buffer, values[name])
 
     return undo
 
 
-def _marks(module: nn.Module, plain: Container[str]) -> list[tuple[int, int]]:
-    """They change when one of the module's buffers is replaced or written to."""
-    buffers = module._buffers.items()
-    return [(id(t), t._version if t is not None and name in plain else 0) for name, t in buffers]
+def _own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The public list leaves out those that are None for now, so it is the second choice."""
+    listed = getattr(module, "_buffers", None)
+    return dict(module.named_buffers(recurse=False) if listed is None else listed.items())
+
+
+def _marks(module: nn.Module, plain: Container[str]) -> list[tuple[int, object]]:
+    """They change when a buffer is replaced or written to, and always if torch will not say."""
+    buffers = _own_buffers(module).items()
+    return [
+        (id(t), getattr(t, "_version", object()) if t is not None and name in plain else 0)
+        for name, t in buffers
+    ]
 
 
 def _is_plain(buffer: Tensor) -> bool:

@@ -75,9 +75,11 @@ def broadcast_quietly(wrapper: DistributedDataParallel) -> None:
     """Does DDP's broadcast of the buffers for it, in a way that spares an earlier forward's graph.
 
     Batch norm saves its running statistics, but they are either unused or equal on every rank.
+    No public call does this. Without these, DDP broadcasts as it would in any other loop.
     """
-    if wrapper.will_sync_module_buffers():
-        with torch.autograd._unsafe_preserve_version_counter(tuple(wrapper.buffers())):
+    unnoticed = getattr(torch.autograd, "_unsafe_preserve_version_counter", None)
+    if unnoticed and hasattr(wrapper, "_sync_buffers") and wrapper.will_sync_module_buffers():
+        with unnoticed(tuple(wrapper.buffers())):
             wrapper._sync_buffers()
         wrapper.require_forward_param_sync = False
 

@@ -7,12 +7,14 @@ But a step's first call of the model has the same inputs in both, and so all but
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from .backward import nodes_behind
 from .trees import leaves, map_tensors, tensors_in
 
 # As a share of the largest value. A gradient's sums may have been rounded to bfloat16.
@@ -28,26 +30,94 @@ def observed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return witness.call(function, args, kwargs)
 
 
+class Call(NamedTuple):
+    """A call that can be made again."""
+
+    function: Callable[..., Any] | None
+    arguments: tuple[tuple, dict[str, Any]]
+    differentiates: bool
+    autocast: tuple[str, torch.dtype, bool]
+
+
+class Witness:
+    """Keeps each function's first call at each size, with its outputs and its input's gradient."""
+
+    def __init__(self) -> None:
+        self.calls: dict[tuple[int, int], Call] = {}
+        self.outputs: list[Tensor] = []
+        self.gradients: list[Tensor] = []
+
+    def watch(self, work: Callable[[], object]) -> None:
+        token = _witness.set(self)
+        try:
+            work()
+        finally:
+            _witness.reset(token)
+
+    def call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        rows, kind, gradients = args[-1], args[-1].device.type, self.gradients
+        if (key := (id(function), len(rows))) in self.calls:
+            return function(*args, **kwargs)
+        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        arguments = map_tensors(_copy, (args, kwargs))  # a model may write to its input
+        self.calls[key] = Call(function, arguments, rows.requires_grad, autocast)
+        if rows.requires_grad:
+            rows.register_hook(lambda gradient: gradients.append(_copy(gradient)))
+        outputs = function(*args, **kwargs)
+        self.outputs += map(_copy, tensors_in(outputs))
+        return outputs
+
+    def forget_functions(self) -> None:
+        self.calls = {key: call._replace(function=None) for key, call in self.calls.items()}
+
+    def agrees_with(self, other: "Witness") -> bool:
+        return self.gave(other.outputs) and _agree(
+            self.gradients, other.gradients, GRADIENT_TOLERANCE
+        )
+
+    def gave(self, outputs: list[Tensor]) -> bool:
+        return bool(outputs) and _agree(self.outputs, outputs, OUTPUT_TOLERANCE)
+
+
 class Trace(TorchFunctionMode):
     """The torch calls that some functions make, and the older tensors that those read.
 
-    A graph has frozen both, wherever they came from: an attribute, a global or a cache.
+    A graph has frozen both, wherever they came from: an attribute, a global or a cache. A mode
+    takes torch's layers off their fast paths, so no step is traced: its calls are made again.
+
+    Attributes:
+        has_own_backward: Whether the backward runs code of the user's, which this cannot see.
     """
 
     def __init__(self) -> None:
         self.calls: list[object] = []
+        self.has_own_backward = False
         self._read: list[tuple[weakref.ref[Tensor], int]] = []
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def add(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
-        """By a call of its own, since a mode takes torch's layers off their fast paths."""
-        args, kwargs = self._note(map_tensors(lambda t: t.detach().clone(), (args, kwargs)))
-        with self:
-            function(*args, **kwargs)
+    def add(self, call: Call, function: Callable[..., Any] | None = None) -> list[Tensor]:
+        """Returns the call's outputs."""
+        function = call.function if function is None else function
+        assert function is not None
+        with torch.set_grad_enabled(call.differentiates), torch.autocast(*call.autocast):
+            args, kwargs = self._note(map_tensors(_copy, call.arguments))
+            if call.differentiates:  # it may be written to, so it must not be a leaf
+                args[-1].copy_(args[-1].detach().requires_grad_())
+            with self:
+                outputs = tensors_in(function(*args, **kwargs))
+        self.has_own_backward |= any(
+            isinstance(node, BackwardCFunction) or "CppNode" in node.name()
+            for node in nodes_behind(outputs)
+        )
+        return [output.detach() for output in outputs]
 
     def is_intact(self) -> bool:
         """Whether all the memory that was read still belongs to the same tensors."""
         return all((t := ref()) is not None and _address(t) == at for ref, at in self._read)
+
+    def left_tensors_behind(self) -> bool:
+        """In a capture these would lie in the graphs' shared memory, and be overwritten."""
+        return bool(set(self._made) - {id(ref()) for ref, _ in self._read})
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -72,45 +142,15 @@ class Trace(TorchFunctionMode):
         return results
 
 
-class Witness:
-    """Keeps the outputs and the input gradient of each function's first call at each size."""
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
-    def __init__(self, trace: Trace | None = None) -> None:
-        self._trace = trace
-        self._seen: set[tuple[int, int]] = set()
-        self._values: list[tuple[Tensor, float]] = []
 
-    def watch(self, work: Callable[[], object]) -> None:
-        token = _witness.set(self)
-        try:
-            work()
-        finally:
-            _witness.reset(token)
-
-    def call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if (key := (id(function), len(args[-1]))) in self._seen:
-            return function(*args, **kwargs)
-        self._seen.add(key)
-        if self._trace is not None:
-            self._trace.add(function, args, kwargs)
-        if args[-1].requires_grad:
-            args[-1].register_hook(lambda gradient: self._keep(gradient, GRADIENT_TOLERANCE))
-        outputs = function(*args, **kwargs)
-        self._keep(outputs, OUTPUT_TOLERANCE)
-        return outputs
-
-    def agrees_with(self, other: "Witness") -> bool:
-        """It waits for the device."""
-        ours, theirs = ([(t.shape, t.dtype) for t, _ in side._values] for side in (self, other))
-        if not ours or ours != theirs:
-            return False
-        return all(
-            _are_close(one, two, tolerance)
-            for (one, tolerance), (two, _) in zip(self._values, other._values, strict=True)
-        )
-
-    def _keep(self, values: Any, tolerance: float) -> None:
-        self._values += [(t.detach().clone(), tolerance) for t in tensors_in(values) if t.numel()]
+def _agree(ours: list[Tensor], theirs: list[Tensor], tolerance: float) -> bool:
+    """It waits for the device."""
+    if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
+        return False
+    return all(_are_close(*pair, tolerance) for pair in zip(ours, theirs, strict=True))
 
 
 def _are_close(one: Tensor, other: Tensor, tolerance: float) -> bool:

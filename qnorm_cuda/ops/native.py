@@ -62,4 +62,4 @@ def launch(name: str, device: torch.device, dtype: torch.dtype, words: list[int]
         kernel(words, torch.get_num_threads(), 0, 0)
         return
     with torch.cuda.device(device.index):  # which puts back the device that the kernel selects
-        kernel(words, 0, device.index, torch._C._cuda_getCurrentRawStream(device.index))
+        kernel(words, 0, device.index, torch.cuda.current_stream(device.index).cuda_stream)

@@ -13,6 +13,8 @@ P = ParamSpec("P")
 
 LIBRARY = torch.library.Library("qnorm_cuda", "DEF")
 OPERATORS: dict[str, "Operator[...]"] = {}
+# torch has no public way to ask. Without this one, every launch goes through the dispatcher.
+count_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 
 
 class Operator(Generic[P]):
@@ -36,7 +38,7 @@ class Operator(Generic[P]):
         arguments = self.signature.in_order(args, kwargs) if kwargs else args
         if backend == "native":
             # torch's dispatcher costs more than a small kernel, and only a tracer has need of it.
-            is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+            is_traced = torch.compiler.is_compiling() or count_dispatch_modes()
             (self.native if is_traced else self._launch)(*arguments)
         elif all(self.signature.check(arguments)):
             with torch.no_grad():
@@ -52,4 +54,4 @@ class Operator(Generic[P]):
         if all(sizes):
             words = [*sizes, *signature.pointers(tensors), *arguments[len(tensors) :]]
             native.launch(self.name, tensors[0].device, tensors[0].dtype, words)
-            torch._C._increment_version([tensors[i] for i in signature.written])
+            torch.autograd.graph.increment_version([tensors[i] for i in signature.written])

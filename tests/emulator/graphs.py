@@ -5,6 +5,7 @@ and a replay runs no Python of the step's. So a step that keeps anything on the 
 """
 
 import inspect
+import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,6 +29,16 @@ def tensors_in(tree):
 
 def address(tensor):
     return tensor.untyped_storage().data_ptr()
+
+
+def freed_with_its_owner(tensor):
+    """A tape keeps memory alive, which a real graph does not. This makes reading it an error."""
+    weakref.finalize(tensor, setattr, tensor.untyped_storage(), "is_freed", True)
+    return tensor
+
+
+def is_freed(tensor):
+    return getattr(tensor.untyped_storage(), "is_freed", False)
 
 
 def our_line():
@@ -84,6 +95,8 @@ class Tape(TorchDispatchMode):
     def replay(self):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for operator, args, kwargs, recorded in self.calls:
+                if any(map(is_freed, tensors_in((args, kwargs)))):
+                    raise RuntimeError("an illegal memory access was encountered")
                 results = tensors_in(operator(*args, **kwargs))
                 for place, value in zip(tensors_in(recorded), results, strict=True):
                     if address(place) != address(value):

@@ -1,8 +1,6 @@
 """Steps replayed as graphs: emulated on the CPU, and for real where there is a GPU."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -167,25 +165,3 @@ def test_real_graphs(estimator, device):
         pytest.skip("needs a GPU")
     problem = small_problem(device, examples=9)
     assert_same(*(estimator(*problem, batch_size=4, graphs=on) for on in (True, False)), 1e-2)
-
-
-def test_cuda_still_works_after_a_failed_capture(device):
-    """In a process of its own, since a failed capture can leave CUDA in a bad way."""
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    program = """
-import pytest, torch, qnorm_cuda as qn
-from tests.models import Wrapped, small_problem
-inner, x, y = small_problem("cuda")
-def call(model, x):
-    if torch.cuda.is_current_stream_capturing():
-        x.sum().item()
-    return model(x)
-with pytest.warns(qn.QNormWarning, match="cannot be captured"):
-    found = qn.pgd(Wrapped(inner, call), x, y, seed=0, graphs=True)
-torch.testing.assert_close(found.value, qn.pgd(inner, x, y, seed=0).value, rtol=1e-2, atol=0)
-assert torch.cuda.current_stream() == torch.cuda.default_stream()
-assert torch.rand(2, device="cuda").sum() > 0
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

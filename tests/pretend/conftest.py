@@ -1,7 +1,10 @@
 import functools
+import math
 
 import pytest
 import torch
+
+from .internals import recorder
 
 
 @pytest.fixture
@@ -25,3 +28,9 @@ def digits_read_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "mnist_data", functools.cache(source.mnist_data))
         yield
+
+
+@pytest.fixture(autouse=True)
+def graphs_always_pay(monkeypatch):
+    """Tests share a real GPU, so its timings say nothing."""
+    monkeypatch.setattr(recorder, "HOST_BOUND", math.inf)

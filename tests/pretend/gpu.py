@@ -13,7 +13,7 @@ from .counts import Counts, Tally
 from .operators import OperatorRules
 from .placement import Placement
 
-NAME = "a pretend GPU"
+NAME, MEMORY = "a pretend GPU", 32 << 30
 
 
 class PretendGpu(contextlib.ExitStack):
@@ -65,6 +65,9 @@ def torch_patches():
             is_available=lambda: not is_called_by_torch(),
             device_count=lambda: int(not is_called_by_torch()),
             device=lambda device: contextlib.nullcontext(),
+            mem_get_info=lambda device=None: (MEMORY, MEMORY),
+            memory_reserved=lambda device=None: 0,
+            memory_allocated=lambda device=None: 0,
             get_device_name=lambda device=None: NAME,
             get_device_capability=lambda device=None: (9, 0),
         ),

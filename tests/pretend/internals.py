@@ -8,9 +8,9 @@ import torch
 
 import qnorm_cuda as qn
 from qnorm_cuda.cli import demo
-from qnorm_cuda.model.graphs import RECORDERS
+from qnorm_cuda.model import graphs, recorder
+from qnorm_cuda.model.batching import usual_rows
 from qnorm_cuda.model.problem import Problem
-from qnorm_cuda.model.recorder import CudaRecorder
 from qnorm_cuda.ops import backend, native
 from qnorm_cuda.ops.selfcheck import check_kernels
 from qnorm_cuda.workflows.training.trainer import Trainer
@@ -20,7 +20,7 @@ from qnorm_cuda.zoo.networks import MnistCnn
 from ..emulator.graphs import EmulatedRecorder
 from .tags import CPU
 
-__all__ = ["CudaRecorder", "MnistCnn", "packaged_digits"]
+__all__ = ["MnistCnn", "graphs", "packaged_digits", "recorder", "usual_rows"]
 
 
 @functools.cache
@@ -36,16 +36,17 @@ def check_kernels_once(device):
 @contextlib.contextmanager
 def served_by_the_cpu():
     """Gives "cuda" the CPU's kernels and emulated graphs. Yields the graphs' recorder."""
-    find, recorder = native.find_kernel, EmulatedRecorder()
+    find, emulated = native.find_kernel, EmulatedRecorder()
     backend.native_obstacle.cache_clear()  # a real GPU goes by the same name
     try:
         with (
             mock.patch.object(native, "find_kernel", lambda name, _, dtype: find(name, CPU, dtype)),
             mock.patch.object(backend, "check_kernels", check_kernels_once),
-            mock.patch.dict(RECORDERS, cuda=lambda device: recorder),
+            mock.patch.dict(graphs.RECORDERS, cuda=lambda device: emulated),
         ):
-            yield recorder
+            yield emulated
     finally:
+        graphs.drop_kept_graphs()
         backend.native_obstacle.cache_clear()
 
 

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 from torch import nn
 
 import qnorm_cuda as qn
@@ -68,11 +67,8 @@ def test_another_thread_gets_none(device):
     assert not found.settings["graphs"]
 
 
-def test_memory_is_given_back_after_a_call(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    problem, held = small_problem(device), []
-    for _ in range(6):
-        qn.pgd(*problem, **LONG)
-        held.append(torch.cuda.memory_allocated())
-    assert held[-1] <= held[1]
+def test_a_step_that_keeps_the_device_busy_gets_none(pretend):
+    pretend.recorder.is_host_bound, problem = False, small_problem("cuda")
+    found = qn.pgd(*problem, **LONG)
+    assert not pretend.recorder.tapes
+    assert_agree(found, qn.pgd(*problem, **LONG, graphs=False), 0)

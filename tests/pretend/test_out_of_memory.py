@@ -7,6 +7,8 @@ import qnorm_cuda as qn
 
 from ..models import Wrapped, small_problem
 from .calls import assert_agree
+from .internals import usual_rows
+from .tags import CUDA
 
 ERRORS = {
     "torch": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
@@ -16,6 +18,7 @@ ERRORS = {
     ),
     "cudnn-8": RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
     "cudnn-9": RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    "cudnn-internal": RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"),
     "engine": RuntimeError("GET was unable to find an engine to execute this computation"),
     "algorithm": RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
 }
@@ -61,3 +64,12 @@ def test_another_cublas_error_is_raised_at_once(gpu):
     with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
         attack(failing_above(2, model, error, sizes), x, y)
     assert sizes == [4]
+
+
+@pytest.mark.parametrize(("gigabytes", "rows"), [(0, 8), (8, 16), (24, 64), (80, 256)])
+def test_a_call_holds_as_many_large_images_as_free_memory_allows(
+    gigabytes, rows, pretend, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "mem_get_info", lambda device: (gigabytes << 30, 80 << 30))
+        assert usual_rows(3 * 224 * 224, CUDA) == rows

@@ -11,6 +11,7 @@ demo: $(VENV)/demo.installed
 
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 bench/ --benchmark-disable
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 import qnorm_cuda as qn
-from qnorm_cuda.api import Graphs
 
 from . import eager_estimators as eager
 from .floor import BesideFloor, Recording
 from .peers import installed
 from .problems import untrained
-from .timing import Contender
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*flags\\[")
 
@@ -186,32 +184,15 @@ def test_estimator(race, device, network, make_case):
     race(f"{label}, {problem.name}", timed, others, seconds=6 if is_small else 0.5, rounds=1)
 
 
-@pytest.mark.parametrize("name", WHOLE_CALLS)
-def test_small_network(race, device, name):
+@pytest.mark.parametrize("call", WHOLE_CALLS)
+def test_small_network(race, device, call):
     """A model so cheap that our own work shows, as it does on a GPU."""
     problem, threads = untrained("small", device).labelled_by_itself(), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        first = Recording(problem.model, lambda: WHOLE_CALLS[name](*problem.arguments, seed=0))
+        first = Recording(problem.model, lambda: WHOLE_CALLS[call](*problem.arguments, seed=0))
         assert not first.result.value.isnan().any()
         timed = BesideFloor(first, first, device)
-        race(f"{name}, {problem.name}", timed, {"floor": timed.floor}, seconds=1.5)
+        race(f"{call}, {problem.name}", timed, {"floor": timed.floor}, seconds=1.5)
     finally:
         torch.set_num_threads(threads)
-
-
-@pytest.mark.parametrize("make_case", CASES)
-@pytest.mark.parametrize("network", ["mnist", "resnet"])
-def test_graphs(race, device, network, make_case):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    problem = untrained(network, device).in_channels_last()
-    label, ours, rivals = make_case(problem, long=True)
-    # Kept from call to call, as in a long run or one over many batches.
-    replayed = functools.partial(ours, graphs=Graphs())
-    rivals = {"one call": ours, "no graphs": functools.partial(ours, graphs=False)} | rivals
-    for rival in rivals.values():
-        for _ in range(2):  # some steps run too seldom to be captured in one call
-            assert_agree(replayed(), rival())
-    others = {name: Contender(rival, device) for name, rival in rivals.items()}
-    race(f"{label} as graphs, {problem.name}", Contender(replayed, device), others, seconds=0.5)

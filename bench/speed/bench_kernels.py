@@ -46,6 +46,7 @@ ARRAYS_MOVED = {
     "spatial_step": 2,
     "walk_step": 10,
 }
+STREAMING = ("hmc_", "pgd_", "box_", "tilt_", "anneal_")
 
 
 def label(shape):
@@ -93,7 +94,7 @@ def check(name, arguments, eager, compiled):
 )
 def test_kernel(race, device, name, shape):
     torch.compiler.reset()
-    torch.manual_seed(0)
+    torch.manual_seed(1000)  # no set of arguments has this seed, or the noise would follow them
     elements = ARRAYS_MOVED[name] * math.prod(shape)
     count = min(math.ceil(ROTATED_BYTES / 4 / elements), MOST_ROTATED[device.type])
     sets = [make_arguments(name, shape, device, seed) for seed in range(count)]
@@ -114,6 +115,17 @@ def test_kernel(race, device, name, shape):
         {key: Contender(in_rotation(works), device) for key, works in others.items()},
         seconds=0.6,
     )
+
+
+@pytest.mark.parametrize("name", [name for name in ARRAYS_MOVED if name.startswith(STREAMING)])
+@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[-1]], ids=["small", "large"])
+def test_bandwidth(race, device, name, shape):
+    """Against a copy alone, which needs no compiling."""
+    arguments = make_arguments(name, shape, device, seed=0)
+    ours = bound(name, OPERATORS[name], arguments, positional=True)
+    copy = plain_copy(ARRAYS_MOVED[name] * math.prod(shape), device)
+    others = {"copy": Contender(copy, device)}
+    race(f"{name} {label(shape)}", Contender(ours, device), others, seconds=0.1, rounds=5)
 
 
 @pytest.mark.parametrize("name", sorted(OPERATORS.keys() - ARRAYS_MOVED.keys()))

@@ -42,10 +42,10 @@ def published_run(name, q, device):
 
 @pytest.mark.parametrize("goal", ["truth", "Paper"])
 @pytest.mark.parametrize("q", [100, 1000])
-@pytest.mark.parametrize("name", ["exact", "digits"])
-def test_time_to_reach(race, device, name, q, goal):
-    problem, truth = problem_and_truth(name, q, device)
-    published, its_time = published_run(name, q, device)
+@pytest.mark.parametrize("target", ["exact", "digits"])
+def test_time_to_reach(race, device, target, q, goal):
+    problem, truth = problem_and_truth(target, q, device)
+    published, its_time = published_run(target, q, device)
     value = 0.95 * truth if goal == "truth" else published
     for budget in BUDGETS:
         method = qn.Adaptive(budget)

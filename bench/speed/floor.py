@@ -5,8 +5,10 @@ calls, for the floor to come as far, and it is their ratio that counts.
 """
 
 import contextlib
+import functools
 import math
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -45,6 +47,21 @@ class Recording:
 
         with before_each_call(model, note):
             self.result = work()
+
+    def least_seconds(self, device: torch.device) -> float:
+        """The floor with no time for launches: on a GPU, each call is replayed as a graph."""
+        kinds = [(call.x.shape, *call[1:]) for call in self.calls]
+        total = 0.0
+        for kind, count in Counter(kinds).items():
+            at = kinds.index(kind)
+            call = functools.partial(self.repeat, slice(at, at + 1))
+            call()
+            if device.type == "cuda":
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    call()
+                (call := graph.replay)()
+            total += count * seconds(call, device, repeats=min(count, 5))
+        return total
 
     def repeat(self, calls: slice) -> None:
         for x, differentiated, training in self.calls[calls]:

@@ -12,6 +12,8 @@ from qnorm_cuda.cli.demo import HELD_OUT, train
 from qnorm_cuda.zoo.digits import packaged_digits
 from qnorm_cuda.zoo.networks import MnistCnn, PreActResNet
 
+MOST_EXAMPLES = 128  # a trial lowers it
+
 
 class Problem(NamedTuple):
     name: str
@@ -40,10 +42,13 @@ def untrained(network: str, device: torch.device, examples: int | None = None) -
     elif network == "small":
         model = nn.Sequential(nn.Flatten(), nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 10))
         name, shape, eps, usual = "784-200-10", (1, 28, 28), 0.3, 8
+    elif network == "resnet50":
+        model = pytest.importorskip("torchvision.models").resnet50(zero_init_residual=True)
+        name, shape, eps, usual = "ResNet-50", (3, 224, 224), 4 / 255, 16
     else:
         name, model, shape, eps = "ResNet-18", PreActResNet(), (3, 32, 32), 0.03
         usual = 8 if device.type == "cpu" else 128
-    x = torch.rand(examples or usual, *shape, device=device)
+    x = torch.rand(min(examples or usual, MOST_EXAMPLES), *shape, device=device)
     y = torch.randint(10, (len(x),), device=device)
     return Problem(f"{name}, batch {len(x)}", model.eval().to(device), x, y, eps)
 

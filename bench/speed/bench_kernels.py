@@ -77,6 +77,10 @@ def check(name, arguments, eager, compiled):
     expected = kernel_results(name, arguments)
     if "counter" in arguments:
         assert_same(eager(**cloned(arguments), random=KernelRandom(arguments["counter"])), expected)
+    if name.endswith("_turn"):
+        # A whole row follows its one verdict, so that must not be left to chance here.
+        arguments = arguments | {"temperature": arguments["temperature"] * 1e-6}
+        expected = kernel_results(name, arguments)
     agree = assert_same_distribution if "counter" in arguments else assert_same
     for rival in (eager, compiled):
         agree(rival(**cloned(arguments)), expected)

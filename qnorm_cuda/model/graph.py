@@ -4,7 +4,8 @@ A graph works on fixed addresses, so it is captured on a copy of the step's stat
 of the same layout is copied in, stepped and copied out: one graph serves every batch.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -26,7 +27,6 @@ class Graph:
 
     Args:
         ordinary: What the step did just now.
-        traces: Whether the user's code can be traced, which would compile a compiled model again.
 
     Attributes:
         has_agreed: Whether a replay has ever agreed with an ordinary step.
@@ -40,10 +40,10 @@ class Graph:
         meter: Meter,
         recorder: CudaRecorder,
         ordinary: Witness,
-        traces: bool,
+        is_compiled: bool,
     ) -> None:
-        self._traces = traces
-        self._trace = self._trace_of(ordinary)
+        self._is_compiled = is_compiled
+        self._trace = self._trace_of(ordinary, finds_writes=True)
         if self._trace.left_tensors_behind():
             raise NotCapturable("it keeps new tensors from each forward")
         copy, self._witness = StateCopy(state, torch.clone), Witness()
@@ -61,11 +61,12 @@ class Graph:
     def start(self, state: list[Tensor]) -> None:
         """Replays one step on its copy. It comes first, or a check could leave it the answers."""
         copy_all(self._tensors, state)
-        self._replay()
+        with unchanged(self._trace.written):
+            self._replay()
 
     def agrees_with_forward(self, model: Callable[..., object]) -> bool:
         """The quick check, for a graph that has passed the full one and calls nothing else."""
-        if not self.has_agreed or self._trace.has_own_backward:
+        if not self.has_agreed or self._trace.has_own_backward or self._trace.written:
             return False
         now = Trace()
         outputs = [t for call in self._witness.calls.values() for t in now.add(call, model)]
@@ -73,19 +74,22 @@ class Graph:
 
     def agrees_with_step(self, ordinary: Witness) -> bool:
         """The full check, against an ordinary step from the same state."""
-        agrees = self._is_unchanged(self._trace_of(ordinary)) and self._witness.agrees_with(
-            ordinary
-        )
+        with unchanged(self._trace.written):
+            now = self._trace_of(ordinary)
+        agrees = self._is_unchanged(now) and self._witness.agrees_with(ordinary)
         self.has_agreed |= agrees
         return agrees
 
     def _is_unchanged(self, now: Trace) -> bool:
         return now.calls == self._trace.calls and self.is_intact()
 
-    def _trace_of(self, witness: Witness) -> Trace:
-        trace = Trace()
-        for call in witness.calls.values() if self._traces else ():
-            trace.add(call)
+    def _trace_of(self, witness: Witness, finds_writes: bool = False) -> Trace:
+        trace = Trace(finds_writes)
+        with contextlib.ExitStack() as stack:
+            if self._is_compiled:  # or tracing would compile it again
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for call in witness.calls.values():
+                trace.add(call)
         return trace
 
     def finish(self, state: list[Tensor], times: int, meter: Meter, is_counted: bool) -> None:
@@ -95,6 +99,14 @@ class Graph:
             self._replay()
             meter.add(self._passes)
         copy_all(*([side[at] for at in self._written] for side in (state, self._tensors)))
+
+
+@contextlib.contextmanager
+def unchanged(buffers: list[Tensor]) -> Iterator[None]:
+    """A check repeats work, which must count only once in a model's running statistics."""
+    before = [buffer.clone() for buffer in buffers]
+    yield
+    copy_all([buffer.data for buffer in buffers], before)
 
 
 def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:

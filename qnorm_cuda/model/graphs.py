@@ -173,7 +173,7 @@ class Replays:
         ordinary.watch(lambda: step(state))
         assert store.recorder
         try:
-            graph = Graph(step, state, meter, store.recorder, ordinary, not self._compile)
+            graph = Graph(step, state, meter, store.recorder, ordinary, self._compile)
         except Exception as error:  # the step has just run, so it is the capture that fails
             self._give_up(str(error).strip().partition("\n")[0])
             return None
@@ -242,7 +242,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """If so, it may make graphs of its own, and tracing it would compile it again."""
+    """If so, it may make graphs of its own."""
     return any(vars(part).get(name) is not None for part in module.modules() for name in COMPILED)
 
 

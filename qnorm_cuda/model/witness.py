@@ -85,13 +85,19 @@ class Trace(TorchFunctionMode):
     A graph has frozen both, wherever they came from: an attribute, a global or a cache. A mode
     takes torch's layers off their fast paths, so no step is traced: its calls are made again.
 
+    Args:
+        finds_writes: Whether to find the buffers that a call changes, and to put them back.
+
     Attributes:
+        written: Those buffers, such as the running statistics of a layer in training mode.
         has_own_backward: Whether the backward runs code of the user's, which this cannot see.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, finds_writes: bool = False) -> None:
         self.calls: list[object] = []
-        self.has_own_backward = False
+        self.written: list[Tensor] = []
+        self.has_own_backward, self._finds_writes, self._is_on_cpu = False, finds_writes, False
+        self._before: dict[Tensor, Tensor] = {}
         self._read: list[tuple[weakref.ref[Tensor], int]] = []
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -99,12 +105,18 @@ class Trace(TorchFunctionMode):
         """Returns the call's outputs."""
         function = call.function if function is None else function
         assert function is not None
+        self._is_on_cpu = call.autocast[0] == "cpu"
         with torch.set_grad_enabled(call.differentiates), torch.autocast(*call.autocast):
             args, kwargs = self._note(map_tensors(_copy, call.arguments))
             if call.differentiates:  # it may be written to, so it must not be a leaf
                 args[-1].copy_(args[-1].detach().requires_grad_())
             with self:
                 outputs = tensors_in(function(*args, **kwargs))
+        for buffer, before in self._before.items():
+            if not _are_close(buffer, before, 0):
+                self.written.append(buffer)
+                buffer.data.copy_(before)
+        self._before.clear()
         self.has_own_backward |= any(
             isinstance(node, BackwardCFunction) or "CppNode" in node.name()
             for node in nodes_behind(outputs)
@@ -129,17 +141,23 @@ class Trace(TorchFunctionMode):
     def _describe(self, argument: object) -> object:
         if not isinstance(argument, Tensor):
             return repr(argument)
-        if argument.is_cpu and not argument.dim():  # a kernel gets it by value
+        if argument.is_cpu and not (self._is_on_cpu or argument.dim()):  # a kernel gets its value
             return repr(argument.item())
         if id(argument) in self._made:
             return None
         self._read.append((weakref.ref(argument), _address(argument)))
+        if self._finds_writes and _may_be_buffer(argument) and argument not in self._before:
+            self._before[argument] = _copy(argument)
         return _address(argument)
 
     def _note(self, results: Any) -> Any:
         if not torch.compiler.is_compiling():
             self._made.update({id(tensor): tensor for tensor in tensors_in(results)})
         return results
+
+
+def _may_be_buffer(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not isinstance(tensor, torch.nn.Parameter)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -76,7 +76,9 @@ class Tape(TorchDispatchMode):
             raise RuntimeError(f"called a synchronizing operation: {operator}")
         given = dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | kwargs
         for argument in operator._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
+            # Batch norm's schema does not say that it writes its running statistics.
+            is_written = argument.alias_info and argument.alias_info.is_write
+            if is_written or argument.name.startswith("running_"):
                 self.overwritten += [(t.data, t.clone()) for t in tensors_in(given[argument.name])]
         result = operator(*args, **kwargs)
         known = set(map(address, tensors_in((args, kwargs))))

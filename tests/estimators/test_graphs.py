@@ -9,6 +9,7 @@ from torch import nn
 import qnorm_cuda as qn
 from qnorm_cuda.methods import chains
 from qnorm_cuda.model import graphs
+from qnorm_cuda.model.model import InOwnMode
 from qnorm_cuda.model.state import Fresh
 
 from ..emulator.graphs import EmulatedRecorder
@@ -123,6 +124,17 @@ def test_training_keeps_one_graph_while_the_weights_and_q_change(method, recorde
             optimiser.step()
     torch.testing.assert_close(*(model.state_dict() for model in models.values()), rtol=0, atol=0)
     assert len(recorder.tapes) == 1
+
+
+def test_a_check_counts_nothing_twice_in_running_statistics(recorder):
+    start, x, y = small_problem()
+    start[3] = nn.Identity()  # no dropout
+    models = {on: copy.deepcopy(start).train() for on in (graphs.Graphs(), False)}
+    for on, model in models.items():
+        for _ in range(2):
+            LONG_ENOUGH["released"](InOwnMode(model), x, y, graphs=on)
+    torch.testing.assert_close(*(model.state_dict() for model in models.values()), rtol=0, atol=0)
+    assert len(recorder.tapes) == 1 < recorder.replays
 
 
 def test_evaluate_keeps_its_graphs_from_batch_to_batch(recorder):

@@ -271,3 +271,12 @@ def test_a_call_on_another_stream_gets_graphs_of_its_own(real):
     aside.synchronize()
     assert found.settings["graphs"]
     assert_agree(found, expected, 1e-4)
+
+
+def test_a_compiled_model_is_replayed_and_not_compiled_again(real):
+    (model, x, y), compilations = small_problem(real), []
+    compiled = torch.compile(model, backend=lambda graph, _: compilations.append(graph) or graph)
+    attack(compiled, x, y)
+    before = len(compilations)
+    assert is_replayed_and_right(compiled, x, y, graphs=True)
+    assert len(compilations) == before

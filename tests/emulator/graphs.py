@@ -5,6 +5,7 @@ and a replay runs no Python of the step's. So a step that keeps anything on the 
 """
 
 import inspect
+import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,6 +29,16 @@ def tensors_in(tree):
 
 def address(tensor):
     return tensor.untyped_storage().data_ptr()
+
+
+def freed_with_its_owner(tensor):
+    """A tape keeps memory alive, which a real graph does not. This makes reading it an error."""
+    weakref.finalize(tensor, setattr, tensor.untyped_storage(), "is_freed", True)
+    return tensor
+
+
+def is_freed(tensor):
+    return getattr(tensor.untyped_storage(), "is_freed", False)
 
 
 def our_line():
@@ -65,7 +76,9 @@ class Tape(TorchDispatchMode):
             raise RuntimeError(f"called a synchronizing operation: {operator}")
         given = dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | kwargs
         for argument in operator._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
+            # Batch norm's schema does not say that it writes its running statistics.
+            is_written = argument.alias_info and argument.alias_info.is_write
+            if is_written or argument.name.startswith("running_"):
                 self.overwritten += [(t.data, t.clone()) for t in tensors_in(given[argument.name])]
         result = operator(*args, **kwargs)
         known = set(map(address, tensors_in((args, kwargs))))
@@ -84,6 +97,8 @@ class Tape(TorchDispatchMode):
     def replay(self):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for operator, args, kwargs, recorded in self.calls:
+                if any(map(is_freed, tensors_in((args, kwargs)))):
+                    raise RuntimeError("an illegal memory access was encountered")
                 results = tensors_in(operator(*args, **kwargs))
                 for place, value in zip(tensors_in(recorded), results, strict=True):
                     if address(place) != address(value):

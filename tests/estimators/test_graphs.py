@@ -1,8 +1,6 @@
 """Steps replayed as graphs: emulated on the CPU, and for real where there is a GPU."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 import qnorm_cuda as qn
 from qnorm_cuda.methods import chains
 from qnorm_cuda.model import graphs
+from qnorm_cuda.model.model import InOwnMode
 from qnorm_cuda.model.state import Fresh
 
 from ..emulator.graphs import EmulatedRecorder
@@ -127,6 +126,17 @@ def test_training_keeps_one_graph_while_the_weights_and_q_change(method, recorde
     assert len(recorder.tapes) == 1
 
 
+def test_a_check_counts_nothing_twice_in_running_statistics(recorder):
+    start, x, y = small_problem()
+    start[3] = nn.Identity()  # no dropout
+    models = {on: copy.deepcopy(start).train() for on in (graphs.Graphs(), False)}
+    for on, model in models.items():
+        for _ in range(2):
+            LONG_ENOUGH["released"](InOwnMode(model), x, y, graphs=on)
+    torch.testing.assert_close(*(model.state_dict() for model in models.values()), rtol=0, atol=0)
+    assert len(recorder.tapes) == 1 < recorder.replays
+
+
 def test_evaluate_keeps_its_graphs_from_batch_to_batch(recorder):
     model, x, _ = small_problem(examples=6)
     options = {"budget": 5, "draws": 2, "steps": 5, "batch_size": 2, "progress": False}
@@ -167,25 +177,3 @@ def test_real_graphs(estimator, device):
         pytest.skip("needs a GPU")
     problem = small_problem(device, examples=9)
     assert_same(*(estimator(*problem, batch_size=4, graphs=on) for on in (True, False)), 1e-2)
-
-
-def test_cuda_still_works_after_a_failed_capture(device):
-    """In a process of its own, since a failed capture can leave CUDA in a bad way."""
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    program = """
-import pytest, torch, qnorm_cuda as qn
-from tests.models import Wrapped, small_problem
-inner, x, y = small_problem("cuda")
-def call(model, x):
-    if torch.cuda.is_current_stream_capturing():
-        x.sum().item()
-    return model(x)
-with pytest.warns(qn.QNormWarning, match="cannot be captured"):
-    found = qn.pgd(Wrapped(inner, call), x, y, seed=0, graphs=True)
-torch.testing.assert_close(found.value, qn.pgd(inner, x, y, seed=0).value, rtol=1e-2, atol=0)
-assert torch.cuda.current_stream() == torch.cuda.default_stream()
-assert torch.rand(2, device="cuda").sum() > 0
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +30,6 @@ NO_GRADIENT_ADVICE = (
     "all do this. Give that step a straight-through estimator, as in x + (f(x) - x).detach(), or "
     "use a method that needs no gradient: mc, or ps_mh"
 )
-
-WITHHELD = "withheld_log_value"
 
 Named = dict[str, Tensor]
 
@@ -83,7 +82,7 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         for attempt in session.model.batching.attempts(len(x)):
             with attempt as examples:
                 problem = session.open(examples, uses_gradient)
-                batches.append(finish(problem, method.run(problem, questions), request))
+                batches.append(finish(problem, method.run(problem, questions), questions[0]))
         graphs = session.model.graphs
         settings |= {"graphs": bool(graphs and graphs.were_used), "seed": session.seed}
         result = gather(request, batches or [no_examples(request, session)], session, settings)
@@ -91,13 +90,12 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         result, {"nan": NAN_ADVICE if questions[0].is_loss else NAN_FAILS} | method.advice()
     )
     warn_of_flags(result, {"no_gradient": NO_GRADIENT_ADVICE})  # apart, so that no filter hides it
-    return result
+    return withhold(result, questions[0])
 
 
-def finish(problem: Problem, outcomes: list[Outcome], request: Request) -> BatchResult:
+def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchResult:
     problem.task.check_losses()
-    worst, kind = problem.worst.log_loss, request.questions[0]
-    is_withheld = torch.zeros_like(problem.worst.saw_nan)
+    worst = problem.worst.log_loss
     for outcome in outcomes:
         if kind.is_loss:  # a probability stays in float64, since it can be far below 1e-38
             # An infinite loss anywhere makes every norm infinite, whichever draw met it.
@@ -106,31 +104,35 @@ def finish(problem: Problem, outcomes: list[Outcome], request: Request) -> Batch
         outcome.flags["nan"] = problem.worst.saw_nan
         if problem.uses_gradient:
             outcome.flags.setdefault("no_gradient", problem.lacks_gradient())
-        is_withheld |= withhold(outcome, kind, request.estimator)
     assert problem.clean
     losses = {
         "clean_loss": problem.clean.log_loss[:, 0].exp(),
-        "worst_loss": worst.exp().masked_fill(is_withheld, math.nan),
+        "worst_loss": worst.exp(),
         "worst_input": problem.worst.point.view(-1, *problem.input_shape),
     }
     return BatchResult(outcomes, losses, problem.worst_transform(), problem.meter.passes)
 
 
-def withhold(outcome: Outcome, kind: Question, estimator: str) -> Tensor:
-    """Puts NaN in place of the values that cannot be right, and returns which they are."""
-    is_unknown = outcome.flags["nan"] & kind.is_loss  # for a chance, NaN is a failure
-    if (is_unreached := outcome.flags.get("no_gradient")) is not None:
+def withhold(result: Estimate, kind: Question) -> Estimate:
+    """Puts NaN in place of the values that cannot be right."""
+    is_unknown = result.flags["nan"] & kind.is_loss  # for a chance, NaN is a failure
+    if (is_unreached := result.flags.get("no_gradient")) is not None:
         # The attack and the tails go on by forwards, and what those reach stands.
-        if estimator == "attack":
-            is_unreached = is_unreached & outcome.diagnostics["robust"]
+        if result.estimator == "attack":
+            is_unreached = is_unreached & result.diagnostics["robust"]
         elif not isinstance(kind, QNorm):
-            is_unreached = is_unreached & (outcome.log_value == -math.inf)
+            is_unreached = is_unreached & (result.log_value == -math.inf)
         is_unknown = is_unknown | is_unreached
-    outcome.diagnostics[WITHHELD] = outcome.log_value.where(is_unknown, math.nan)
-    outcome.log_value = outcome.log_value.masked_fill(is_unknown, math.nan)
-    if outcome.stderr is not None:
-        outcome.stderr = outcome.stderr.masked_fill(is_unknown, math.nan)
-    return is_unknown
+    if not is_unknown.any():
+        return result
+    measured = {"withheld_log_value": result.log_value.where(is_unknown, math.nan)}
+    return replace(
+        result,
+        log_value=result.log_value.masked_fill(is_unknown, math.nan),
+        stderr=None if result.stderr is None else result.stderr.masked_fill(is_unknown, math.nan),
+        worst_loss=result.worst_loss.masked_fill(torch.atleast_2d(is_unknown).any(0), math.nan),
+        diagnostics=result.diagnostics | measured,
+    )
 
 
 def no_examples(request: Request, session: Session) -> BatchResult:
@@ -150,15 +152,12 @@ def gather(
         joined = [concatenate(list(map(pick, each))) for each in by_question]
         return stack(joined) if isinstance(request.q, tuple) else joined[0]
 
-    diagnostics = join(lambda outcome: outcome.diagnostics)
-    if WITHHELD in diagnostics and diagnostics[WITHHELD].isnan().all():
-        del diagnostics[WITHHELD]
     return Estimate(
         estimator=request.estimator,
         q=request.q,
         **join(lambda outcome: {k: v for k, v in vars(outcome).items() if isinstance(v, Tensor)}),
         flags=join(lambda outcome: outcome.flags),
-        diagnostics=diagnostics,
+        diagnostics=join(lambda outcome: outcome.diagnostics),
         **concatenate([batch.losses for batch in batches]),
         worst_transform=concatenate([batch.worst_transform for batch in batches]),
         passes=sum(b.passes * len(b.losses["clean_loss"]) for b in batches)

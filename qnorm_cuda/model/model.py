@@ -156,8 +156,9 @@ class Model(Shared):
                 self._loans.enter_context(borrowed(module))
                 self.hidden.append(module)
 
-        # torch warns when a compiled module meets a global hook.
-        meeting = contextlib.nullcontext() if is_compiled(self.module) else meeting_modules(borrow)
+        # `InOwnMode` keeps its mode, and torch warns when a compiled module meets a global hook.
+        is_left_alone = self.may_mix_rows or is_compiled(self.module)
+        meeting = contextlib.nullcontext() if is_left_alone else meeting_modules(borrow)
         with uncompiled(), meeting, Watch() as watch:
             outputs = call(inputs, **extra)
         rounds = bool(roundings_behind(tensors_in(outputs)))

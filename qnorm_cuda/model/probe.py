@@ -46,8 +46,8 @@ RANDOM = Notice(
 STATEFUL = Notice(
     "stateful",
     "the model keeps state between calls, or draws noise from a generator of its own: the same "
-    "input gave two losses, so reset the state at the start of its forward, and freeze any observers. "
-    "mc takes noise that comes from torch's own generator",
+    "input gave two losses, so reset the state at the start of its forward, and freeze any "
+    "observers. mc takes noise that comes from torch's own generator",
 )
 MIXES_ROWS = Notice(
     "mixes rows",
@@ -111,9 +111,9 @@ def find_fault(problem: Problem, clean: Sight, every: Tensor) -> Notice | None:
         return None
     # A watched forward may take other kernels, so only two plain ones show that it is unsteady.
     first, clean, tolerance = clean, look(problem, every), rounding(problem, clean)
-    before = generators(problem.device)
+    before = generators()
     if differ(clean, first, ROUNDING) and differ(again := look(problem, every), clean, ROUNDING):
-        if generators(problem.device) != before:
+        if generators() != before:
             return RANDOM
         if problem.device.type == "cpu" or differ(again, clean, tolerance):  # GPUs sum in any order
             return STATEFUL
@@ -215,7 +215,9 @@ def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sigh
     """One forward, whose rows are the `owners`' clean inputs unless others are given."""
     model, task, count = problem.model, problem.task, len(owners)
     inputs = problem.x[owners] if inputs is None else inputs
-    given = inputs.view(count, *problem.input_shape).to(model.input_dtype, copy=True)
+    given = inputs.view(count, *problem.input_shape).to(
+        model.input_dtype, copy=inputs.requires_grad
+    )
     outputs = model(given, problem.extra_of(owners))
     logits = problem.logits(outputs, count)
     problem.meter.add(0.5 * count / len(problem))
@@ -261,9 +263,9 @@ def rounds_coarsely(outputs: Tensor) -> bool:
     return any(outputs.to(half).eq(outputs).all() for half in HALVES)
 
 
-def generators(device: torch.device) -> bytes:
+def generators() -> bytes:
     """It changes when torch, NumPy or Python gives out random numbers."""
     states = [torch.get_rng_state()]
-    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    states += torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     others = pickle.dumps((random.getstate(), np.random.get_state()))
     return others + b"".join(state.numpy().tobytes() for state in states)

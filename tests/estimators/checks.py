@@ -24,3 +24,8 @@ def repeated(estimator, target, q, device, copies=40, **options):
     )
     found = estimator(target.model.to(device), x, y, q, eps=target.eps, seed=0, **options)
     return found, exact.to(device)
+
+
+def as_measured(found):
+    """Its log-values, with any that were withheld put back."""
+    return found.log_value.fmax(found.diagnostics.get("withheld_log_value", found.log_value))

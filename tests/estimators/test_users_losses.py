@@ -9,7 +9,7 @@ from torch import nn
 import qnorm_cuda as qn
 
 from ..models import ESTIMATORS, Wrapped
-from .checks import assert_same, assert_unbiased
+from .checks import as_measured, assert_same, assert_unbiased
 
 
 def first_pixel(x):
@@ -46,10 +46,10 @@ def test_in_what_is_withheld_nan_draws_weigh_nothing_and_nan_proposals_are_rejec
 
     with pytest.warns(qn.QNormWarning, match="NaN loss"):
         sampled = qn.mc(first_pixel, x, y, 1, eps=0.2, loss=loss, m=100)
-    assert_unbiased(sampled.diagnostics["withheld_log_value"].exp() - 0.75)
+    assert_unbiased(as_measured(sampled).exp() - 0.75)
     with pytest.warns(qn.QNormWarning, match="NaN loss"):
         walked = qn.ps_hmc(first_pixel, x, y, 1, eps=0.2, loss=loss, method=qn.Paper(m=200, L=1))
-    assert (walked.log_value.fmax(walked.diagnostics["withheld_log_value"]) == 0).all()
+    assert (as_measured(walked) == 0).all()
     assert 0.8 < walked.diagnostics["acceptance"].mean() < 0.98
 
 

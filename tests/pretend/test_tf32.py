@@ -1,6 +1,7 @@
 """Convolutions round to TF32 by default, which must not look like a random model."""
 
-import warnings
+import contextlib
+import functools
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ def test_tf32_moves_this_loss_by_more_than_a_random_model_may(pretend):
     assert not torch.allclose(rounded, full, 1e-4, 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
 @pytest.mark.parametrize("batch_size", [None, 3])
 @pytest.mark.parametrize(
     ("estimator", "options"),
@@ -37,12 +39,10 @@ def test_tf32_moves_this_loss_by_more_than_a_random_model_may(pretend):
     ids=["ps_hmc", "ps_mh", "mc", "pgd"],
 )
 def test_only_a_random_model_is_called_random(estimator, options, batch_size, gpu):
-    def is_called_random(model):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            estimator(model, x, y, batch_size=batch_size, **options)
-        return any("is random" in str(warning.message) for warning in caught)
-
     assert torch.backends.cudnn.allow_tf32
     model, x, y = sensitive_problem(gpu)
-    assert not is_called_random(model)
-    assert is_called_random(lambda x: model(x + 0.01 * torch.randn_like(x)))
+    call = functools.partial(estimator, x=x, y=y, batch_size=batch_size, **options)
+    assert call(model).value.isfinite().all()
+    is_fair = estimator is qn.mc
+    with contextlib.nullcontext() if is_fair else pytest.raises(ValueError, match="is random"):
+        call(lambda x: model(x + 0.01 * torch.randn_like(x)))

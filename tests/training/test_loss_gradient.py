@@ -126,8 +126,10 @@ def test_the_draws_stay_in_the_box_and_the_budget(q, eps, budget):
         return model(rows)
 
     loss = qn.QNormLoss(q, eps=eps, method=qn.Adaptive(budget), seed=0)
-    assert 0 < loss(Wrapped(inner, call), x, y) < math.inf
-    assert sum(passes) <= budget + 1  # the first call also looks at the clean inputs
+    loss(model := Wrapped(inner, call), x, y)  # the first call also checks the model
+    passes.clear()
+    assert 0 < loss(model, x, y) < math.inf
+    assert sum(passes) <= budget
     scored = inputs[-1].unflatten(0, (-1, len(x)))
     assert (scored - x).abs().max() <= eps + 1e-6
     assert 0 <= scored.min() <= scored.max() <= 1

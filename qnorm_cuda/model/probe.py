@@ -150,14 +150,15 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
         return
 
     scores = find_scores(clean.as_returned, len(every))
-    width, tolerance = scores.shape[1], rounding(problem, clean)
-    if width > 1 and not isinstance(task, CrossEntropy):
+    if ((scores < 0) | (scores > 1)).any():
+        return
+    if (width := scores.shape[1]) > 1 and not isinstance(task, CrossEntropy):
         return  # the loss reads them itself, and the top class is the same either way
 
     def is_suspect(scores: Tensor, fills_the_range: bool) -> bool:
-        sums_to_one = width > 1 and could_be_probabilities(scores, tolerance)
-        is_within = could_be_probabilities(scores, math.inf)
-        return sums_to_one or (is_within and (fills_the_range or model.may_squash(width)))
+        is_squashed = fills_the_range or model.may_squash(width)
+        allowed = math.inf if is_squashed else rounding(problem, clean)
+        return (is_squashed or width > 1) and could_be_probabilities(scores, allowed)
 
     if not is_suspect(scores, is_many := len(scores) >= MANY_ROWS):
         return

@@ -69,8 +69,9 @@ def test_each_fault_gets_its_own_name(name, fault):
     found, said = heard(log_values, name, perceptron(layer()), *examples())
     # Plain draws of a random model are fair, and MonteCarlo's training makes no call of its own.
     is_fair = name == "loss-mc" or (kind == "random" and name.startswith("mc"))
+    is_fair &= fault != "spiking"  # it fails by itself on another number of rows
     assert verdicts(said) == [kind] * (not is_fair)
-    assert (found is not None) == is_fair or fault == "spiking"  # which fails on other rows
+    assert (found is not None) == is_fair
 
 
 def test_plain_draws_average_over_a_models_own_noise():

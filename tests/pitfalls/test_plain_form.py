@@ -190,6 +190,19 @@ def test_a_rounding_whose_true_gradient_is_right_keeps_it():
     assert_close(found, log_values("pgd", lambda x: model(x / 2 + 0.25), x, y))
 
 
+def test_a_graph_can_replay_a_rounding_and_an_ending(pretend):
+    def run(graphs):
+        return qn.pgd(model, x.to("cuda"), y.to("cuda"), steps=20, graphs=graphs, seed=0)
+
+    model = Wrapped(network(), lambda m, x: m((256 * x).round() / 256).softmax(1)).to("cuda")
+    x, y = examples()
+    with pretend.counting_steps() as steps:
+        expected = run(graphs=False)
+    assert not steps.waits
+    assert (found := run(graphs=True)).settings["graphs"]
+    assert_close(found.log_value, expected.log_value)
+
+
 class Holder:
     def __init__(self, module):
         self.modules = [module]

@@ -5,6 +5,9 @@ The names in `__all__` are the public interface. The subpackages are private.
 
 __version__ = "0.1.0"
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from . import pickles
 from .api import (
     Adaptive,
@@ -28,12 +31,12 @@ from .api import (
     ps_mh,
 )
 from .messages import QNormWarning
-from .workflows.evaluation.comparison import Comparison
-from .workflows.evaluation.evaluate import evaluate
-from .workflows.evaluation.evaluation import Evaluation
-from .workflows.evaluation.loading import compare, load
-from .workflows.evaluation.risks import Risk
-from .workflows.evaluation.summary import Mean
+
+if TYPE_CHECKING:
+    from .workflows.evaluation.comparison import Comparison
+    from .workflows.evaluation.evaluate import evaluate
+    from .workflows.evaluation.evaluation import Evaluation
+    from .workflows.evaluation.loading import compare, load
 
 __all__ = [
     "Adaptive",
@@ -62,23 +65,29 @@ __all__ = [
     "ps_mh",
 ]
 
-# `Graphs`, `Mean` and `Risk` are private, but are parts of public objects.
-pickles.settle(
-    *(
-        Adaptive,
-        Comparison,
-        Estimate,
-        Evaluation,
-        Gaussian,
-        Graphs,
-        L2Ball,
-        LinfBall,
-        Mean,
-        MonteCarlo,
-        Paper,
-        QNormLoss,
-        Risk,
-        Spatial,
-        Transform,
+# Loaded on first use, so that the estimators need only `api/` and below. `Mean` and `Risk` are
+# private, like `Graphs`, and are here because stored pickles name them.
+_ON_USE = {
+    "Comparison": "comparison",
+    "Evaluation": "evaluation",
+    "Mean": "evaluation",
+    "Risk": "evaluation",
+    "compare": "loading",
+    "evaluate": "evaluate",
+    "load": "loading",
+}
+
+pickles.settle(Adaptive, MonteCarlo, Paper, Estimate, Graphs, QNormLoss)
+pickles.settle(Gaussian, L2Ball, LinfBall, Spatial, Transform)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(
+        importlib.import_module(f".workflows.evaluation.{_ON_USE[name]}", __name__), name
     )
-)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,29 +1,32 @@
 """A pickle names each class's module. These keep that name from depending on our layout."""
 
 import sys
-import types
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
-# Where release 0.1.0 kept each class, for as long as its pickles exist.
-FORMER_HOMES = {
-    "estimators.adaptive": "Adaptive",
-    "estimators.estimate": "Estimate",
-    "estimators.loss": "QNormLoss",
-    "estimators.monte_carlo": "MonteCarlo",
-    "estimators.published": "Paper",
-    "target.graphs": "Graphs",
-    "target.layout": "Verdicts",
-}
+# Packages that are gone, but in which pickles of release 0.1.0 look for their classes.
+FORMER_PACKAGES = ("qnorm_cuda.estimators", "qnorm_cuda.target")
 
 SETTLED: dict[str, type] = {}  # by name; a saved result can hold no other class
 
 
 def settle(*classes: type) -> None:
-    """New pickles name `qnorm_cuda` alone, and old ones still find these classes."""
-    SETTLED.update({kind.__name__: kind for kind in classes})
+    """New pickles of these classes name `qnorm_cuda` alone."""
     for kind in classes:
+        SETTLED[kind.__name__] = kind
         kind.__module__ = "qnorm_cuda"
-    for path, name in FORMER_HOMES.items():
-        module = sys.modules[f"qnorm_cuda.{path}"] = types.ModuleType(f"qnorm_cuda.{path}")
-        setattr(module, name, SETTLED.get(name, dict))  # a class that is gone was only a cache
-        parent = module.__name__.rpartition(".")[0]
-        sys.modules.setdefault(parent, types.ModuleType(parent))
+
+
+class FormerModules(MetaPathFinder, Loader):
+    """Makes a module of a former package when a pickle asks for it."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_former = ".".join(name.split(".")[:2]) in FORMER_PACKAGES
+        return ModuleSpec(name, self, is_package=True) if is_former else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(SETTLED, Verdicts=dict)  # that class is gone, and was only a cache
+
+
+sys.meta_path.append(FormerModules())

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ...api import html_table, new_axes, write_archive
 from ...files import PathLike, write_atomically
 from ...messages import UsageError, require_choice, require_extra
+from ...pickles import settle
 from . import differences, exports
 from .evaluation import Evaluation
 from .table import SIZES, paragraphs, size_of
@@ -118,3 +119,6 @@ class Comparison:
         table = exports.grid(self.runs)
         remarks = [*table.footnotes, *differences.unlike(self.runs)]
         return html_table("", table.headings, table.rows) + paragraphs(remarks)
+
+
+settle(Comparison)

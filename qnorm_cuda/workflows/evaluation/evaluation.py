@@ -10,6 +10,7 @@ from torch import Tensor
 from ...api import long_frame, new_axes, write_archive
 from ...files import PathLike
 from ...messages import UsageError, require_choice
+from ...pickles import settle
 from . import table
 from .risks import Risk
 from .summary import Mean
@@ -96,3 +97,6 @@ class Evaluation:
 
     def _repr_html_(self) -> str:
         return table.as_html(self)
+
+
+settle(Evaluation, Mean, Risk)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..workflows.evaluation.table import SIZES
+from ..zoo.arrays import LAYOUTS
 
 LIST_FLAGS = [f"--{name}" for name in (*SIZES, "rho")]
 NUMBERS = re.compile(r"\.?\d[\d.,/eE+-]*")
@@ -45,13 +46,21 @@ def join_sizes(words: Sequence[str]) -> list[str]:
     return joined
 
 
+def column(text: str) -> int | str:
+    return count(text) if text.isdecimal() else text
+
+
 def sides(text: str) -> list[int]:
     return [count(side) for side in text.lower().replace("×", "x").split("x")]
 
 
 def add_reading_arguments(add: Callable[..., object]) -> None:
     """Adds the flags that say how to read a user's model and data."""
-    add("--labels", metavar="CSV", help="a table of files and labels; `none` to use predictions")
+    add("--labels", metavar="FILE", help="a CSV or .npy file of labels; `none` to use predictions")
+    add("--label-column", type=column, metavar="COLUMN", help="its heading, or its number from 1")
+    add("--skip-unlabelled", action="store_true", help="leave out images that the table lacks")
+    add("--first-label", type=int, metavar="N", help="the data's index for the first class (0)")
+    add("--layout", choices=LAYOUTS, help="whether a file's arrays are images, or stay as stored")
     add("--classes", type=Path, metavar="FILE", help="the model's class names, one on each line")
     add("--size", type=sides, help="as 224 or 1x28x28, for a model with no preprocessing")
     add("--bounds", type=float, nargs=2, default=(0, 1), metavar=("LOW", "HIGH"), help="(0 1)")

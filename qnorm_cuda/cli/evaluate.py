@@ -31,7 +31,7 @@ NOISES: dict[str, Any] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help=FORMS)
-    add("data", help="a folder of images, an image, an .npz file, mnist or cifar10")
+    add("data", help="a folder of images, an image, an .npz or .npy file, mnist or cifar10")
     add("--out", type=Path, metavar="DIR", help="for the report; the same command resumes there")
     add("--limit", type=count, metavar="N", help="measure a random sample of N examples")
     add("--name", help="what the report calls the model")
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--risk-budget", type=count, metavar="N", help="passes an example for each (2000)")
 
     add = parser.add_argument_group("reading the model and the data").add_argument
-    add("--weights", type=Path, metavar="FILE", help="a checkpoint to load into the model")
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint to load, or FILE:KEY")
     add_reading_arguments(add)
     add("--data", dest="root", type=Path, metavar="DIR", help="mnist or cifar10; else downloaded")
     add("--split", choices=("test", "train"), default="test", help="(test)")

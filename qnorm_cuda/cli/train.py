@@ -16,14 +16,17 @@ from ..workflows.training.data import load_splits
 from ..workflows.training.own import open_own, split_folders
 from ..workflows.training.run import SAVE_EVERY, train
 from ..workflows.training.settings import OF_THE_PAPERS_NETWORKS, Settings
+from ..zoo.examples import Choices
 from ..zoo.model_names import FORMS
 from .common import add_job_arguments, add_reading_arguments, fraction, import_from_here
 from .settings import add_setting_flags, flag_of, read_config, setting_flags
 
 OWN_RECIPE = replace(RECIPES["mnist-adaptive"], eps=DEFAULT_EPS)
-READING = dict.fromkeys(("labels", "classes", "size", "loss")) | {
+READING = {
+    **dict.fromkeys(("labels", "classes", "size", "loss")),
     "bounds": (0, 1),
     "outputs": "logits",
+    **Choices()._asdict(),
 }
 
 
@@ -64,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         if is_own:
             import_from_here()
             reading = {name: getattr(arguments, name) for name in READING}
+            reading["choices"] = Choices(*map(reading.pop, Choices._fields))
             own, splits = open_own(
                 arguments.model, arguments.examples, arguments.data, settings, ranks, **reading
             )
@@ -101,6 +105,8 @@ def evaluate_command(arguments: argparse.Namespace, settings: Settings, weights:
             continue
         if name == "bounds":
             words += ["--bounds", *value] if value else ["--unbounded"]
+        elif value is True:
+            words.append(flag_of(name))
         else:
             words += [flag_of(name), "x".join(map(str, value)) if name == "size" else value]
     return shlex.join(map(str, words))

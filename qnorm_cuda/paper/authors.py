@@ -9,7 +9,7 @@ from pathlib import Path
 from ..files import parse
 from ..messages import UsageError
 from ..workflows.training.settings import Settings
-from ..zoo.checkpoints import is_for_mnist, read_weights
+from ..zoo.checkpoints import MNIST_LAYER, Checkpoint
 
 RUN_NAMES = {
     ("standard", "linf"): "standard",
@@ -52,7 +52,7 @@ def last_checkpoint(folder: Path) -> Path | None:
 
 def fits(checkpoint: Path, settings: Settings) -> bool:
     """Runs of one name exist for both data sets, and `standard` for both CIFAR-10 tables."""
-    if is_for_mnist(read_weights(checkpoint)) != (settings.dataset == "mnist"):
+    if bool(Checkpoint(checkpoint).weights([MNIST_LAYER])) != (settings.dataset == "mnist"):
         return False
     try:
         config = parse((checkpoint.parents[1] / "config.json").read_bytes())

@@ -9,7 +9,7 @@ from ..workflows.folders import ENVELOPE, SETTINGS
 from ..workflows.journal import Journal
 from .measures import Measure
 
-RUN = "qnorm-cuda reproduction", 2  # in version 1, no column used `attack`
+RUN = "qnorm-cuda reproduction", 3
 SUBJECT = "qnorm-cuda measured model", 1
 CELL = "qnorm-cuda cell", 1
 

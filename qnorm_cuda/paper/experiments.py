@@ -41,6 +41,11 @@ class Experiment:
     def measures(self) -> list[Measure]:
         return list(dict.fromkeys(m for column in self.columns for m in column.measures))
 
+    def as_stored_by(self, protocol: int) -> "Experiment":
+        """With the measures by which to find a protocol's cells. The first had no `attack`."""
+        changes = {"protocol": protocol} | ({"attack": 0} if protocol == 1 else {})
+        return replace(self, columns=with_each_measure(self.columns, **changes))
+
 
 def rows_of(family: str, mc: tuple[int, ...], ps: tuple[int, ...] = ()) -> dict[str, str]:
     rows = {"Standard": f"{family}-standard"}

@@ -20,12 +20,14 @@ from ..workflows.training.run import MODEL, train
 from ..workflows.training.settings import Settings
 from ..workflows.training.trainer import make_network
 from ..zoo.checkpoints import load_network, weights_checksum
-from ..zoo.datasets import SHAPES, Images, is_original_test_set
+from ..zoo.datasets import SHAPES, Images
 from ..zoo.networks import place
 from .cells import SUBJECT, cell_path, model_folder, read_subject, subject_folder, write_cell
 from .measures import Measure
+from .scale import TEST_IMAGES
 
 BATCH_SIZE = 128
+FIRST_TEST_LABELS = {"mnist": [7, 2, 1, 0, 4, 1, 4, 9], "cifar10": [3, 8, 8, 0, 6, 6, 1, 6]}
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,17 @@ class RowJob:
             "eps": self.settings.eps,
         }
 
+    def require_same_model(self, test_set: Images | None = None) -> None:
+        """Refuses cells that are of another model or test set."""
+        if (self.folder / SETTINGS).exists():
+            images = {} if test_set is None else {"test_images": test_set.fingerprint()}
+            require_same(read_subject(self.folder), self.identity | images, self.folder)
+
     def check(self, test_set: Images | None = None) -> None:
-        """Refuses, before any work, to add to cells that are of another model or test set."""
+        """Refuses, before any work, if it could not add to the cells that are there."""
         if not (self.folder / SETTINGS).exists():
             return
-        images = {} if test_set is None else {"test_images": test_set.fingerprint()}
-        require_same(read_subject(self.folder), self.identity | images, self.folder)
+        self.require_same_model(test_set)
         if self.missing and not self.checkpoint and not (self.training_folder / MODEL).exists():
             raise UsageError(
                 f"the cells in {self.folder} were measured on {self.training_folder / MODEL}, "
@@ -116,6 +123,12 @@ class RowJob:
                 ranks.on_first(
                     functools.partial(write_cell, cell_path(self.folder, measure), journal)
                 )
+
+
+def is_original_test_set(name: str, images: Images) -> bool:
+    """Whether these are the makers' test images. Copies made from pictures have another order."""
+    opening = FIRST_TEST_LABELS[name]
+    return len(images.labels) == TEST_IMAGES and images.labels[: len(opening)].tolist() == opening
 
 
 def seconds_per_pass(job: RowJob, device: torch.device) -> float:

@@ -23,6 +23,7 @@ from ..api import (
     ps_mh,
 )
 from ..messages import without_warnings
+from ..workflows.folders import PROTOCOL
 from ..workflows.training.settings import Settings
 
 TITLES = {
@@ -50,6 +51,7 @@ class Measure:
     steps: int = 0
     restarts: int = 0
     attack: int = 0  # the budget of `attack`, which an image must then withstand too
+    protocol: int = PROTOCOL  # an earlier one's cells are only ever read
 
     @property
     def counts(self) -> dict[str, int]:
@@ -60,6 +62,9 @@ class Measure:
         """Its file's name, which says all that it was run with."""
         parts = [f"q{'+'.join(map(str, self.q))}"] if self.q else []
         parts += [f"{name}{count}" for name, count in self.counts.items()]
+        # The published methods never change, and the first two protocols were not named.
+        if (self.kind == "adaptive" or self.attack) and self.protocol > 2:
+            parts.append(f"protocol{self.protocol}")
         return "-".join([self.kind, *parts, f"first{self.images}" if self.images else "all"])
 
     def with_effort(self, effort: float) -> "Measure":

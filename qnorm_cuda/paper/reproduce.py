@@ -1,19 +1,18 @@
 """From an experiment to its files: plan the jobs, say their cost, do them, and report."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from ..api import GraphChoice
 from ..messages import UsageError, require_extra
-from ..workflows.folders import settings_of_work
+from ..workflows.folders import PROTOCOL, protocol_of, settings_of_work
 from ..workflows.ranks import Ranks
 from ..workflows.training.data import load_shared
 from ..workflows.wording import counted, duration
 from .authors import find_checkpoints, run_name
-from .cells import RUN
-from .experiments import Experiment, with_each_measure
+from .cells import RUN, cell_path
+from .experiments import Experiment
 from .jobs import RowJob, seconds_per_pass
 from .merging import merge
 from .outputs import write_outputs
@@ -29,7 +28,7 @@ def plan(
     checkpoints: Path | None,
     ranks: Ranks,
 ) -> list[RowJob]:
-    """The jobs that have cells left to measure."""
+    """A job for each row and seed."""
     jobs, small = [], scale.shrink(experiment)
     for row in rows:
         recipe = experiment.rows[row]
@@ -47,9 +46,18 @@ def plan(
             f"{checkpoints} has none of these rows. Each is looked for at any depth, as "
             "<run>/checkpoints/checkpoint_<epoch>.pth"
         )
-    for job in jobs:
-        job.check()
-    return [job for job in jobs if job.missing]
+    return jobs
+
+
+def protocol_to_report(
+    experiment: Experiment, scale: Scale, jobs: list[RowJob], folders: list[Path]
+) -> int:
+    """Today's, unless an earlier release left nothing to compute. Its table then stands."""
+    stored = filter(None, (settings_of_work(folder, *RUN) for folder in folders))
+    protocol = max(map(protocol_of, stored), default=PROTOCOL)
+    measures = scale.shrink(experiment.as_stored_by(protocol)).measures
+    is_finished = all(cell_path(job.folder, m).exists() for job in jobs for m in measures)
+    return min(protocol, PROTOCOL) if is_finished else PROTOCOL
 
 
 def reproduce(
@@ -68,14 +76,15 @@ def reproduce(
     """Merges the cells of `others`, computes what `rows` lack, and reports every row found."""
     if experiment.kind == "figure":
         require_extra("train", "matplotlib")
-    # A run keeps the protocol that it began with, and a new one takes that of what it merges.
-    begun = (settings_of_work(folder, *RUN) for folder in (run, *(others or ())))
-    kind, version = next(((s["format"], s["version"]) for s in begun if s), RUN)
-    if version == 1 and any(measure.attack for measure in experiment.measures):
-        experiment = replace(experiment, columns=with_each_measure(experiment.columns, attack=0))
+    jobs = plan(experiment, rows, scale, run, checkpoints, ranks)
+    protocol = protocol_to_report(experiment, scale, jobs, [run, *(others or ())])
+    if protocol < PROTOCOL:
+        for job in jobs:
+            job.require_same_model()
+        experiment, jobs = experiment.as_stored_by(protocol), []
         ranks.say(
-            "An earlier release began this work, so its corrected robust accuracy stays under "
-            "projected PGD alone, and may read high. A new folder would use `attack` too."
+            "An earlier release measured this, by its own default methods. To measure the same "
+            "models by today's, --merge it into a new folder and name the --rows."
         )
 
     def report() -> None:
@@ -87,12 +96,14 @@ def reproduce(
         for other in others or ():
             ranks.say(f"Merged {merge(other, run)} cells from {other}")
 
+    for job in () if others else jobs:  # before an earlier release's tables are set aside
+        job.check()
     if dry_run:
-        work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks, dry_run=True)
+        work(jobs, data, ranks, dry_run=True)
         return
-    with ranks.claim(run, kind, version, {}):
+    with ranks.claim(run, *RUN, {"protocol": protocol}):
         ranks.on_first(merge_others)
-        work(plan(experiment, rows, scale, run, checkpoints, ranks), data, ranks, graphs=graphs)
+        work(jobs, data, ranks, graphs=graphs)
         ranks.on_first(report)
 
 
@@ -103,7 +114,9 @@ def work(
     dry_run: bool = False,
     graphs: GraphChoice = "auto",
 ) -> None:
-    if not jobs:
+    for job in jobs:
+        job.check()
+    if not (jobs := [job for job in jobs if job.missing]):
         ranks.say("Nothing is left to compute.")
         return
     settings, trains = jobs[0].settings, jobs[0].checkpoint is None

@@ -6,11 +6,11 @@ from typing import Any
 
 from ..messages import UsageError
 from ..workflows.training.settings import Settings
-from ..zoo.datasets import TEST_IMAGES
 from .experiments import ITERATIONS, Column, Experiment
 from .measures import Measure
 from .recipes import RECIPES
 
+TEST_IMAGES = 10_000
 FIXED_BY_ROW = ("dataset", "objective", "perturbation", "q", "seed", "budget")
 
 

@@ -1,14 +1,16 @@
 """The data in the form that the model takes: inputs of one shape, with their labels."""
 
 import contextlib
-import random
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..messages import UsageError, require_whole
+from ..zoo.arrays import ArrayFile
 from ..zoo.classifier import Classifier, is_rescaled
 from ..zoo.examples import Examples, Label, Unreadable, printable
 from ..zoo.loaders import HEAD
@@ -16,12 +18,15 @@ from .wording import notes_of
 
 SAMPLE = 64
 
+Beside = dict[int, Mapping[str, Any]]  # the other numbers that a loader gave for each example
+
 
 class Readings(NamedTuple):
     indices: list[int]
     inputs: list[Tensor]
     labels: list[Label | Tensor | None]
     skipped: dict[int, str]  # why each of the others could not be read
+    beside: Beside
 
 
 class Feed:
@@ -31,12 +36,19 @@ class Feed:
         self, classifier: Classifier, examples: Examples, limit: int | None, seed: int
     ) -> None:
         self.classifier, self.examples = classifier, examples
-        self.indices = _choose(examples.count, limit, seed)
+        if isinstance(examples, ArrayFile):
+            examples.arrange(classifier.takes_images)
+        self.indices: Sequence[int] | None = None
+        if limit is not None:
+            require_whole("limit", limit, 1)
+            self.indices = examples.sample(int(limit), int(seed))
+        elif examples.count is not None:
+            self.indices = range(examples.count)
         self.is_rescaled = False  # whether any input so far was brought to [0, 1]
         self._first: tuple[str, torch.Size] | None = None
 
     def read(self, indices: Iterable[int]) -> Readings:
-        batch = Readings([], [], [], {})
+        batch = Readings([], [], [], {}, {})
         for index in indices:
             try:
                 if (example := self.examples.read(index)) is None:
@@ -52,12 +64,12 @@ class Feed:
             batch.indices.append(index)
             batch.inputs.append(x)
             batch.labels.append(example.label)
+            batch.beside[index] = example.beside
         return batch
 
     def sample(self) -> Readings:
         """A few readable examples from all over the data, or from the start of a stream."""
         pool = range(HEAD) if self.indices is None else self.indices
-        pool = pool[:HEAD] if self.examples.count is None else pool
         stride = -(-len(pool) // SAMPLE)
         tries = (pool[start::stride] for start in range(stride))
         causes: list[str] = []
@@ -70,6 +82,25 @@ class Feed:
             + "".join(f"\n  {cause}" for cause in causes[:5])
         )
 
+    def side_inputs(self, beside: Mapping[str, Any]) -> list[str]:
+        """Of the other numbers that a loader gave for an example, those that the model names."""
+        if not beside:
+            return []
+        network = self.classifier.bare
+        others = [*inspect.signature(getattr(network, "forward", network)).parameters.values()][1:]
+        names = [each.name for each in others if each.name in beside]
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in others)
+        for key, value in beside.items():
+            # One number for each example is taken for its index or its weight.
+            could_be_taken = others if key.startswith("[") else takes_any
+            if could_be_taken and key not in names and np.ndim(value) > 0:
+                raise UsageError(
+                    f"the data also gives {key!r}, and it is unclear whether the model needs it. "
+                    "If so, give it in a dict under a name that its forward has, or as extra=. If "
+                    "not, leave it out of the data"
+                )
+        return names
+
     @contextlib.contextmanager
     def blaming_the_model(self, x: Tensor, with_loss: bool = False) -> Iterator[None]:
         """For the model's first call, whose failure most often means that it takes other inputs."""
@@ -79,11 +110,16 @@ class Feed:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             culprit = self.classifier.name + " or the loss" * with_loss
+            fix = "give that, as in --size 224 or --size 1x28x28"
+            if self.classifier.transform:
+                fix = "have its transform give that"
+            elif isinstance(self.examples, ArrayFile):
+                fix += ", or give --layout images or --layout stored"
             raise UsageError(
                 f"{culprit} failed on inputs of shape {tuple(x.shape)}, with "
-                f"{type(error).__name__}: {str(error).rstrip('.')}. If it takes another size, give "
-                "that, as in --size 224 or --size 1x28x28. If it needs data for each example, "
-                f"such as a mask, pass that as extra={notes_of(error)}"
+                f"{type(error).__name__}: {str(error).rstrip('.')}. If it takes another size, "
+                f"{fix}. If it needs data for each example, such as a mask, pass that as extra="
+                f"{notes_of(error)}"
             ) from error
 
     def _check_shape(self, name: str, shape: torch.Size) -> None:
@@ -93,12 +129,3 @@ class Feed:
                 f"example {name} has shape {tuple(shape)}, but {first} has {tuple(expected)}: "
                 "give the size that the model takes, as in --size 224"
             )
-
-
-def _choose(count: int | None, limit: int | None, seed: int) -> Sequence[int] | None:
-    if limit is None:
-        return None if count is None else range(count)
-    require_whole("limit", limit, 1)
-    if count is None:
-        return range(limit)
-    return sorted(random.Random(int(seed)).sample(range(count), min(limit, count)))

@@ -11,6 +11,11 @@ from ..zoo.class_names import Classes
 from ..zoo.examples import Label, quote
 from .feed import Feed
 
+# Labels are off by one if enough of them are next to the prediction:
+LEAST_SHIFTED = 5
+SHIFTED_PER_RIGHT = 3  # more, for each that equals it
+SHIFTED_SHARE = 0.15  # of all the labels, beyond what chance gives
+
 
 class Targets:
     """Class indices; or, for the user's own loss, numbers as the data has them.
@@ -30,12 +35,17 @@ class Targets:
     ) -> None:
         if has_own_loss and not is_labelled:
             raise UsageError("a loss needs a target for each example: give data that has them")
-        examples, model_names = feed.examples, names or feed.classifier.classes
+        examples, model_names = feed.examples, feed.classifier.classes
         numbers = [_number(label) for label in examples.labels]
         is_named = names or (model_names and examples.classes) or set(numbers) == {None}
-        self.classes = (
-            Classes(count_classes(), model_names) if is_named or not has_own_loss else None
-        )
+        self._first, self.classes = examples.choices.first_label, None
+        if is_named or not has_own_loss:
+            count = count_classes()
+            # A configuration keeps its names when the last layer is replaced.
+            names = names or (model_names if len(model_names or ()) == count else None)
+            self.classes = Classes(count, names, self._first or 0)
+        elif self._first is not None:
+            raise UsageError("your loss gets the targets as they are: leave --first-label out")
         if self.classes is None:
             for label in examples.labels:
                 _require_number(label)
@@ -59,6 +69,24 @@ class Targets:
             if stacked.is_floating_point() or stacked.dtype == torch.bool
             else stacked.long()
         )
+
+    def require_aligned(self, labels: Tensor, predicted: Tensor) -> None:
+        """Refuses indices that are one class off the predictions, and miss the class at one end."""
+        if self._first is not None or self.classes is None or self.classes.by_index is None:
+            return
+        right, chance = int((labels == predicted).sum()), 1 / self.classes.count
+        least = max(
+            LEAST_SHIFTED + SHIFTED_PER_RIGHT * right, (chance + SHIFTED_SHARE) * len(labels)
+        )
+        for first, unused in ((1, 0), (-1, self.classes.count - 1)):
+            shifted = labels[labels - first == predicted]
+            if len(shifted) >= least and len(shifted.unique()) > 1 and unused not in labels:
+                cause = "count from 1" if first == 1 else "leave out a first, background class"
+                raise UsageError(
+                    f"the labels look off by one: {len(shifted)} of {len(labels)} are next to the "
+                    f"prediction, and {right} equal it. If they {cause}, give --first-label "
+                    f"{first}. If they are right, give --first-label 0"
+                )
 
     def _tensor(self, label: Label | Tensor) -> Tensor:
         if isinstance(label, Tensor):

@@ -1,11 +1,11 @@
-"""Reading checkpoints: ours, and those in the authors' layout, which ours extend."""
+"""Reading checkpoints: ours, and whatever other training scripts put round a state dict."""
 
 import argparse
 import pickle
 import re
 import textwrap
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,16 @@ from ..messages import UsageError
 from .examples import checksum, printable, some
 from .networks import MnistCnn, PreActResNet
 
-FORMAT, VERSION = "qnorm-cuda checkpoint", 1
-WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")  # from DataParallel and torch.compile
-FIRST_LAYERS = ("net.0.weight", "layer1.0.conv1.weight")  # by which our two networks are known
-# Where training scripts keep the network itself, beside its average or its optimiser.
-USUAL_KEYS = re.compile(r"(model|net|network)?[_.]?(state|state_?dict|weights)?", re.IGNORECASE)
+FORMAT, VERSION = "qnorm-cuda checkpoint", 2
+OWN_NETWORK, CLASS_NAMES = "own_network", "classes"  # keys that ours have for a user's network
+MNIST_LAYER, RESNET_LAYER = "net.0.weight", "layer1.0.conv1.weight"  # which tell our two networks
 LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its names
-OWN_NETWORK = "own_network"  # the key of its name, in a checkpoint of a user's network
 DEEPEST_WEIGHTS = 3  # as in {"state": {"model": {"state_dict": weights}}}
-# Scripts also save their flags, and NumPy numbers, which NumPy 1 pickled under another name.
-_scalar: Any = np.float64(0).__reduce__()[0]
-PLAIN_TYPES = [argparse.Namespace, _scalar, (_scalar, "numpy.core.multiarray.scalar"), np.dtype]
-PLAIN_TYPES += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType]
+# Scripts also save their flags, and NumPy's numbers, which NumPy 1 pickled under other names.
+_BUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+PLAIN_TYPES = [argparse.Namespace, np.ndarray, np.dtype, *_BUILDERS]
+PLAIN_TYPES += [(each, f"numpy.core.multiarray.{each.__name__}") for each in _BUILDERS]
+PLAIN_TYPES += [type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"]
 
 
 class DamagedCheckpoint(UsageError):
@@ -55,105 +53,148 @@ def require_intact(path: Path) -> None:
             raise DamagedCheckpoint(path, "it is cut short, or its index is broken") from error
     if broken:
         raise DamagedCheckpoint(path, f"its part {broken!r} fails its checksum")
+    if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+        raise UsageError(
+            f"{path} is a TorchScript archive, which holds code. If you trust it, write a function "
+            "that returns torch.jit.load of it, and give that as package.module:function"
+        )
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """What a file holds, with its weights under "model". No code in the file is run."""
+    """What a file holds. No code in it is run."""
+    if not path.is_file():
+        raise UsageError(f"there is no checkpoint at {path}")
+    require_intact(path)
     try:
-        require_intact(path)
         with torch.serialization.safe_globals(PLAIN_TYPES):
             stored = torch.load(path, map_location="cpu", weights_only=True)
-    except DamagedCheckpoint:
-        raise
-    except FileNotFoundError:
-        raise UsageError(f"there is no checkpoint at {path}") from None
     except Exception as error:  # a damaged file can fail in any of the unpickler's steps
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        with path.open("rb") as file:
+            is_pickle = file.read(2).startswith((b"PK", pickle.PROTO))
+        if is_pickle and isinstance(error, pickle.UnpicklingError):
             raise UsageError(
-                f"{path} holds Python objects, and loading those could run code. If you trust it, "
-                "load it yourself and save model.state_dict() alone"
+                f"{path} holds Python objects or has a pickle protocol above 3, and loading it "
+                "could run code. If you trust it, load it yourself and save its state dict alone"
             ) from error
         raise DamagedCheckpoint(path, type(error).__name__) from error
     if not isinstance(stored, Mapping):
         raise UsageError(f"{path} holds a {type(stored).__name__}, not a checkpoint or state dict")
     if str(stored.get("format")).startswith("qnorm-cuda"):
         check_format(stored, FORMAT, VERSION, path)
-    found = dict(_state_dicts(stored, ()))
-    usual = [keys for keys in found if all(map(USUAL_KEYS.fullmatch, keys))]
-    choices = [("model",)] if ("model",) in found else usual or list(found)
-    if len(choices) > 1:
+    return dict(stored)
+
+
+class Checkpoint:
+    """The weights in FILE, or in FILE:KEY where it has several sets."""
+
+    def __init__(self, name: Path) -> None:
+        file, colon, key = str(name := name.expanduser()).rpartition(":")
+        self._choice = key if colon and not name.exists() else None
+        self.path = name if self._choice is None else Path(file)
+        stored = read_checkpoint(self.path)
+        self.ours = stored if stored.get("format") == FORMAT else {}
+        self._entries = dict(_flattened({"model": stored["model"]} if self.ours else stored, ""))
+
+    def weights(self, keys: Sequence[str]) -> dict[str, Any]:
+        """The one set that has all of `keys`, under any prefix, which is removed. Or else none."""
+        entries = self._entries
+        starts = (name.removesuffix(keys[0]) for name in entries if name.endswith(keys[0]))
+        prefixes = [p for p in starts if p[-1:] in "./" and all(p + k in entries for k in keys)]
+        sets = {prefix[:-1]: self._under(prefix, prefixes) for prefix in prefixes}
+        if not sets or self._choice in sets:
+            return sets.get(self._choice or "", {})
+        if self._choice is not None or len({checksum(s.values()) for s in sets.values()}) > 1:
+            raise UsageError(
+                f"{self.path} holds weights under {some(list(sets), 6)}: choose by adding one to "
+                f"its name, as in {self.path}:{list(sets)[-1]}"
+            )
+        # What a wrapper holds beside the network may be a part of the model.
+        around = self._under(_home(prefixes[0]), prefixes).items()
+        is_wrapped = prefixes[0].endswith(".")
+        if is_wrapped and (
+            others := [k for k, v in around if isinstance(v, Tensor) and v.is_floating_point()]
+        ):
+            raise UsageError(
+                f"beside the network, {self.path} holds {some(others)}. If that normalises the "
+                f"inputs, have the model do the same. Then name the file as {self.path}:{min(sets)}"
+            )
+        return sets[min(sets)]
+
+    def _under(self, prefix: str, prefixes: list[str]) -> dict[str, Any]:
+        """A state dict's entries that have this prefix, and no longer one."""
+        longer = tuple(other for other in prefixes if len(other) > len(prefix))
+        return {
+            name.removeprefix(prefix): value
+            for name, value in self._entries.items()
+            if name.startswith(prefix)
+            and not name.startswith(longer)
+            and _home(name) == _home(prefix)
+        }
+
+    def load_into(self, network: nn.Module) -> None:
+        state = network.state_dict()
+        keys = [key for key in state if not key.endswith("num_batches_tracked")]
+        cause = f"It has {some(list(self._entries))}, and the model has {some(keys)}."
+        if keys and (found := self.weights(keys)):
+            state.update(found)  # which keeps the versions of its layers
+            try:
+                network.load_state_dict(state)
+                return
+            except RuntimeError as error:
+                cause = textwrap.shorten(str(error).partition("\n")[2], LONGEST_CAUSE)
         raise UsageError(
-            f"{path} holds weights under {some(['/'.join(keys) for keys in choices], 6)}, and it "
-            "is unclear which to use: save the right ones alone, or under 'model'"
+            f"{self.path} holds another network: match the model, or a recipe's data set, "
+            f"--widths and --blocks. {cause}"
         )
-    return dict(stored) | {"model": found[choices[0]] if choices else stored}
+
+    def checksum(self) -> str:
+        """Of the state dicts, without what a script keeps beside them, such as the epoch."""
+        homes = {_home(name) for name in self._entries if name.endswith("weight")}
+        homes = {home for home in homes if not self._choice or f"{self._choice}/".startswith(home)}
+        return checksum(v for n, v in self._entries.items() if _home(n) in homes or not homes)
 
 
-def _state_dicts(stored: Mapping[Any, Any], keys: tuple[str, ...]) -> Iterator[tuple[Any, Any]]:
-    """Each network's weights in a checkpoint, after the keys that lead to them."""
-    if any(str(k).endswith("weight") and isinstance(v, Tensor) for k, v in stored.items()):
-        yield keys, stored
+def _flattened(stored: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Nested entries by names like "state_dict/module.fc.weight"."""
     for key, value in stored.items():
-        if isinstance(value, Mapping) and len(keys) < DEEPEST_WEIGHTS:
-            yield from _state_dicts(value, (*keys, str(key)))
+        is_nested = isinstance(value, Mapping) and not str(key).endswith("_extra_state")
+        if not is_nested:
+            yield f"{prefix}{key}", value
+        elif prefix.count("/") < DEEPEST_WEIGHTS:
+            yield from _flattened(value, f"{prefix}{key}/")
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """A checkpoint's state dict, without the prefix of any module that wrapped the network."""
-    stored = read_checkpoint(path)["model"]
-    weights = {WRAPPER_PREFIX.sub("", str(name)): value for name, value in stored.items()}
-    prefixes = (n.removesuffix(end) for end in FIRST_LAYERS for n in weights if n.endswith(end))
-    prefix = next(prefixes, "")  # such as Lightning's "model."
-    return {name.removeprefix(prefix): value for name, value in weights.items()}
+def _home(name: str) -> str:
+    """The state dict that an entry is in."""
+    return name[: name.rfind("/") + 1]
 
 
 def load_weights(network: nn.Module, path: Path) -> None:
-    """Under the names that the file has, if they are the network's, and else without prefixes."""
-    stored = read_checkpoint(path)["model"]
-    try:
-        is_exact = stored.keys() == network.state_dict().keys()
-        network.load_state_dict(stored if is_exact else read_weights(path))
-    except RuntimeError as error:
-        cause = textwrap.shorten(str(error).partition("\n")[2], LONGEST_CAUSE)
-        raise UsageError(
-            f"{path} holds another network: match the model, or a recipe's data set, --widths and "
-            f"--blocks. {cause}"
-        ) from error
+    Checkpoint(path).load_into(network)
 
 
 def weights_checksum(path: Path) -> str:
-    return checksum(read_weights(path).values())
-
-
-def is_for_mnist(weights: Mapping[str, Tensor]) -> bool:
-    return "net.0.weight" in weights
+    return Checkpoint(path).checksum()
 
 
 def load_network(path: Path) -> nn.Module:
-    """The network whose shape the weights have, in float32 and eval mode."""
-    if isinstance(name := read_checkpoint(path).get(OWN_NETWORK), str):
+    """The one of the paper's networks whose shape the weights have, in float32 and eval mode."""
+    checkpoint = Checkpoint(path)
+    if isinstance(name := checkpoint.ours.get(OWN_NETWORK), str):
         raise UsageError(
             f"{path} holds the weights of {printable(name)}, and no code is run on a file's word: "
             f"give that name as the model, with --weights {path} (--init, to train)"
         )
-    weights = read_weights(path)
+    weights = checkpoint.weights([MNIST_LAYER]) or checkpoint.weights([RESNET_LAYER])
+    widths = [len(w) for k, w in weights.items() if re.fullmatch(r"layer\d+\.0\.conv1\.weight", k)]
+    blocks = sum(bool(re.fullmatch(r"layer1\.\d+\.conv1\.weight", key)) for key in weights)
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            network = _network_for(weights)
+            network = PreActResNet(widths, blocks) if widths else MnistCnn()
         network.load_state_dict(weights)
-    except (RuntimeError, IndexError, TypeError) as error:
+    except RuntimeError as error:
         raise UsageError(
             f"{path} does not hold the paper's MNIST CNN or a PreAct ResNet. For another network, "
             "write a function that builds it, name it as package.module:function, and add --weights"
         ) from error
     return network.eval()
-
-
-def _network_for(weights: Mapping[str, Tensor]) -> nn.Module:
-    if is_for_mnist(weights):
-        return MnistCnn()
-    widths: list[int] = []
-    while (name := f"layer{len(widths) + 1}.0.conv1.weight") in weights:
-        widths.append(len(weights[name]))
-    blocks = sum(bool(re.fullmatch(r"layer1\.\d+\.conv1\.weight", name)) for name in weights)
-    return PreActResNet(widths, blocks)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..messages import UsageError, require_extra
+from .datasets import CLASSES
 from .examples import NUMBER, OTHER_TASKS, Label, LabelCell, printable, quote, some
 from .label_table import read_text
 
@@ -32,6 +33,8 @@ def read_class_file(path: Path) -> list[str]:
 
 
 def _key(name: str) -> str:
+    if NUMBER.fullmatch(name):
+        return str(float(name))
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
@@ -41,21 +44,26 @@ def _words(name: str) -> str:
 
 
 class Classes:
-    """A model's `count` classes. A name may list synonyms between commas, after a synset."""
+    """A model's `count` classes. A name may list synonyms between commas, after a synset.
 
-    def __init__(self, count: int, names: Sequence[str] | None) -> None:
+    Labels that are indices count from `first`.
+    """
+
+    def __init__(self, count: int, names: Sequence[str] | None, first: int = 0) -> None:
         if names and len(names) != count:
             raise UsageError(
                 f"the model has {count} classes, but there are {len(names)} class names: give "
                 "--classes one name for each, in the order of its outputs"
             )
-        self.count, self.notes = count, list[str]()
+        self.count, self.first, self.notes = count, first, list[str]()
         self.mapping: list[tuple[Label, int]] = []  # of the labels that were known in advance
-        self._names = list(names or ())
+        self.names = list(names or ())
+        self.by_index: Label | None = None  # a label that was read as an index, if any was
+        self._by_name: Label | None = None  # and a number that names another class than that
         self._found: dict[Label, int] = {}
 
     def name(self, index: int) -> str:
-        return printable(_words(self._names[index])) if self._names else str(index)
+        return printable(_words(self.names[index])) if self.names else str(index)
 
     def learn(self, labels: Collection[Label], meanings: Sequence[str] = ()) -> None:
         """Checks all the labels before any work is done, and names the classes if they can.
@@ -63,12 +71,12 @@ class Classes:
         `meanings` are the names behind a data set's indices, whose order need not be the model's.
         """
         texts = sorted(label for label in labels if isinstance(label, str))
-        _check_thousands([text for text in texts if text not in self._names])
+        _check_thousands(sorted(set(texts) - set(self.names)))
         if any(SYNSET.match(text) for text in (*texts, *meanings)):
             self._add_synsets()
         if meanings:
             self._follow(meanings)
-        if not self._names and not all(map(NUMBER.fullmatch, texts)):
+        if not self.names and not all(map(NUMBER.fullmatch, texts)):
             self._name_after(texts)
         for label in sorted(labels, key=str):
             self.index(label)
@@ -76,28 +84,21 @@ class Classes:
 
     def index(self, label: Label) -> int:
         if label not in self._found:
-            self._found[label] = self._match(label) if isinstance(label, str) else label
-        index = self._found[label]
-        if not 0 <= index < self.count:
-            hint = ", so the labels look off by one, as if counted from 1" * (index == self.count)
-            raise UsageError(
-                f"a label is {quote(label)}, but the model's classes are 0 to {self.count - 1}"
-                f"{hint}: count from 0, or name the classes in order with --classes"
-            )
-        return index
+            self._found[label] = self._match(label)
+        return self._found[label]
 
     def _follow(self, meanings: Sequence[str]) -> None:
         """Matches a data set's indices by their names, if the model has them all."""
-        if not self._names:
-            self._names = list(meanings) if self.count == len(meanings) else []
+        if not self.names and self.count == len(meanings):
+            self.names = list(meanings)
         elif all(map(self._candidates, meanings)):
             self._found |= dict(enumerate(map(self._match, meanings)))
             if any(label != index for label, index in self._found.items()):
                 self.notes.append("The data's classes were matched with the model's by name.")
-        elif self.count != len(meanings):
+        elif self.count != len(meanings) and (self.names or meanings not in CLASSES.values()):
             raise UsageError(
-                f"the data's classes ({some(meanings)}) are not all among the model's "
-                f"{self.count}: choose a model that was trained on them, or give --labels none"
+                f"the data's {len(meanings)} classes ({some(meanings)}) cannot be matched with the "
+                f"model's {self.count}: name those in order with --classes, or give --labels none"
             )
 
     def _name_after(self, texts: list[str]) -> None:
@@ -115,7 +116,12 @@ class Classes:
                 f"the model has {self.count} classes without names. Name them in order with "
                 f"--classes, label by index, or give --labels none. Note that {OTHER_TASKS}"
             )
-        self._names = names
+        if isinstance(words[0], LabelCell) and names != sorted(names, key=str.casefold):
+            raise UsageError(
+                f"the order of the classes ({some(names, 10)}) depends on their letter case: name "
+                "them in the model's order with --classes"
+            )
+        self.names = list(map(str, names))  # without their places
         self.notes.append(
             "The model does not name its classes, so the labels were numbered in sorted order, as "
             f"torchvision's ImageFolder does: {some(names, 10)}."
@@ -123,20 +129,20 @@ class Classes:
 
     def _add_synsets(self) -> None:
         """Gives the classes their synsets, if they are ImageNet's, maybe after a background."""
-        if self.count not in (1000, 1001) or any(map(SYNSET.match, self._names)):
+        if self.count not in (1000, 1001) or any(map(SYNSET.match, self.names)):
             return
         usual = ["background", *imagenet_classes()][-self.count :]
-        if not self._names:
+        if not self.names:
             self.notes.append("The model does not name its classes: they were taken as ImageNet's.")
-        firsts = ([_key(_words(name)).split(",")[0] for name in ns] for ns in (usual, self._names))
-        if not self._names or sum(map(str.__eq__, *firsts)) > LEAST_AGREEING:
-            self._names = usual
+        firsts = ([_key(_words(name)).split(",")[0] for name in ns] for ns in (usual, self.names))
+        if not self.names or sum(map(str.__eq__, *firsts)) > LEAST_AGREEING:
+            self.names = usual
 
     @functools.cached_property
     def _tables(self) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
         """The classes by synset, whole name or first synonym; and by their other synonyms."""
         main, other = defaultdict(set), defaultdict(set)
-        for index, name in enumerate(self._names):
+        for index, name in enumerate(self.names):
             first, *rest = map(_key, _words(name).split(","))
             synset = SYNSET.match(name)
             for key in (first, _key(_words(name)), _key(synset[0] if synset else name)):
@@ -151,24 +157,38 @@ class Classes:
         key = _key(synset[0] if synset else label)
         return sorted(main.get(key) or other.get(key) or ())
 
-    def _match(self, label: str) -> int:
-        found = self._candidates(label)
-        if len(found) > 1 and len({_key(self._names[index]) for index in found}) == 1:
+    def _match(self, label: Label) -> int:
+        found = self._candidates(label) if isinstance(label, str) else []
+        if len(found) > 1 and len({_key(self.names[index]) for index in found}) == 1:
             # Names that differ only in case or spacing are still two names.
-            found = [index for index in found if self._names[index] == label] or found
-        if len(found) == 1:
-            return found[0]
-        if found:
-            choices = " or ".join(f"{index} ({printable(self._names[index])})" for index in found)
+            found = [index for index in found if self.names[index] == label] or found
+        if len(found) > 1:
+            choices = " or ".join(f"{index} ({printable(self.names[index])})" for index in found)
             raise UsageError(
                 f"the label {quote(label)} could be class {choices}: label it by index"
             )
-        if NUMBER.fullmatch(label) and float(label).is_integer():
-            return int(float(label))
-        raise self._no_class(label)
+        is_number = NUMBER.fullmatch(str(label)) and float(label).is_integer()
+        if not found and not is_number:
+            raise self._no_class(label)
+        if not found:
+            found, self.by_index = [int(float(label)) - self.first], label
+        elif is_number and found != [int(float(label)) - self.first]:
+            self._by_name = label
+        if self._by_name is not None and self.by_index is not None:
+            raise UsageError(
+                f"the label {quote(self._by_name)} is a class's name, but {quote(self.by_index)} "
+                "can only be an index: use names for all, or leave --classes out for indices"
+            )
+        if not 0 <= found[0] < self.count:
+            hint = ", so the labels look off by one" * (found[0] == self.count)
+            raise UsageError(
+                f"a label is {quote(label)}, but the model's classes are 0 to {self.count - 1}"
+                f"{hint}: say where they start with --first-label, or name them with --classes"
+            )
+        return found[0]
 
-    def _no_class(self, label: str) -> UsageError:
-        key, keys = _key(label), [key for table in self._tables for key in table]
+    def _no_class(self, label: Label) -> UsageError:
+        key, keys = _key(str(label)), [key for table in self._tables for key in table]
         near = [name for name in keys if key in name.split()] or difflib.get_close_matches(
             key, keys
         )

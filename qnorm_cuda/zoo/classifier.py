@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..api import Forward
+from ..api import Forward, owner_of
 from ..messages import UsageError, require_extra
 from .examples import Unreadable, checksum
 
@@ -38,6 +38,10 @@ class Classifier:
     def bare(self) -> Forward:
         """The network as its maker gave it, without the normalising of their transform."""
         return self.network if self.transform is None else self.network.network  # type: ignore[attr-defined]
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.transform or self.shape or first_convolution(self.network))
 
     def to_input(self, image: Any) -> Tensor:
         """The network's input for a PIL image, a tensor or an array. Raises `Unreadable`."""
@@ -73,6 +77,11 @@ class Classifier:
             and value.layout == torch.strided
             and not value.is_quantized
         )
+
+
+def first_convolution(network: Forward) -> nn.Conv2d | None:
+    layers = owner.modules() if isinstance(owner := owner_of(network), nn.Module) else ()
+    return next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
 
 
 def is_rescaled(image: Any) -> bool:

@@ -9,14 +9,16 @@ import numpy as np
 from torch import Tensor
 
 from ..files import PathLike
-from ..messages import UsageError, require_choice, require_extra
-from .arrays import Arrays, LabelReader, Npz, read_labels, read_targets
+from ..messages import UsageError, require_choice, require_extra, require_whole
+from .arrays import LAYOUTS, ArrayFile, Arrays
 from .datasets import CLASSES, load_dataset
-from .examples import Examples, is_image
-from .image_folder import ImageFolder
+from .examples import Choices, Examples
+from .image_folder import SUFFIXES, ImageFolder
+from .labels import LabelReader, read_labels, read_targets
 from .loaders import is_dataset, open_loader
 
 NO_LABELS = "none"
+NO_CHOICES = Choices()
 
 
 def open_data(
@@ -25,38 +27,45 @@ def open_data(
     root: PathLike | None,
     split: str,
     has_own_loss: bool = False,
+    choices: Choices = NO_CHOICES,
 ) -> Examples:
     """With the user's own loss, numbers are its targets, and are not read as classes."""
     read: LabelReader = read_targets if has_own_loss else read_labels
     require_choice("split", split, ("test", "train"))
-    table = None if labels in (None, NO_LABELS) else Path(labels or "")
+    require_choice("layout", choices.layout or LAYOUTS[0], LAYOUTS)
+    require_whole("first_label", choices.first_label or 0, -1)
+    if not isinstance(choices.label_column, str | None):
+        require_whole("label_column", choices.label_column, 1)
+    table = None if labels in (None, NO_LABELS) else Path(labels or "").expanduser()
     is_named = isinstance(data, str) and data in CLASSES
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) and not is_named else None
+    suffix = path.suffix.lower() if path else ""
     if root is not None and not is_named:
         raise UsageError("--data (root=) says where mnist or cifar10 is kept: leave it out here")
-    if path is not None and not path.exists():
-        raise UsageError(
-            f"there is no {path}: the data must be a folder of images, an image, an .npz file, "
-            f"{' or '.join(CLASSES)}"
-        )
-    if path is not None and (path.is_dir() or is_image(path.name)):
+    if table is None and (choices.label_column or choices.skip_unlabelled):
+        raise UsageError("--label-column and --skip-unlabelled need a table: give --labels")
+    examples: Examples
+    if path and path.exists() and (path.is_dir() or suffix in SUFFIXES):
         require_extra("evaluate", "PIL")
-        return ImageFolder(path, table, by_subfolder=labels is None)
-    if path is not None and path.suffix.lower() != ".npz":
+        examples = ImageFolder(path, table, labels is None, choices)
+    elif path and not (path.exists() and suffix in (".npy", ".npz")):
         raise UsageError(
-            f"{path} is not a folder, an image or an .npz file. A CSV file goes after --labels"
+            f"{path} is not {'data' if path.exists() else 'there'}: give a folder of images, an "
+            "image, an .npz or .npy file, mnist or cifar10. A CSV file goes after --labels"
         )
-    if table is not None:
-        raise UsageError("a CSV file of labels needs a folder of images: leave --labels out here")
-    if path is not None:
-        return Npz(path, split, read)
-    return _open_named(data, root, split) if is_named else _open_object(data, read)
-
-
-def _open_named(name: str, root: PathLike | None, split: str) -> Examples:
-    images = load_dataset(name, None if root is None else Path(root), train=split == "train")
-    examples = Arrays(images.pixels, images.labels, f"{name} ({split} set)")
-    examples.classes = CLASSES[name]
+    elif table and (suffix, table.suffix.lower()) != (".npy", ".npy"):
+        raise UsageError("--labels is a table for a folder of images, or an .npy file for another")
+    elif path:
+        examples = ArrayFile(path, table, split, read)
+    elif is_named:
+        images = load_dataset(data, None if root is None else Path(root), train=split == "train")
+        examples = Arrays(images.pixels, images.labels, f"{data} ({split} set)")
+        examples.classes = CLASSES[data]
+    else:
+        examples = _open_object(data, read)
+    if choices.layout and not isinstance(examples, ArrayFile):
+        raise UsageError("--layout is for an .npz or .npy file: leave it out here")
+    examples.choices = choices
     return examples
 
 

@@ -29,8 +29,6 @@ SUBFOLDERS = {
     "cifar10": ("cifar10", "CIFAR10", "cifar-10-batches-py", "cifar-10-batches-bin"),
 }
 FORMS = {"mnist": "IDX files, packed or not", "cifar10": "CIFAR batches, Python or binary"}
-TEST_IMAGES = 10_000
-FIRST_TEST_LABELS = {"mnist": [7, 2, 1, 0, 4, 1, 4, 9], "cifar10": [3, 8, 8, 0, 6, 6, 1, 6]}
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 
 
@@ -55,12 +53,6 @@ class Images(NamedTuple):
         return f"{len(self.labels)}-{checksum([self.pixels])}{checksum([self.labels])}"
 
 
-def is_original_test_set(name: str, images: Images) -> bool:
-    """Whether these are the makers' test images. Copies made from pictures have another order."""
-    opening = FIRST_TEST_LABELS[name]
-    return len(images.labels) == TEST_IMAGES and images.labels[: len(opening)].tolist() == opening
-
-
 def load_dataset(name: str, root: Path | None, train: bool) -> Images:
     """The training or test set in `root`. With None, torchvision downloads it to torch's cache."""
     require_choice("the data set", name, tuple(CLASSES))
@@ -76,7 +68,14 @@ def load_dataset(name: str, root: Path | None, train: bool) -> Images:
                 f"the {name} files in {folder} are damaged ({error}): fetch them again"
             ) from error
         if found:
-            return _checked(name, folder, *found)
+            pixels, labels = found
+            if not 0 < len(pixels) == len(labels) or not np.isin(labels, range(10)).all():
+                raise UsageError(
+                    f"{folder} lacks a label from 0 to 9 for each image: fetch it again"
+                )
+            return Images(
+                torch.from_numpy(pixels.copy()), torch.from_numpy(labels.astype(np.int64))
+            )
     raise UsageError(
         f"found no {name} {'training' if train else 'test'} set in {root}. It should hold "
         f"{FORMS[name]}, or train/<class>/ and test/<class>/ folders. With no folder given, the "
@@ -104,15 +103,6 @@ def _download(name: str) -> Path:
             f"could not download {name} ({str(error).splitlines()[0]}): give a copy with --data"
         ) from error
     return root
-
-
-def _checked(name: str, folder: Path, pixels: np.ndarray, labels: np.ndarray) -> Images:
-    if len(pixels) != len(labels) or not len(labels) or not 0 <= labels.min() <= labels.max() < 10:
-        raise UsageError(
-            f"{folder} has {len(pixels)} images and {len(labels)} labels, but {name} has a label "
-            "from 0 to 9 for each image: fetch it again"
-        )
-    return Images(torch.from_numpy(pixels.copy()), torch.from_numpy(labels.astype(np.int64)))
 
 
 def _read_idx(folder: Path, train: bool) -> tuple[np.ndarray, np.ndarray] | None:
@@ -180,20 +170,15 @@ def _read_class_folders(
             f"{', '.join(CLASSES[name])}"
         )
     require_extra("train", "PIL")
+    from PIL import Image
+
+    def read(path: Path) -> np.ndarray:
+        with Image.open(path) as image:
+            if image.size != SHAPES[name][1:]:
+                raise ValueError(f"{path} is {image.width}×{image.height}")
+            return np.atleast_3d(np.asarray(image.convert("L" if name == "mnist" else "RGB")))
+
     order = torch.randperm(len(files), generator=torch.Generator().manual_seed(0), device="cpu")
     files = [files[position] for position in order.tolist()]
     labels = [CLASSES[name].index(file.parent.name.lower()) for file in files]
-    return np.stack([_read_picture(name, file) for file in files]), np.array(labels)
-
-
-def _read_picture(name: str, path: Path) -> np.ndarray:
-    from PIL import Image
-
-    channels, height, width = SHAPES[name]
-    with Image.open(path) as image:
-        if image.size != (width, height):
-            raise UsageError(
-                f"{path} is {image.width}×{image.height}, but {name} is {width}×{height}"
-            )
-        pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"))
-    return pixels.reshape(height, width, channels).transpose(2, 0, 1)
+    return np.stack(list(map(read, files))).transpose(0, 3, 1, 2), np.array(labels)

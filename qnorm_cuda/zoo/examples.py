@@ -1,23 +1,15 @@
 """What every kind of data offers: examples that are read one at a time."""
 
 import abc
+import random
 import re
 import unicodedata
 import zlib
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-# Some of these cannot be read. They count as images so that they are listed as skipped.
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".avif", ".bmp", ".gif", ".jp2", ".webp"),
-    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".jxl", ".dng"),
-)
 
 Label = int | str  # an index, or text that is still to be matched with the model's classes
 NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|\d(\.\d*)?[eE]\+\d\d")  # 3 may be saved as 3.0 or 3E+00
@@ -25,6 +17,15 @@ OTHER_TASKS = (
     "each example needs one class label. For several tags, masks or real-valued targets, give "
     "loss= (--loss)"
 )
+
+
+class Choices(NamedTuple):
+    """The user's answers to what data can leave open. They are `evaluate`'s keywords."""
+
+    label_column: str | int | None = None
+    skip_unlabelled: bool = False
+    first_label: int | None = None
+    layout: str | None = None
 
 
 class LabelCell(str):
@@ -44,8 +45,9 @@ def quote(label: Label) -> str:
 
 
 class Example(NamedTuple):
-    image: "Tensor | Image"
+    image: Any  # a tensor, an array or a PIL image
     label: Label | Tensor | None  # a tensor is a target for the user's own loss
+    beside: Mapping[str, Any] = {}  # the other numbers that a loader gave, such as a mask
 
 
 class Unreadable(Exception):
@@ -53,24 +55,16 @@ class Unreadable(Exception):
 
 
 class Examples(abc.ABC):
-    """A source of examples, of any size, that are read by their index.
-
-    Attributes:
-        count: None for a stream, whose length shows only at its end.
-        labels: The distinct labels, where they are known in advance.
-        classes: The names that its class indices stand for, where they are known.
-        label_source: Where the labels come from, as in "labels from its subfolders".
-        notes: What a reader of the results should know about the data.
-        warnings: What is probably a mistake in it.
-    """
+    """A source of examples, of any size, that are read by their index."""
 
     description: str
-    count: int | None
-    labels: Collection[Label] = ()
-    classes: Sequence[str] = ()
+    count: int | None  # None for a stream, whose length shows only at its end
+    labels: Collection[Label] = ()  # the distinct ones, where they are known in advance
+    classes: Sequence[str] = ()  # the names that its indices stand for, where they are known
     label_source = "the data"
-    notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()
+    choices = Choices()
+    notes: Sequence[str] = ()  # what a reader of the results should know about the data
+    warnings: Sequence[str] = ()  # what is probably a mistake in it
 
     @abc.abstractmethod
     def read(self, index: int) -> Example | None:
@@ -83,9 +77,10 @@ class Examples(abc.ABC):
     def name(self, index: int) -> str:
         return str(index)
 
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    def sample(self, limit: int, seed: int) -> list[int]:
+        """The indices of so many examples, drawn from the whole."""
+        assert self.count is not None
+        return sorted(random.Random(seed).sample(range(self.count), min(limit, self.count)))
 
 
 def checksum(parts: Iterable[object]) -> str:

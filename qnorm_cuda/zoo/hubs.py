@@ -3,9 +3,9 @@
 None of them is allowed to run code that comes with a model.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,22 @@ from .checkpoints import require_intact
 from .class_names import SYNSET, imagenet_classes
 from .examples import some
 
+# A network, its library's transform of a picture, and its classes where it does not name them.
+Pretrained = tuple[nn.Module, Callable[[Any], Tensor], list[str]]
 
-class Pretrained(NamedTuple):
-    network: nn.Module
-    transform: Callable[[Any], Tensor]  # the library's own, from an RGB picture
-    classes: Sequence[str] | None
+
+def named_classes(network: object) -> list[str]:
+    """The classes that a timm or Hugging Face module names in its own configuration."""
+    config = getattr(network, "pretrained_cfg", None) or {}
+    by_index = getattr(getattr(network, "config", None), "id2label", None)
+    names = config.get("label_names") or by_index or []
+    if isinstance(names, Mapping):
+        names = [names[key] for key in sorted(names, key=int)]
+    if len(names) < 2 or names == [f"LABEL_{index}" for index in range(len(names))]:
+        return []
+    descriptions = config.get("label_descriptions") or {}
+    joint = " " if all(SYNSET.fullmatch(str(name)) for name in names) else ", "
+    return [f"{n}{joint}{descriptions[n]}" if n in descriptions else str(n) for n in names]
 
 
 def _check_weights(folder: Path) -> None:
@@ -41,22 +52,9 @@ def from_timm(name: str) -> Pretrained:
     network = timm.create_model(name, pretrained=True)
     if not network.num_classes:
         raise UsageError(f"{name} gives features, not classes: choose a model with a classifier")
-    config = timm.data.resolve_model_data_config(network)
-    transform = timm.data.create_transform(**config)
-    mode = "L" if config["input_size"][0] == 1 else "RGB"
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     subset = timm.data.infer_imagenet_subset(network)
-    classes = _timm_classes(network.pretrained_cfg) or (
-        imagenet_classes(subset) if subset else None
-    )
-    return Pretrained(network, lambda picture: transform(picture.convert(mode)), classes)
-
-
-def _timm_classes(config: Mapping[str, Any]) -> list[str]:
-    names, descriptions = config.get("label_names") or [], config.get("label_descriptions") or {}
-    if isinstance(names, Mapping):
-        names = [names[key] for key in sorted(names, key=int)]
-    joint = " " if all(SYNSET.fullmatch(str(name)) for name in names) else ", "
-    return [f"{n}{joint}{descriptions[n]}" if n in descriptions else str(n) for n in names]
+    return network, transform, imagenet_classes(subset) if subset else []
 
 
 def from_hugging_face(name: str) -> Pretrained:
@@ -77,13 +75,7 @@ def from_hugging_face(name: str) -> Pretrained:
             "that was trained to classify images"
         )
     processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    names = [str(label) for _, label in sorted(network.config.id2label.items())]
-    is_unnamed = names == [f"LABEL_{index}" for index in range(len(names))]
-    return Pretrained(
-        network,
-        lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0],
-        None if is_unnamed or len(names) < 2 else names,
-    )
+    return network, lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0], []
 
 
 def from_torchvision(name: str) -> Pretrained:
@@ -101,7 +93,7 @@ def from_torchvision(name: str) -> Pretrained:
         raise UsageError(f"{architecture} has the weights {', '.join(versions)}, not {version!r}")
     weights.get_state_dict(check_hash=True, weights_only=True)  # its own loading is not so wary
     network = models.get_model(architecture, weights=weights)
-    return Pretrained(network, weights.transforms(), weights.meta["categories"])
+    return network, weights.transforms(), weights.meta["categories"]
 
 
 HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}

@@ -5,20 +5,29 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..messages import UsageError
-from .examples import Example, Examples, checksum, is_image, printable, some
+from .examples import Choices, Example, Examples, checksum, printable, some
 from .label_table import read_label_table
 
+# Some of these cannot be read. They count as images so that they are listed as skipped.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".avif", ".bmp", ".gif", ".jp2", ".webp"),
+    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".jxl", ".dng"),
+)
+SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation")
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
 
 class ImageFolder(Examples):
     """The images in a folder, or one image. Labels come from `table`, or else `by_subfolder`."""
 
-    def __init__(self, path: Path, table: Path | None, by_subfolder: bool) -> None:
+    def __init__(
+        self, path: Path, table: Path | None, by_subfolder: bool, choices: Choices
+    ) -> None:
         self.description = printable(str(path))
         self._root = path if path.is_dir() else path.parent
         found = sorted(_walk(path, "", set()), key=printable) if path.is_dir() else [path.name]
-        self._files = [name for name in found if is_image(name)]
+        self._files = [name for name in found if name.lower().endswith(SUFFIXES)]
+        others = sorted(set(found) - set(self._files))
         if not self._files:
             raise UsageError(
                 f"found no images in {path}. For MNIST's or CIFAR-10's own files, give the data as "
@@ -26,14 +35,12 @@ class ImageFolder(Examples):
             )
         self._labels: dict[str, str] = {}
         if table is not None:
-            self._labels, self.warnings = read_label_table(table, self._files)
+            self._labels, self.warnings = read_label_table(table, self._files, choices)
             self.label_source = printable(table.name)
             self._files = [name for name in self._files if name in self._labels]
+            others = [name for name in others if (self._root / name).resolve() != table.resolve()]
         elif by_subfolder:
             self._labels, self.label_source = self._subfolders(), "its subfolders"
-        others = [name for name in found if not is_image(name)]
-        if table is not None:
-            others = [name for name in others if (self._root / name).resolve() != table.resolve()]
         if others:
             self.notes = [f"Files that are not images were ignored: {some(others)}."]
         self.count, self.labels = len(self._files), set(self._labels.values())
@@ -45,6 +52,13 @@ class ImageFolder(Examples):
                 f"{self._root} has subfolders, which give the labels, and also images outside "
                 f"them: {some(loose)}. Move those into a class's folder, or give --labels with a "
                 "CSV file, or --labels none"
+            )
+        splits = sorted({label for label in labels.values() if label.lower() in SPLITS})
+        is_nested = all(name.count("/") > 1 for name in labels)  # else it may be of trains
+        if len(splits) > 1 or (splits and is_nested and len(set(labels.values())) == 1):
+            raise UsageError(
+                f"{self._root} is split into {some(splits)}, which are not classes: give one of "
+                f"them as the data, such as {self._root / splits[0]}"
             )
         return labels
 

@@ -1,31 +1,48 @@
 """Examples from torch's data sets and loaders, and from any other iterable of batches."""
 
+import copy
+import heapq
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data
 
 from ..messages import UsageError
-from .arrays import INPUT_NAMES, LABEL_NAMES, LabelReader
+from .arrays import INPUT_NAMES, LABEL_NAMES
 from .examples import Example, Examples, Unreadable, checksum, printable
+from .labels import LabelReader
 
 IMAGE_FOLDER = "torchvision.datasets.folder.ImageFolder"
 HEAD = 16  # the first examples, which stand for data that is too costly to read twice
 
 
 def open_loader(loader: Any, read: LabelReader) -> Examples:
-    """A loader's examples, read from its data set where possible, so that shuffling is undone."""
-    if isinstance(loader, data.DataLoader):
-        if (positions := _positions(loader)) is not None:
-            return IndexedDataset(loader.dataset, positions, loader.collate_fn, read)
-    elif isinstance(loader, data.IterableDataset):
-        return BatchStream(data.DataLoader(loader), read)
-    elif is_dataset(loader):
-        return IndexedDataset(loader, range(len(loader)), None, read)
-    return BatchStream(loader, read)
+    """What a loader yields, but with any shuffling undone, and the last batch kept."""
+    examples: Examples
+    dataset: Any = loader.dataset if isinstance(loader, data.DataLoader) else loader
+    if isinstance(loader, data.IterableDataset):
+        examples = Stream(loader, (_example(item, n, read) for n, item in enumerate(loader)))
+    elif (positions := _positions(loader)) is None:
+        examples = Stream(loader, _unbatched(loader, read))
+    elif loader is dataset or loader.collate_fn is data.default_collate:
+        examples = IndexedDataset(dataset, positions, read)
+    else:  # another function may drop, join or mix the items, so it gets whole batches
+        options = {name: getattr(loader, name) for name in ("collate_fn", "num_workers")}
+        loader = data.DataLoader(dataset, loader.batch_size, sampler=positions, **options)
+        examples = Stream(loader, _unbatched(loader, read))
+    while isinstance(dataset, data.Subset):
+        dataset = dataset.dataset
+    # It numbers whichever subfolders it finds, so its indices may not be the model's.
+    if _is_image_folder(dataset) and dataset.target_transform is None:
+        examples.classes = dataset.classes
+    return examples
 
 
 def is_dataset(value: object) -> bool:
@@ -35,48 +52,34 @@ def is_dataset(value: object) -> bool:
 
 
 def _positions(loader: Any) -> Sequence[int] | None:
-    """The examples that a loader visits, if each is visited once."""
-    sampler = loader.sampler
-    if loader.batch_size is None or isinstance(loader.dataset, data.IterableDataset):
-        return None
-    if isinstance(sampler, data.SubsetRandomSampler):
+    """The items that a loader visits, if it is one of torch's own that visits each once."""
+    if getattr(type(loader), "__iter__", None) is not data.DataLoader.__iter__:
+        return range(len(loader)) if is_dataset(loader) else None
+    sampler: Any = loader.sampler
+    kind = type(sampler) if loader.batch_size else None
+    if kind is data.SubsetRandomSampler:
         return sorted(map(int, sampler.indices))
-    is_shuffle = isinstance(sampler, data.RandomSampler) and len(sampler) == len(loader.dataset)
-    if is_shuffle or isinstance(sampler, data.SequentialSampler | data.DistributedSampler):
-        return range(len(loader.dataset))
+    if kind is data.DistributedSampler:
+        return range(len(sampler.dataset))
+    is_shuffle = kind is data.RandomSampler and not sampler.replacement
+    if (is_shuffle or kind is data.SequentialSampler) and len(sampler) == len(sampler.data_source):
+        return range(len(sampler))
     return None
 
 
 class IndexedDataset(Examples):
-    """The examples at `positions` in a data set, each through a loader's `collate` if any."""
+    """The examples at `positions` in a data set."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        positions: Sequence[int],
-        collate: Callable[[list[Any]], Any] | None,
-        read: LabelReader,
-    ) -> None:
-        self._read_labels = read
+    def __init__(self, dataset: Any, positions: Sequence[int], read: LabelReader) -> None:
         self.description, self.count = type(dataset).__name__, len(positions)
-        self._dataset, self._positions, self._collate = dataset, positions, collate
-        while isinstance(dataset, data.Subset):
-            dataset = dataset.dataset
-        # It numbers whichever subfolders it finds, so its indices may not be the model's.
-        if _is_image_folder(dataset) and dataset.target_transform is None:
-            self.classes = dataset.classes
+        self._dataset, self._positions, self._read_labels = dataset, positions, read
 
     def read(self, index: int) -> Example:
         position = self._positions[index]
         try:
-            item = self._dataset[position]
+            return _example(self._dataset[position], position, self._read_labels)
         except OSError as error:
             raise Unreadable(str(error)) from error
-        if self._collate is not None:
-            return next(_examples_of(self._collate([item]), position, self._read_labels))
-        x, y = _split(item)
-        labels = y[None] if isinstance(y, Tensor) else [y]
-        return Example(x, None if y is None else self._read_labels(labels, 1, position)[0])
 
     def name(self, index: int) -> str:
         position = self._positions[index]
@@ -88,24 +91,41 @@ class IndexedDataset(Examples):
         return f"{self.count}-{checksum(_contents(self, spread))}"
 
 
-class BatchStream(Examples):
-    """The examples of an iterable of batches. It is read once, and only its first are kept."""
+class Stream(Examples):
+    """Examples that come in one order, once. Only the first few are kept, or else a sample."""
 
-    def __init__(self, batches: Iterable[Any], read: LabelReader) -> None:
-        self.description = type(batches).__name__
-        self._rest = _all_examples(batches, read)
-        self._head = list(itertools.islice(self._rest, HEAD))
-        self._next = len(self._head)
+    def __init__(self, source: object, examples: Iterator[Example]) -> None:
+        self.description, self._rest = type(source).__name__, examples
+        self._is_finite = operator.length_hint(source) > 0 and not isinstance(source, Iterator)
+        self._kept = dict(enumerate(itertools.islice(examples, HEAD)))
+        self._next = len(self._kept)
         self.count = self._next if self._next < HEAD else None
 
     def read(self, index: int) -> Example | None:
-        if index < len(self._head):
-            return self._head[index]
+        if index in self._kept:
+            return self._kept[index]
         skipped, self._next = index - self._next, index + 1
         return next(itertools.islice(self._rest, skipped, None), None)
 
+    def sample(self, limit: int, seed: int) -> list[int]:
+        """Reads to the end, since the first examples may all be of one class."""
+        if self.count is not None:
+            return super().sample(limit, seed)
+        draw, counter = random.Random(seed).random, itertools.count()
+        examples = itertools.chain(self._kept.values(), self._rest)
+        bounded = itertools.islice(examples, None if self._is_finite else limit + 1)
+        numbered = ((next(counter), example) for example in bounded)
+        self._kept = dict(heapq.nsmallest(limit, numbered, key=lambda _: draw()))
+        self.count = next(counter)
+        if self.count > limit and not self._is_finite:
+            raise UsageError(
+                f"limit takes a random sample, but this {self.description} may never end. Give a "
+                "list or a data set, or leave limit out and cut it short with itertools.islice"
+            )
+        return sorted(self._kept)
+
     def fingerprint(self, indices: Sequence[int]) -> str:
-        return checksum(_contents(self, range(len(self._head))))
+        return checksum(_contents(self, sorted(self._kept)[:HEAD]))
 
 
 def _is_image_folder(dataset: object) -> bool:
@@ -116,49 +136,43 @@ def _is_image_folder(dataset: object) -> bool:
 def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:
     for index in indices:
         try:
-            x, y = examples.read(index) or (None, None)
+            x, y, _ = examples.read(index) or Example(None, None)
         except Unreadable:
             continue
-        yield x.tobytes() if x is not None and hasattr(x, "tobytes") else x
-        yield y
+        yield from (x.tobytes() if hasattr(x, "tobytes") else x, y)
 
 
-def _all_examples(batches: Iterable[Any], read: LabelReader) -> Iterator[Example]:
-    """The examples in all the batches, none of which is held while the next is fetched."""
-    count = 0
-
-    def unpack(batch: Any) -> list[Example]:
-        nonlocal count
-        examples = list(_examples_of(batch, count, read))
-        count += len(examples)
-        return examples
-
-    return itertools.chain.from_iterable(map(unpack, batches))
+def _example(item: Any, row: int, read: LabelReader) -> Example:
+    x, y, beside = _split(item)
+    label = None if y is None else read(y[None] if isinstance(y, Tensor) else [y], 1, row)[0]
+    return Example(x.clone() if isinstance(x, Tensor) else x, label, beside)
 
 
-def _examples_of(batch: Any, first: int, read: LabelReader) -> Iterator[Example]:
-    """The examples in a batch whose first is row `first` of the data."""
-    x, y = _split(batch)
-    try:
-        x = x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
-        count = len(x)
-    except (TypeError, ValueError, RuntimeError):
-        raise UsageError(
-            f"each batch must be (x, y), x alone or a dict of them, but x is a {type(x).__name__}"
-        ) from None
-    labels = [None] * count if y is None else read(y, count, first)
-    return map(Example, x.clone(), labels)  # a loader may refill its buffer
+def _unbatched(batches: Iterable[Any], read: LabelReader) -> Iterator[Example]:
+    """Each is a copy, since a loader may refill its buffer, and a view would hold its batch."""
+    first = 0
+    for x, y, beside in map(_split, batches):
+        try:
+            count = len(x := x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu"))
+        except (TypeError, ValueError, RuntimeError):
+            kind = type(x).__name__
+            raise UsageError(f"a batch must be (x, y), x or a dict, but x is a {kind}") from None
+        rows = {k: copy.deepcopy(t) for k, t in beside.items() if np.shape(t)[:1] == (count,)}
+        for row, label in enumerate([None] * count if y is None else read(y, count, first)):
+            yield Example(x[row].clone(), label, {key: t[row] for key, t in rows.items()})
+        first += count
 
 
-def _split(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, Mapping):
-        x, y = (
-            next((item[name] for name in names if name in item), None)
-            for names in (("pixel_values", "img", *INPUT_NAMES), LABEL_NAMES)
-        )
-        if x is None:
-            raise UsageError(f"a batch has the keys {list(item)}: name the inputs x, the labels y")
-        return x, y
-    if isinstance(item, tuple | list):
-        return item[0], item[1] if len(item) > 1 else None
-    return item, None
+def _split(item: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """The input, the label, and the other numbers. A tuple's are named by their place in it."""
+    if not isinstance(item, Mapping):
+        parts = item if isinstance(item, tuple | list) else [item]
+        item = {{0: "x", 1: "y"}.get(n, f"[{n}]"): part for n, part in enumerate(parts)}
+    rest = dict(item)
+    x, y = (
+        next((rest.pop(name) for name in names if name in rest), None)
+        for names in (("pixel_values", "img", *INPUT_NAMES), LABEL_NAMES)
+    )
+    if x is None:
+        raise UsageError(f"a batch has the keys {list(item)}: name the inputs x, the labels y")
+    return x, y, {k: v for k, v in rest.items() if isinstance(v, Tensor | np.ndarray | Real)}

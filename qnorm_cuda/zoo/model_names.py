@@ -15,11 +15,11 @@ from torch import nn
 from ..api import LossFunction, without_collectives
 from ..files import PathLike
 from ..messages import UsageError, require_count, require_extra
-from .checkpoints import LONGEST_CAUSE, load_network, load_weights
+from .checkpoints import CLASS_NAMES, LONGEST_CAUSE, Checkpoint, load_network
 from .classifier import Classifier
 from .datasets import CLASSES, SHAPES
 from .examples import printable
-from .hubs import HUBS
+from .hubs import HUBS, named_classes
 from .networks import MnistCnn, place
 
 FACTORY = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
@@ -42,8 +42,10 @@ def open_model(
     if weights is not None:
         if not isinstance(model, str | os.PathLike) or not isinstance(classifier.bare, nn.Module):
             raise UsageError("weights are loaded only into a module that is given by its name")
-        load_weights(classifier.bare, Path(weights).expanduser())
-        classifier = replace(classifier, name=printable(f"{classifier.name} ({weights})"))
+        checkpoint = Checkpoint(Path(weights))
+        checkpoint.load_into(classifier.bare)
+        classes = checkpoint.ours.get(CLASS_NAMES) or classifier.classes
+        classifier = replace(classifier, name=printable(f"{model} ({weights})"), classes=classes)
     if size is None:
         return classifier
     if classifier.transform or classifier.shape:
@@ -56,10 +58,12 @@ def _load(name: str, device: torch.device) -> Classifier:
     path = Path(name).expanduser()
     if colon and source in HUBS:
         return _from_hub(source, rest, device)
-    if path.is_file():
+    is_choice = "." in source and not source.endswith(".py") and Path(source).expanduser().is_file()
+    if path.is_file() or is_choice:
         network = place(load_network(path), device)
         dataset = "mnist" if isinstance(network, MnistCnn) else "cifar10"
-        return Classifier(printable(name), network, None, SHAPES[dataset], CLASSES[dataset])
+        classes = Checkpoint(path).ours.get(CLASS_NAMES, CLASSES[dataset])
+        return Classifier(printable(name), network, None, SHAPES[dataset], classes)
     if path.is_dir():
         raise UsageError(
             f"{name} is a folder: name a checkpoint file in it, or use hf:{name} or timm:{name}"
@@ -89,7 +93,7 @@ def _from_hub(source: str, name: str, device: torch.device) -> Classifier:
     classifier = _wrap((network.eval(), transform), f"{source}:{name}")
     assert isinstance(classifier.network, nn.Module)
     _place_if_it_runs(classifier.network.to(device), classifier.shape or USUAL_SHAPE, device)
-    return replace(classifier, classes=classes)
+    return replace(classifier, classes=classifier.classes or classes)
 
 
 def _place_if_it_runs(network: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
@@ -147,12 +151,12 @@ def _wrap(model: Any, name: str | None) -> Classifier:
     network = without_collectives(network)  # ranks do unequal work, so its collectives would hang
     name = printable(name or getattr(network, "__name__", type(network).__name__))
     if transform is None:
-        return Classifier(name, network)
+        return Classifier(name, network, classes=named_classes(network))
     require_extra("evaluate", "PIL")
     from .preprocessing import split_transform
 
     assert isinstance(network, nn.Module)
-    return Classifier(name, *split_transform(network, transform))
+    return Classifier(name, *split_transform(network, transform), named_classes(network))
 
 
 def _read_size(size: int | Sequence[int]) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from .examples import Unreadable
 
@@ -12,18 +12,30 @@ MOST_PIXELS = 80_000_000
 MOST_ASPECT = 100  # resizing the short side of a thinner strip would take gigabytes
 # Pillow knows more, but hands some of them, such as EPS, to other programs to run.
 FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF", "WEBP")
+FEWER_BITS = 1 / 4  # of white: a 16-bit picture that stays under it may have 8 to 14 bits
+PHOTOMETRIC = TiffImagePlugin.PHOTOMETRIC_INTERPRETATION
 TOO_LARGE = f"over the limit of {MOST_PIXELS // 10**6} megapixels: shrink it"
 
 
 def read_picture(path: Path) -> Image.Image:
     Image.init()
+    # Pillow's own TIFF decoder scrambles some layouts, such as 16 bits in separate planes.
+    usual, TiffImagePlugin.READ_LIBTIFF = TiffImagePlugin.READ_LIBTIFF, True
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             picture = Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
         with picture:
             _check_size(*picture.size)
-            return to_rgb(ImageOps.exif_transpose(picture))
+            is_deep = ";16" in str(picture.tile) and picture.format in ("PNG", "TIFF")
+            # Pillow inverts a TIFF file whose 0 is white only if it has 8 bits or fewer.
+            tags = getattr(picture, "tag_v2", {})
+            is_inverted = picture.mode[0] in "IF" and tags.get(PHOTOMETRIC) == 0
+            rgb = to_rgb(ImageOps.exif_transpose(picture))
+        if is_deep and 0 < np.asarray(rgb).max() <= 256 * FEWER_BITS:
+            raise Unreadable(
+                "it has 16 bits, but its values would fit in 14: rescale it, or save it with 8 bits"
+            )
+        return ImageOps.invert(rgb) if is_inverted else rgb
     except Unreadable:
         raise
     except Image.DecompressionBombError:
@@ -35,6 +47,8 @@ def read_picture(path: Path) -> Image.Image:
     except Exception as error:  # each decoder has its own ways to fail
         cause = getattr(error, "strerror", None) or f"damaged ({error})"
         raise Unreadable(cause) from error
+    finally:
+        TiffImagePlugin.READ_LIBTIFF = usual
 
 
 def _check_size(width: int, height: int) -> None:

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from ..messages import UsageError
+from .classifier import first_convolution
 from .pictures import to_rgb
 
 PROBE = (320, 256)  # the size of the plain pictures
@@ -34,18 +35,28 @@ class Normalised(nn.Module):
         self.register_buffer("black", black.to(weight.device))
         self.register_buffer("span", span.to(weight.device))
 
-    def forward(self, pixels: Tensor) -> Any:
+    def forward(self, pixels: Tensor, **extra: Tensor) -> Any:
         pixels = pixels.flip(1) if self.is_bgr else pixels
-        return self.network(torch.addcmul(self.black, pixels, self.span).to(self._dtype))
+        return self.network(torch.addcmul(self.black, pixels, self.span).to(self._dtype), **extra)
 
 
 def split_transform(
-    network: nn.Module, transform: Callable[[Image.Image], Tensor]
+    network: nn.Module, given: Callable[[Image.Image], Tensor]
 ) -> tuple[nn.Module, Callable[[Image.Image], Tensor], tuple[int, ...] | None]:
-    """The network with its normalising, the rest of `transform`, and the input's shape if fixed."""
+    """The network with its normalising, the rest of the transform, and any fixed input shape."""
+    is_grey = getattr(first_convolution(network), "in_channels", None) == 1
+
+    def transform(picture: Image.Image) -> Tensor:
+        output = given(picture.convert("L") if is_grey else picture)
+        if not isinstance(output, Tensor) or output.dim() != 3:
+            raise UsageError(
+                "the model's transform must take a PIL image to a (C, H, W) tensor, but gave "
+                f"{tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__}"
+            )
+        return output
 
     def centre(colour: tuple[int, int, int]) -> Tensor:
-        output = _checked(transform(Image.new("RGB", PROBE, colour)))
+        output = transform(Image.new("RGB", PROBE, colour))
         return output[:, output.shape[1] // 2, output.shape[2] // 2, None, None].float()
 
     black = centre((0, 0, 0))
@@ -56,7 +67,10 @@ def split_transform(
         first, *others = (transform(noise) for _ in range(REPEATS))
     if not all(torch.equal(first, other) for other in others):
         raise UsageError("the model's transform is random: give the one for evaluation")
-    if not (((centre((GREY,) * 3) - black) / span - GREY / 255).abs() < TOLERANCE).all():
+    is_linear = ((centre((GREY,) * 3) - black) / span - GREY / 255).abs().max() < TOLERANCE
+    # A shift that differs by pixel, such as a mean image, takes some outside the range.
+    ends = torch.stack([transform(Image.new("RGB", PROBE, name)) for name in ("black", "white")])
+    if not (is_linear and ((ends - black) / span - 0.5).abs().max() < 0.5 + TOLERANCE):
         raise UsageError(
             "the model's transform does more to colours than scale and shift each channel, so "
             "pixels cannot be perturbed before it: move that step into the model"
@@ -69,15 +83,6 @@ def split_transform(
     is_fixed = transform(Image.new("RGB", PROBE)).shape == first.shape
     shape = tuple(first.shape) if is_fixed else None
     return Normalised(network, black, span, is_bgr), prepare, shape
-
-
-def _checked(output: object) -> Tensor:
-    if not isinstance(output, Tensor) or output.dim() != 3:
-        raise UsageError(
-            "the model's transform must take a PIL image to a (C, H, W) tensor, but gave "
-            f"{tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__}"
-        )
-    return output
 
 
 def to_pixels(picture: Image.Image, shape: tuple[int, ...] | None) -> Tensor:

@@ -1,7 +1,10 @@
 """What differs between evaluations, for legends, tables and a warning."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from ..folders import PROTOCOL
 from .evaluation import Evaluation
 from .table import perturbation_of, size_of
 
@@ -17,10 +20,8 @@ COMPARABLE = {
     "protocol": "protocols",
 }
 WHERE_USED = {"attack_budget": "attack budgets", "risk_budget": "risk budgets"}
-FIRST_PROTOCOL = (
-    "The old protocol has no `attack`, so its robust accuracy may read high: evaluate again in a "
-    "new folder."
-)
+OLD_PROTOCOL = "An earlier release measured some of them, by other methods: evaluate those again."
+LOSS_ROUNDING = 0.02  # how far one loss's value can move, as in bfloat16
 
 
 def _noise(run: Evaluation) -> str:
@@ -39,13 +40,18 @@ def _setting(name: str) -> Callable[[Evaluation], str]:
     return lambda run: "" if run.settings.get(name) is None else f"{words} {run.settings[name]}"
 
 
+def _protocol(run: Evaluation) -> str:
+    protocol = run.settings.get("protocol") or 1
+    return f"old protocol {protocol}" if protocol < PROTOCOL else ""
+
+
 ASPECTS: tuple[Callable[[Evaluation], str], ...] = (
     _noise,
     lambda run: run.data,
     lambda run: "" if run.labels else "unlabelled",
     *map(_setting, ("examples", "loss", "bounds", "budget", "draws", "steps", "precision", "seed")),
     *map(_setting, ("tolerance", *WHERE_USED)),
-    lambda run: "" if run.settings.get("protocol") else "old protocol",
+    _protocol,
 )
 
 
@@ -78,12 +84,18 @@ def unlike(runs: Sequence[Evaluation]) -> list[str]:
         if len({run.settings.get(name) for run in runs} - {None}) > 1:
             found.append(words)
     for words, aspect in (("perturbations", _noise), ("values of eps", _size)):
-        by_model = ({aspect(run) for run in runs if run.name == one.name} for one in runs)
-        if len(set(map(frozenset, by_model))) > 1:
+        by_model = defaultdict(set)
+        for run in runs:
+            by_model[run.name].add(aspect(run))
+        if len(set(map(frozenset, by_model.values()))) > 1:
             found.append(words)
+    values = [value for run in runs if (value := run.settings.get("loss_value")) is not None]
+    is_same_loss = not values or math.isclose(min(values), max(values), rel_tol=LOSS_ROUNDING)
+    if not is_same_loss and "examples" not in found:  # other targets give other values too
+        found.append("losses")
     if len({run.labels is None for run in runs}) > 1:
         found.append("labels (true, or predicted)")
-    advice = f" {FIRST_PROTOCOL}" * ("protocols" in found)
+    advice = f" {OLD_PROTOCOL}" * ("protocols" in found)
     sentence = f"These runs have different {' and '.join(dict.fromkeys(found))}.{advice}"
     return [sentence] if found else []
 

@@ -35,16 +35,15 @@ from ...files import PathLike
 from ...messages import UsageError, require_extra
 from ...zoo.class_names import read_class_file
 from ...zoo.data_names import NO_LABELS, open_data
-from ...zoo.loaders import BatchStream
+from ...zoo.examples import Choices
+from ...zoo.loaders import Stream
 from ...zoo.model_names import open_loss, open_model
 from ..feed import Feed
-from ..folders import settings_of_work
 from ..ranks import choose_device, join_ranks
 from .job import Job
 from .protocol import Protocol, finite_powers, uses_gradient
-from .results import SWEEP_FORMAT, SWEEP_VERSION
 from .risks import read_risks
-from .run import FORMAT, VERSION, run_job
+from .run import run_job
 from .sweeps import Noise, read_sweep_values, run_sweep
 
 POWERS = (1, 10, 100, 1000)
@@ -65,6 +64,10 @@ def evaluate(
     out: PathLike | None = None,
     limit: int | None = None,
     labels: PathLike | None = None,
+    label_column: str | int | None = None,
+    skip_unlabelled: bool = False,
+    first_label: int | None = None,
+    layout: str | None = None,
     classes: Sequence[str] | PathLike | None = None,
     size: int | Sequence[int] | None = None,
     root: PathLike | None = None,
@@ -101,18 +104,24 @@ def evaluate(
             transform resizes, crops and normalises a PIL image; a checkpoint's path; or a name
             such as "timm:resnet18.a1_in1k", "hf:...", "torchvision:..." or "module:factory".
         data: A loader or any iterable of batches, a data set, `(x, y)`, a folder of images, an
-            .npz file, "mnist" or "cifar10".
+            .npz or .npy file, "mnist" or "cifar10".
         eps: The radius of the ℓ∞ ball, 0.03 unless there is a `perturbation`.
         perturbation: In place of that ball: `Gaussian`, `L2Ball`, `Spatial` or another.
         sweep: Several radii or perturbations to measure at, in place of those two. (A list given
             as `eps` has a value for each channel.)
         loss: `(outputs, y) -> (B,)`, or its name as "module:function". The data's targets reach
             it as they are, and there are then no accuracies.
-        weights: A checkpoint to load into a model that is given by its name.
+        weights: A checkpoint to load into a model that is given by its name. Where it has several
+            sets of weights, choose one as in "file.pth:model_ema".
         out: A folder for results.json, examples.csv and report.html. Work is saved there as it
             is done, and the same call resumes it.
-        limit: The size of a random sample to measure. Of a stream, it takes the first so many.
-        labels: A CSV file that labels a folder's images, or "none" to use the clean predictions.
+        limit: The size of a random sample to measure.
+        labels: A CSV file that labels a folder's images, an .npy file that labels another's rows,
+            or "none" to use the clean predictions.
+        label_column: The CSV file's column of labels, by its heading or its number from 1.
+        skip_unlabelled: Whether to leave out the images that the CSV file does not label.
+        first_label: The index that the data gives to the model's first class, such as 1.
+        layout: Whether the rows of an .npz or .npy file are "images", or stay as "stored".
         classes: The model's class names in order, or a file with one on each line.
         size: What to resize and crop to, if the model does not say: a side, (H, W) or (C, H, W).
         root: Where "mnist" or "cifar10" is kept. With None it is downloaded.
@@ -137,8 +146,7 @@ def evaluate(
 
     The other arguments are those that `ps_hmc` describes.
     """
-    form = (FORMAT, VERSION) if sweep is None else (SWEEP_FORMAT, SWEEP_VERSION)
-    begun = None if out is None else settings_of_work(Path(out).expanduser(), *form)
+    choices = Choices(label_column, skip_unlabelled, first_label, layout)
     rho, alpha = read_risks(risks, rho, alpha, risk_budget, has_classes=loss is None)
     make_protocol = functools.partial(
         Protocol,
@@ -151,7 +159,6 @@ def evaluate(
         rho=rho,
         alpha=alpha,
         risk_budget=TAIL_METHOD.budget if risk_budget is None else risk_budget,
-        is_first_protocol=begun is not None and "protocol" not in begun and attack_budget is None,
         bounds=bounds,
         outputs=outputs,
         extra=read_extra(extra, None),
@@ -201,11 +208,11 @@ def evaluate(
 
         @functools.cache
         def open_feed() -> Feed:
-            examples = open_data(data, labels, root, split, has_own_loss=loss is not None)
+            examples = open_data(data, labels, root, split, loss is not None, choices)
             return Feed(classifier(), examples, limit, seed)
 
         def make_job(protocol: Protocol) -> Job:
-            if isinstance((feed := open_feed()).examples, BatchStream):
+            if isinstance((feed := open_feed()).examples, Stream):
                 open_feed.cache_clear()  # this job uses it up
             place = ranks.device if chosen else None
             return Job(feed, protocol, place, names, use_labels=labels != NO_LABELS)

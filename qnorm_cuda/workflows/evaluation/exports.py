@@ -60,8 +60,8 @@ def grid(runs: Sequence[Evaluation]) -> Grid:
     for key in (LOSSES[0], *norms, *LOSSES[1:], *SHARES):
         title = key if key in norms else key.replace("_", " ")
         columns[title] = [row.get(key, "") for row in cells]
-    for figure in (m for run in runs for m in measured(run) if m.is_risk):
-        columns[figure.title] = [row.get(figure.key, "") for row in cells]
+    for key, title in {m.key: m.title for run in runs for m in measured(run) if m.is_risk}.items():
+        columns[title] = [row.get(key, "") for row in cells]
     columns = {title: column for title, column in columns.items() if any(column)}
     return Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], names)
 

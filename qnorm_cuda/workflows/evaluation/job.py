@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ...api import Estimate, NoGradient, rounds_coarsely, usual_rows
 from ...messages import Notice, UsageError, collected_warnings, warn
 from ...zoo.classifier import require_unit_scale
 from ...zoo.examples import checksum
-from ..feed import Feed
+from ..feed import Beside, Feed
 from ..journal import Row
 from ..sweep import to_rows
 from ..targets import Targets
@@ -54,20 +55,27 @@ class Job:
         )
         x = torch.stack(sample.inputs).to(device)
         self._probe_index, self._probe = sample.indices[0], x[:1].clone()
+        self._beside = sample.beside
+        given = {
+            k: v for k, v in sample.beside[self._probe_index].items() if k not in protocol.extra
+        }
+        self._side_inputs = feed.side_inputs(given)
         self.dimensions, self.notes = x.dim(), _per_channel(protocol.eps, x)
         self.is_labelled = use_labels and sample.labels[0] is not None
         first_logits = functools.cache(lambda: self._first_logits(sample.indices, x))
         has_own_loss = protocol.loss is not None
-        self._targets = Targets(
+        self.targets = Targets(
             feed,
             class_names,
             lambda: first_logits().shape[1],
             is_labelled=self.is_labelled,
             has_own_loss=has_own_loss,
         )
-        self.classes = self._targets.classes
-        labels = self._targets.of(sample.labels) if self.is_labelled else first_logits().argmax(1)
+        self.classes = self.targets.classes
+        labels = self.targets.of(sample.labels) if self.is_labelled else first_logits().argmax(1)
         self.sample_offsets = None if has_own_loss else labels - first_logits().argmax(1)
+        if not has_own_loss:
+            self.targets.require_aligned(labels, first_logits().argmax(1))
 
         self._probe_label = labels[:1]
         first_call = (
@@ -77,17 +85,17 @@ class Job:
             trial = self._rehearse(copies=1, effort=1)
         chosen = [number % len(x) for number in range(WITNESSES)]
         witnesses = [sample.indices[number] for number in chosen]
-        with collected_warnings() as more, self._blaming(witnesses):
+        with collected_warnings(), self._blaming(witnesses):
             figures = self._protocol(witnesses, x).behaviour(self.model, x[chosen], labels[chosen])
+            probe = self._protocol([self._probe_index], x)
+            self.loss_value = probe.loss_value(self.model, self._probe, self._probe_label)
         outputs = trial.worst_loss if has_own_loss else first_logits()
         is_exact = device.type == "cpu" and not rounds_coarsely(outputs)
         self._behaviour: Row = {"logs": figures, "drift": EXACT_DRIFT if is_exact else ROUGH_DRIFT}
         self._is_behaviour_saved = False
         if feed.is_rescaled:
             require_unit_scale(protocol.eps, protocol.bounds)
-        self.backend, self._probe_loss = trial.backend, float(trial.clean_loss)
-        notices += [notice for notice in more if notice.kind in ("unsteady", "mixes rows")]
-        self._is_unsteady = any(notice.kind == "unsteady" for notice in notices)
+        self.backend = trial.backend
         found = dict.fromkeys(notice.text for notice in notices if notice.kind != "flags")
         self.warnings = [*feed.examples.warnings, *found]
         self.given = set(self.warnings)
@@ -99,25 +107,22 @@ class Job:
         mapping = self.classes.mapping if self.classes else []
         return self.protocol.settings(self.dimensions) | {
             "examples": None if indices is None else len(indices),
+            "first_label": examples.choices.first_label or None,
+            "side_inputs": self._side_inputs or None,
             "shape": list(self._probe.shape[1:]),
             "model_checksum": self.feed.classifier.fingerprint(),
             "data_checksum": examples.fingerprint(indices or ()),
             "label_checksum": checksum(mapping) if self.is_labelled else None,
         }
 
-    def require_same_behaviour(self, rows: Iterator[Row]) -> None:
+    def require_same_behaviour(self, rows: Iterator[Row], of_model_alone: bool = False) -> None:
         """Weights and names are not all: code, attributes and a transform's arguments count."""
-        for row in () if self._is_unsteady else rows:
-            if stored := row.get("behaviour"):
-                drift = max(stored["drift"], self._behaviour["drift"])
-                for name, logs in self._behaviour["logs"].items():
+        if stored := next(filter(None, (row.get("behaviour") for row in rows)), None):
+            drift = max(stored["drift"], self._behaviour["drift"])
+            for name, logs in self._behaviour["logs"].items():
+                if name == "clean loss" or not of_model_alone:
                     for before, now in zip(stored["logs"][name], logs, strict=True):
                         _require_close(f"the {name} of a fixed example", before, now, drift)
-                return
-            # The first release saved no behaviour, so there the clean loss is all that can tell.
-            if row["index"] == self._probe_index and "skipped" not in row:
-                before, now = torch.tensor([row["clean_loss"], self._probe_loss]).log().tolist()
-                _require_close(f"the clean loss of example {row['name']}", before, now, ROUGH_DRIFT)
 
     def batch_size(self, ranks: int) -> int:
         """Examples at a time. Each has several inputs in a model call, and a batch is a save."""
@@ -144,9 +149,9 @@ class Job:
         if batch.indices:
             x = torch.stack(batch.inputs).to(self.device)
             with collected_warnings() as notices, self._blaming(batch.indices):
-                y = self._targets.of(batch.labels) if self.is_labelled else None
+                y = self.targets.of(batch.labels) if self.is_labelled else None
                 index = torch.tensor(batch.indices, device="cpu")
-                protocol = self._protocol(batch.indices, x)
+                protocol = self._protocol(batch.indices, x, batch.beside)
                 columns, worst_input = protocol.measure(self.model, x, y, index)
             measured = to_rows(batch.indices, columns)
             measured[0] |= self._remarks(notices)
@@ -155,8 +160,19 @@ class Job:
             rows += measured
         return [row | {"name": self.feed.examples.name(row["index"])} for row in rows]
 
-    def _protocol(self, indices: list[int], x: Tensor) -> Protocol:
-        return self.protocol.for_examples(indices, x, self.feed.examples.count)
+    def _protocol(self, indices: list[int], x: Tensor, beside: Beside | None = None) -> Protocol:
+        """`beside` is what the loader gave with these examples, unless they are of the sample."""
+        protocol = self.protocol.for_examples(indices, x, self.feed.examples.count)
+        rows = [(beside or self._beside)[index] for index in indices]
+        try:
+            extra = {
+                k: torch.stack([torch.as_tensor(r[k]) for r in rows]) for k in self._side_inputs
+            }
+        except (KeyError, RuntimeError) as error:
+            raise UsageError(
+                f"each example needs {self._side_inputs} in one shape: {error}"
+            ) from None
+        return replace(protocol, extra={**protocol.extra, **extra})
 
     def _rehearse(self, copies: int, effort: int) -> Estimate:
         x, y = (torch.cat([part] * copies) for part in (self._probe, self._probe_label))

@@ -1,12 +1,13 @@
 """What is measured on each example."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ...api import (
     LEAST_ATTACK_BUDGET,
@@ -50,11 +51,11 @@ from ...messages import (
     require_whole,
 )
 from ...zoo.examples import checksum
+from ..folders import PROTOCOL
 from ..sweep import Columns
 from .risks import risk_columns
 from .table import SIZES
 
-PROTOCOL = 2  # the first had no `attack`, and stored no number
 FLAGS_OF_THE_MODEL = ("nan", "no_gradient")  # which no budget would clear
 
 
@@ -103,7 +104,6 @@ class Protocol:
     graphs: Graphs | None = None  # shared by all the batches
     compile: bool = False
     precision: Precision = "full"
-    is_first_protocol: bool = False  # for a run that an earlier release began
 
     def __post_init__(self) -> None:
         if self.eps is not None and self.perturbation is not None:
@@ -130,10 +130,10 @@ class Protocol:
                     f"{name} has {len(rows):,} rows, but it needs one for each of the data's "
                     f"{f'{count:,} ' if count else ''}examples, in their order"
                 )
-            return rows[indices]
+            return [rows[i] for i in indices] if isinstance(rows, Sequence) else rows[indices]
 
         return replace(
-            self._with_each_side(lambda v: pick("eps, sigma or bounds", _numbers(v)), x.dim()),
+            self._with_each_side(lambda v: _numbers(pick("eps, sigma or bounds", v)), x.dim()),
             extra={name: pick(f"extra[{name!r}]", rows) for name, rows in self.extra.items()},
         )
 
@@ -141,8 +141,10 @@ class Protocol:
         """Changes whichever of eps, sigma and the bounds differ by example."""
 
         def changed(value: Any) -> Any:
-            shape = [] if value is None else list(_numbers(value).shape)
-            return change(value) if len(shape) == dimensions and shape[0] > 1 else value
+            has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+            # One row tells, and converting them all for each batch would take the square.
+            is_by_example = has_rows and len(value) > 1 and _numbers(value[:1]).dim() == dimensions
+            return change(value) if is_by_example else value
 
         bounds: Any = self.bounds if self.bounds is None else tuple(map(changed, self.bounds))
         noise: Any = self.perturbation
@@ -157,10 +159,11 @@ class Protocol:
         )
         extra = {name: checksum([rows]) for name, rows in self.extra.items()}
         return {
-            "protocol": None if self.is_first_protocol else PROTOCOL,
+            "protocol": PROTOCOL,
             "extra": extra or None,
             "q": list(self.q),
             "perturbation": "linf" if self.perturbation is None else describe(short.perturbation),
+            "gradient": uses_gradient(self.perturbation),
             "eps": _plain(short.eps),
             "size": size_argument(self.perturbation),
             "loss": None if self.loss is None else describe(self.loss),
@@ -190,7 +193,7 @@ class Protocol:
 
     @property
     def attacks(self) -> bool:
-        return self.is_ball and self.loss is None and not self.is_first_protocol
+        return self.is_ball and self.loss is None
 
     @property
     def tails(self) -> int:
@@ -238,6 +241,20 @@ class Protocol:
             del logs["clean loss"]  # that of a close fit is all rounding
         return {name: values.tolist() for name, values in logs.items()}
 
+    def loss_value(self, model: Forward, x: Tensor, y: Tensor) -> float | None:
+        """The user's loss of made-up outputs, which tells two losses apart whatever the model."""
+        if (loss := self.loss) is None:
+            return None
+        calls = []
+
+        def recorded(outputs: Any, targets: Tensor) -> Tensor:
+            calls.append((tree_map_only(Tensor, _made_up, outputs), targets))
+            return loss(outputs, targets)
+
+        replace(self, loss=recorded).behaviour(model, x, y)
+        value = loss(*calls[0])[0].item()
+        return value if math.isfinite(value) else None
+
     def measure(
         self, model: Forward, x: Tensor, y: Tensor | None, index: Tensor
     ) -> tuple[Columns, Tensor]:
@@ -270,8 +287,10 @@ class Protocol:
             columns |= {"label": y, "predicted": predicted, "worst_predicted": worst_predicted}
             columns["random_accuracy"] = share
             if self.has_worst_case:
-                counted = worst_predicted[None] if self.is_first_protocol else answers
-                verdicts = [predicted == y, share == 1, *(counted == y)]
+                verdicts = [predicted == y, share == 1, *(answers == y)]
+                verdicts += [
+                    ~torch.atleast_2d(s.flags["nan"]).any(0) for s in searches if "nan" in s.flags
+                ]
                 verdicts += [s.diagnostics["robust"] for s in searches if "robust" in s.diagnostics]
                 verdicts += [columns["no_failure"]] if self.rho else []
                 columns["robust"] = torch.stack([each.cpu() for each in verdicts]).all(0)
@@ -331,6 +350,14 @@ def _flag_names(norms: Estimate, searches: list[Estimate], powers: int) -> list[
         [[name for name, flag in lists.items() if flag[q][row]] for q in range(powers)]
         for row in range(len(norms.clean_loss))
     ]
+
+
+def _made_up(outputs: Tensor) -> Tensor:
+    """The same values in every row, within the range of logits and of probabilities."""
+    if not (outputs.is_floating_point() and outputs.dim()):
+        return outputs
+    row = torch.linspace(0.1, 0.9, outputs[0].numel(), device=outputs.device)
+    return row.to(outputs.dtype).view(outputs.shape[1:]).expand_as(outputs).clone()
 
 
 def _numbers(value: Any) -> Tensor:

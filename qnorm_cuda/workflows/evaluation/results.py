@@ -31,8 +31,7 @@ def write_results(evaluation: Evaluation, folder: Path) -> None:
     z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
     if evaluation.risks:
         plain["risks"] = {key: stored(risk) for key, risk in evaluation.risks.items()}
-    version = 1 if all(means.values()) else VERSION  # version 2 only lets a mean be null
-    write_json(folder / RESULTS, {"format": FORMAT, "version": version, **plain, **means, "z": z})
+    write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
 
 
 def read_results(path: Path) -> Evaluation:

@@ -16,7 +16,6 @@ from ..journal import Journal
 from ..ranks import Ranks
 from ..sweep import sweep_indices
 from ..wording import counted, duration
-from .differences import FIRST_PROTOCOL
 from .evaluation import Evaluation
 from .examples_csv import write_examples
 from .gallery import most_fragile
@@ -25,7 +24,7 @@ from .results import write_results
 from .risks import risks_of
 from .summary import Mean, near_chance, summarise
 
-FORMAT, VERSION = "qnorm-cuda evaluation", 2
+FORMAT, VERSION = "qnorm-cuda evaluation", 3
 LIBRARIES = ("torch", "numpy", "PIL", "torchvision", "timm", "transformers")
 UNLABELLED = (
     "There are no labels, so the model's prediction on each clean input stands in for one. Clean "
@@ -110,10 +109,9 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
     notes += [*(job.classes.notes if job.classes else ()), *examples.notes]
     if examples.count is not None and count + skipped < examples.count:
         notes.append(f"This is a random sample of the {counted(examples.count)}.")
-    if job.protocol.is_first_protocol and "robust_accuracy" in found:
-        notes.append(f"This run goes on as an earlier release began it. {FIRST_PROTOCOL}")
     late = []
     if job.classes and "predicted" in (columns := found["examples"]):
+        job.targets.require_aligned(columns["label"], columns["predicted"])
         late = near_chance(columns["label"] - columns["predicted"], job.classes.count)
     if not job.protocol.has_worst_case:
         del found["adversarial_loss"]
@@ -126,6 +124,7 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
     warnings = list(dict.fromkeys(job.warnings + found.pop("warnings") + late))
     versions = {"qnorm_cuda": __version__, "python": platform.python_version()}
     versions |= {n: str(sys.modules[n].__version__) for n in LIBRARIES if sys.modules.get(n)}
+    own_loss = {} if job.loss_value is None else {"loss_value": job.loss_value}
     return Evaluation(
         name=name,
         data=examples.description,
@@ -133,7 +132,7 @@ def _conclude(job: Job, journal: Journal, name: str, settings: dict[str, object]
         risks=risks_of(found["examples"], job.protocol.rho, job.protocol.alpha) or None,
         notes=notes,
         warnings=warnings,
-        settings=settings | {"device": job.device.type, "backend": job.backend},
+        settings=settings | own_loss | {"device": job.device.type, "backend": job.backend},
         versions=versions,
         **found,
     )

@@ -13,20 +13,22 @@ from torch import Tensor
 from ...api import Perturbation, describe
 from ...messages import UsageError
 from ...zoo.examples import checksum
+from ..folders import check_folder, subfolders_of_work
+from ..journal import Journal
 from ..ranks import Ranks
 from .comparison import Comparison
 from .evaluation import Evaluation
 from .job import Job
 from .protocol import Protocol, size_argument
-from .results import SWEEP_FORMAT, SWEEP_VERSION, write_sweep
-from .run import run_job, shared_settings
-from .table import perturbation_of
+from .results import RESULTS, SWEEP_FORMAT, SWEEP_VERSION, read_results, write_sweep
+from .run import FORMAT, VERSION, run_job, shared_settings
+from .table import perturbation_of, size_of
 
 Noise = float | Perturbation
 
 MOST_MEMBERS = 1000
 # The other settings are shared.
-OF_ONE_MEMBER = ("eps", "perturbation", "size", "budget", "steps", "attack_budget")
+OF_ONE_MEMBER = ("eps", "perturbation", "gradient", "size", "budget", "steps", "attack_budget")
 
 
 def read_sweep_values(sweep: Any) -> dict[str, Noise]:
@@ -68,24 +70,40 @@ def run_sweep(
     keep: bool,
     progress: bool,
 ) -> Comparison:
-    jobs, runs = map(make_job, protocols.values()), list[Evaluation]()
+    # Those that have begun go first, so that a refusal comes before any new one is written.
+    order = sorted(protocols, key=lambda member: not (folder / member).exists())
+    order = ranks.gather(order)[0]
+    jobs, runs = (make_job(protocols[member]) for member in order), dict[str, Evaluation]()
     first = next(jobs)
     shared = {k: v for k, v in shared_settings(first, ranks).items() if k not in OF_ONE_MEMBER}
+
+    def check_members() -> None:
+        for path in subfolders_of_work(folder):
+            first.require_same_behaviour(Journal(path / "journal").rows(), of_model_alone=True)
+            if path.name in protocols:
+                check_folder(path, FORMAT, VERSION, protocols[path.name].settings(first.dimensions))
+
     with ranks.claim(folder, SWEEP_FORMAT, SWEEP_VERSION, shared):
-        for member, job in zip(protocols, itertools.chain([first], jobs), strict=True):
+        ranks.on_first(check_members)
+        for member, job in zip(order, itertools.chain([first], jobs), strict=True):
             if progress and ranks.is_first:
                 noise = perturbation_of(job.protocol.settings(job.dimensions))
                 print(f"{len(runs) + 1} of {len(protocols)}: {noise}", file=sys.stderr)
-            runs.append(
-                run_job(job, folder / member, ranks, name=name, keep=keep, progress=progress)
+            runs[member] = run_job(
+                job, folder / member, ranks, name=name, keep=keep, progress=progress
             )
-        comparison = Comparison(runs)
+        runs = {member: runs[member] for member in protocols}
         if keep:
-            ranks.on_first(lambda: _write_files(comparison, list(protocols), folder))
-    return comparison
+            ranks.on_first(lambda: _write_files(runs, folder))
+    return Comparison(list(runs.values()))
 
 
-def _write_files(comparison: Comparison, members: list[str], folder: Path) -> None:
-    write_sweep(members, folder)
-    comparison.save(folder / "table.csv")
-    comparison.save(folder / "report.html")
+def _write_files(runs: dict[str, Evaluation], folder: Path) -> None:
+    """They also hold the values that earlier calls measured, and are then in order of size."""
+    finished = (path for path in subfolders_of_work(folder) if (path / RESULTS).exists())
+    if earlier := {path.name: read_results(path) for path in finished if path.name not in runs}:
+        both = (earlier | runs).items()
+        runs = dict(sorted(both, key=lambda member: size_of(member[1].settings) or ()))
+    write_sweep(list(runs), folder)
+    for file in ("table.csv", "report.html"):
+        Comparison(list(runs.values())).save(folder / file)

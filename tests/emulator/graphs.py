@@ -5,6 +5,7 @@ and a replay runs no Python of the step's. So a step that keeps anything on the 
 """
 
 import inspect
+import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,6 +31,16 @@ def address(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
+def freed_with_its_owner(tensor):
+    """A tape keeps memory alive, which a real graph does not. This makes reading it an error."""
+    weakref.finalize(tensor, setattr, tensor.untyped_storage(), "is_freed", True)
+    return tensor
+
+
+def is_freed(tensor):
+    return getattr(tensor.untyped_storage(), "is_freed", False)
+
+
 def our_line():
     """The package's line that is running, unless it has handed over to the model or autograd."""
     frame = inspect.currentframe()
@@ -37,9 +48,18 @@ def our_line():
         module = frame.f_globals.get("__name__", "")
         if module.startswith(("torch.nn.modules.module", "torch.autograd", "tests.estimators")):
             return None
+        if module == "qnorm_cuda.model.witness" or makes_a_workspace(frame):
+            return None
         if module.startswith("qnorm_cuda"):
             return f"{module}:{frame.f_lineno}"
     return None
+
+
+def makes_a_workspace(frame):
+    """A capture starts with none, whereas an ordinary step makes them only once."""
+    while frame and frame.f_code.co_qualname != "Scratch.once":
+        frame = frame.f_back
+    return frame is not None
 
 
 class Tape(TorchDispatchMode):
@@ -75,6 +95,8 @@ class Tape(TorchDispatchMode):
     def replay(self):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for operator, args, kwargs, recorded in self.calls:
+                if any(map(is_freed, tensors_in((args, kwargs)))):
+                    raise RuntimeError("an illegal memory access was encountered")
                 results = tensors_in(operator(*args, **kwargs))
                 for place, value in zip(tensors_in(recorded), results, strict=True):
                     if address(place) != address(value):
@@ -86,12 +108,14 @@ class EmulatedRecorder:
 
     def __init__(self):
         self.tapes, self.replays = [], 0
+        self.memory, self.capacity, self.is_host_bound = 0, 1 << 34, True
 
-    def rehearse(self, step, strictly):
-        if not strictly:
-            return step()
-        with Tape():
-            return step()
+    def is_current(self):
+        return True
+
+    def waits_on_host(self, step):
+        step()
+        return self.is_host_bound
 
     def capture(self, step):
         with Tape() as tape:

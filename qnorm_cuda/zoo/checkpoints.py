@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..files import check_format
 from ..messages import UsageError
@@ -103,17 +103,15 @@ class Checkpoint:
         sets = {prefix[:-1]: self._under(prefix, prefixes) for prefix in prefixes}
         if not sets or self._choice in sets:
             return sets.get(self._choice or "", {})
-        if self._choice is not None or len({checksum(s.values()) for s in sets.values()}) > 1:
+        differ = len(sets) > 1 and len({checksum(each.values()) for each in sets.values()}) > 1
+        if differ or self._choice is not None:
             raise UsageError(
                 f"{self.path} holds weights under {some(list(sets), 6)}: choose by adding one to "
                 f"its name, as in {self.path}:{list(sets)[-1]}"
             )
         # What a wrapper holds beside the network may be a part of the model.
-        around = self._under(_home(prefixes[0]), prefixes).items()
-        is_wrapped = prefixes[0].endswith(".")
-        if is_wrapped and (
-            others := [k for k, v in around if isinstance(v, Tensor) and v.is_floating_point()]
-        ):
+        around = self._under(_home(prefixes[0]), prefixes) if prefixes[0].endswith(".") else {}
+        if others := [k for k, v in around.items() if torch.is_tensor(v) and v.is_floating_point()]:
             raise UsageError(
                 f"beside the network, {self.path} holds {some(others)}. If that normalises the "
                 f"inputs, have the model do the same. Then name the file as {self.path}:{min(sets)}"
@@ -123,13 +121,8 @@ class Checkpoint:
     def _under(self, prefix: str, prefixes: list[str]) -> dict[str, Any]:
         """A state dict's entries that have this prefix, and no longer one."""
         longer = tuple(other for other in prefixes if len(other) > len(prefix))
-        return {
-            name.removeprefix(prefix): value
-            for name, value in self._entries.items()
-            if name.startswith(prefix)
-            and not name.startswith(longer)
-            and _home(name) == _home(prefix)
-        }
+        names = (n for n in self._entries if _home(n) == _home(prefix) and not n.startswith(longer))
+        return {n.removeprefix(prefix): self._entries[n] for n in names if n.startswith(prefix)}
 
     def load_into(self, network: nn.Module) -> None:
         state = network.state_dict()

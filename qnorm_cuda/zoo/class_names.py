@@ -95,11 +95,18 @@ class Classes:
             self._found |= dict(enumerate(map(self._match, meanings)))
             if any(label != index for label, index in self._found.items()):
                 self.notes.append("The data's classes were matched with the model's by name.")
-        elif self.count != len(meanings) and (self.names or meanings not in CLASSES.values()):
+        elif not self._keeps_order(meanings):
             raise UsageError(
                 f"the data's {len(meanings)} classes ({some(meanings)}) cannot be matched with the "
                 f"model's {self.count}: name those in order with --classes, or give --labels none"
             )
+
+    def _keeps_order(self, meanings: Sequence[str]) -> bool:
+        """Whether a data set's indices can be the model's, though its names are not all known."""
+        if not self.names:
+            return meanings in CLASSES.values()  # a folder's indices shift if it lacks a class
+        agree = (self._candidates(name) in ([], [index]) for index, name in enumerate(meanings))
+        return self.count == len(meanings) and all(agree)
 
     def _name_after(self, texts: list[str]) -> None:
         """Names the classes after the labels, in sorted order."""
@@ -189,9 +196,7 @@ class Classes:
 
     def _no_class(self, label: Label) -> UsageError:
         key, keys = _key(str(label)), [key for table in self._tables for key in table]
-        near = [name for name in keys if key in name.split()] or difflib.get_close_matches(
-            key, keys
-        )
+        near = [k for k in keys if key in k.split()] or difflib.get_close_matches(key, keys)
         return UsageError(
             f"the label {quote(label)} is not one of the model's {self.count} classes"
             f"{f' (it has {some(near)})' if near else ''}. Use a class's name or index, name the "

@@ -50,11 +50,11 @@ def open_data(
         examples = ImageFolder(path, table, labels is None, choices)
     elif path and not (path.exists() and suffix in (".npy", ".npz")):
         raise UsageError(
-            f"{path} is not {'data' if path.exists() else 'there'}: give a folder of images, an "
-            "image, an .npz or .npy file, mnist or cifar10. A CSV file goes after --labels"
+            f"there is no {'data in ' * path.exists()}{path}: give a folder of images, an image, "
+            "an .npz or .npy file, mnist or cifar10. A CSV file goes after --labels"
         )
     elif table and (suffix, table.suffix.lower()) != (".npy", ".npy"):
-        raise UsageError("--labels is a table for a folder of images, or an .npy file for another")
+        raise UsageError("--labels needs a folder of images, or to be .npy like the data")
     elif path:
         examples = ArrayFile(path, table, split, read)
     elif is_named:

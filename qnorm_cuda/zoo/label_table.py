@@ -86,7 +86,9 @@ def read_label_table(
                 f"{place} labels {found[0]!r} as {label!r}, after {quote(first)}: remove one. "
                 f"Note that {OTHER_TASKS}"
             )
-    absent = [row[file] for line, row in table.items() if line not in named and file in row]
+    first_line = min(named)
+    others = ((n, row[file]) for n, row in table.items() if n not in named and file in row)
+    absent = [cell for line, cell in others if line > first_line or "." in cell]  # not a title
     warnings = [printable(f"{path.name} names files that are not there: {some(absent)}.")]
     warnings = warnings if absent else []
     unlabelled = [name for name in files if name not in labels]

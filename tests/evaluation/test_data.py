@@ -1,20 +1,20 @@
 """Every kind of data gives what the same tensors give."""
 
-import gc
 import gzip
+import itertools
 import os
 import struct
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.utils import data
 
 from qnorm_cuda import QNormWarning
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.zoo.arrays import Npz
 from qnorm_cuda.zoo.networks import MnistCnn
 
 from .helpers import COLOURS, Colours, quick, same_examples, save_images, tinted
@@ -44,6 +44,15 @@ class Records:
         return {"image": Image.fromarray(BYTES[index].transpose(1, 2, 0)), "label": int(Y[index])}
 
 
+class Pictures(data.IterableDataset):
+    def __iter__(self):
+        return (Records()[index] for index in range(len(X)))
+
+
+def joined(items):
+    return [torch.cat(parts) for parts in zip(*items, strict=True)]
+
+
 LOADERS = {
     "records": Records,
     "loader": lambda: data.DataLoader(DATASET, batch_size=7),
@@ -51,6 +60,14 @@ LOADERS = {
     "one rank's": lambda: data.DataLoader(DATASET, sampler=data.DistributedSampler(DATASET, 3, 1)),
     "data set": lambda: DATASET,
     "iterable data set": Rows,
+    "iterable pictures": Pictures,
+    "items of four rows": lambda: data.DataLoader(
+        data.TensorDataset(X.view(5, 4, 3, 4, 4), Y.view(5, 4)), 2, shuffle=True, collate_fn=joined
+    ),
+    "the first of more": lambda: data.DataLoader(
+        DATASET + DATASET, 7, sampler=data.SequentialSampler(range(20))
+    ),
+    "with an index": lambda: data.DataLoader(data.TensorDataset(X, Y, torch.arange(20)), 7),
     "generator": lambda: zip(X.split(3), Y.split(3), strict=True),
     "dicts": lambda: [{"pixel_values": X, "labels": Y}],
     "one-hot": lambda: (X, torch.eye(3)[Y]),
@@ -86,6 +103,8 @@ def test_npz(tmp_path, kind, expected):
     [
         ({"x": BYTES, "y": np.array([{}] * 20)}, "could run code"),
         ({"a": BYTES, "b": Y}, "name the inputs x and the labels y"),
+        ({"x": BYTES, "y": Y, "x_test": BYTES}, "the labels y_test"),
+        ({"images": BYTES, "labels": Y, "targets": Y}, "unclear which to use"),
         ({"x": BYTES, "y": Y[:5]}, "20 inputs need 20 class labels"),
         ({"x": BYTES, "y": Y + 1}, "a label is 3"),
         ({"x": BYTES, "y": Y / 2}, "0.5 is not a class index"),
@@ -165,8 +184,10 @@ def test_a_folder_as_people_keep_it(tmp_path):
 def test_a_folder_with_a_table(tmp_path):
     save_images(tmp_path, ["1.png", "2.png", "3.png"])
     (tmp_path / "l.csv").write_text("file;label\n2.png;Green\n1.png;0\n")
-    with pytest.warns(QNormWarning, match="left out: '3.png'"):
-        found = quick(Colours(), tmp_path, labels=tmp_path / "l.csv", classes=COLOURS)
+    options = {"labels": tmp_path / "l.csv", "classes": COLOURS}
+    with pytest.raises(UsageError, match=r"no label for '3\.png'.*--skip-unlabelled"):
+        quick(Colours(), tmp_path, **options)
+    found = quick(Colours(), tmp_path, skip_unlabelled=True, **options)
     assert (found.examples["label"].tolist(), found.labels, found.notes) == ([0, 1], "l.csv", [])
 
 
@@ -180,7 +201,12 @@ def test_without_labels_the_prediction_is_the_label(tmp_path, prefix, labels):
 
 @pytest.mark.parametrize(
     ("names", "cause"),
-    [([], "found no images"), (["a.png", "red/b.png"], "images outside them: 'a.png'")],
+    [
+        ([], "found no images"),
+        (["a.png", "red/b.png"], "images outside them: 'a.png'"),
+        (["train/a.png", "Val/b.png", "more/c.png"], "split into 'Val', 'train'"),
+        (["test/red/a.png", "test/green/b.png"], "split into 'test'"),
+    ],
 )
 def test_a_folder_that_cannot_be_labelled(tmp_path, names, cause):
     with pytest.raises(UsageError, match=cause):
@@ -217,7 +243,17 @@ def test_a_limit_takes_a_seeded_sample_that_keeps_each_examples_result(expected)
     assert len(index) == 6
     assert index.tolist() not in (list(range(6)), other.examples["index"].tolist())
     assert torch.allclose(found.examples["log_value"], expected.examples["log_value"][:, index])
-    assert quick(Colours(), LOADERS["generator"](), limit=18).count == 18
+
+
+def test_a_limit_samples_all_of_a_list_of_batches_and_refuses_an_endless_stream():
+    x, y = tinted(60)
+    batches = list(zip(x.split(4), y.split(4), strict=True))
+    found = quick(Colours(), batches, limit=10).examples
+    assert (len(found["index"]), found["index"].max() > 40) == (10, True)
+    assert torch.equal(found["label"], y[found["index"]])
+    assert quick(Colours(), iter(batches[:5]), limit=10**9).count == 20
+    with pytest.raises(UsageError, match="limit takes a random sample"):
+        quick(Colours(), itertools.cycle(batches), limit=18)
 
 
 def test_mnist_with_a_checkpoint_in_the_authors_layout(tmp_path):
@@ -236,12 +272,82 @@ def test_mnist_with_a_checkpoint_in_the_authors_layout(tmp_path):
     assert found.clean_loss.value == pytest.approx(loss, rel=1e-5)
 
 
-def test_an_npz_file_is_closed_even_if_its_reader_ends_in_a_cycle(tmp_path):
-    np.savez(tmp_path / "data.npz", x=np.ones((2, 3), np.float32), y=[0, 1])
-    gc.collect()  # so that the file is older than the archive, and is finalised first
-    cycle = [Npz(tmp_path / "data.npz", "test")]
-    cycle.append(cycle)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        del cycle
-        gc.collect()
-    assert not [warning for warning in caught if "data.npz" in str(warning.message)]
+class Masked(Colours):
+    def forward(self, images, mask=1):
+        return super().forward(images * mask)
+
+
+MASKS = torch.arange(20 * 16).view(20, 1, 4, 4) % 7 / 6
+RECORDS = [{"x": X[n], "y": Y[n], "mask": MASKS[n], "id": n, "file": "a"} for n in range(20)]
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, list])
+def test_a_loaders_masks_reach_a_model_that_names_them(wrap):
+    found = quick(Masked(), wrap(data.DataLoader(RECORDS, 6)), limit=18, batch_size=5).examples
+    expected = cross_entropy(Masked()(X, MASKS), Y, reduction="none")[found["index"]]
+    assert found["clean_loss"].tolist() == pytest.approx(expected.tolist(), rel=1e-4)
+
+
+def test_masks_that_a_model_might_take_are_not_dropped():
+    with pytest.raises(UsageError, match=r"also gives '\[2\]'"):
+        quick(Masked(), data.TensorDataset(X, Y, MASKS))
+    with pytest.raises(UsageError, match="also gives 'mask'"):
+        quick(lambda x, **more: Masked()(x, **more), data.DataLoader(RECORDS, 6))
+    assert quick(Colours(), data.DataLoader(RECORDS, 6)).count == 20
+
+
+@pytest.mark.parametrize("kind", ["a missing class", "another order"])
+def test_torchvisions_numbering_is_refused_where_it_cannot_be_matched(tmp_path, kind):
+    from torchvision.datasets import ImageFolder
+
+    is_missing = kind == "a missing class"
+    save_images(tmp_path, ["red/a.png", "green/b.png", "navy/c.png"][: 3 - is_missing])
+    with pytest.raises(UsageError, match=r"cannot be matched.*--classes"):
+        quick(Colours(), ImageFolder(tmp_path), classes=None if is_missing else COLOURS)
+
+
+def test_two_npy_files(tmp_path, expected):
+    np.save(tmp_path / "fog.npy", BYTES.repeat(2, 2).transpose(0, 2, 3, 1))
+    np.save(tmp_path / "labels.npy", Y.byte())
+    found = quick(Colours(), tmp_path / "fog.npy", labels=tmp_path / "labels.npy")
+    assert torch.allclose(found.examples["clean_loss"], expected.examples["clean_loss"], 1e-4)
+    (tmp_path / "fog.npy").write_bytes((tmp_path / "fog.npy").read_bytes()[:-1])
+    with pytest.raises(UsageError, match=r"fog\.npy is damaged"):
+        quick(Colours(), tmp_path / "fog.npy")
+
+
+def test_a_damaged_npz_is_refused_whichever_rows_are_sampled(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=BYTES, y=Y)
+    path.write_bytes(path.read_bytes().replace(BYTES[7].tobytes(), BYTES[8].tobytes()))
+    with pytest.raises(UsageError, match="is damaged"):
+        quick(Colours(), path, limit=1)
+
+
+@pytest.mark.parametrize(
+    ("first", "stored", "layout", "shape"),
+    [
+        (nn.Conv1d(2, 1, 1), (2, 6), None, [2, 6]),
+        (nn.Identity(), (2, 6), None, [2, 6]),
+        (nn.Conv2d(1, 1, 1), (2, 6), None, [1, 2, 6]),
+        (nn.Conv2d(3, 1, 1), (2, 6, 3), None, [3, 2, 6]),
+        (nn.Identity(), (2, 6, 3), "images", [3, 2, 6]),
+        (nn.Identity(), (2, 6, 3), "stored", [2, 6, 3]),
+    ],
+)
+def test_only_images_change_their_shape(tmp_path, first, stored, layout, shape):
+    np.savez(path := tmp_path / "a.npz", x=torch.rand(2, *stored))
+    model = nn.Sequential(first, nn.Flatten())
+    assert quick(model, path, layout=layout).settings["shape"] == shape
+    if layout:
+        with pytest.raises(UsageError, match=r"--layout images.*--layout stored"):
+            quick(model, path)
+
+
+def test_targets_with_channels_last_follow_their_images(tmp_path):
+    def squared_error(outputs, y):
+        return (outputs - y).square().mean((1, 2, 3))
+
+    x = torch.rand(2, 5, 6, 3)
+    np.savez(tmp_path / "a.npz", x=x, y=x + 0.5)
+    found = quick(nn.Identity(), tmp_path / "a.npz", loss=squared_error, layout="images")
+    assert found.clean_loss.value == pytest.approx(0.25)

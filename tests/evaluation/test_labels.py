@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from qnorm_cuda.messages import UsageError
 from qnorm_cuda.zoo.class_names import Classes, imagenet_classes
+from qnorm_cuda.zoo.examples import Choices
 from qnorm_cuda.zoo.label_table import read_label_table
 
 CAFE = unicodedata.normalize("NFD", "sub/café au lait.JPG")  # as macOS stores it
@@ -34,25 +35,23 @@ TABLES = {
     "no suffixes": "image_id,label\na,cat\ncafé au lait,dog\n".encode(),
     "other roots": "path,label\n./a.png,cat\nC:\\all\\sub\\café au lait.JPG,dog\n".encode(),
     "a repeated row": f"{PLAIN}a.png,cat\n".encode(),
-    "spaces": PLAIN.replace(",", " ").encode(),
-    "spaces and no header": PLAIN.partition("\n")[2].replace(",", "  ").encode(),
-    "spaces, label first": "cat a.png\ndog sub/café au lait.JPG\n".encode(),
-    "spaces and more headings": "id file label\n7 a.png cat\n9 café au lait.JPG dog\n".encode(),
-    "spaces and long headings": "File name Label\na.png cat\ncafé au lait.JPG dog\n".encode(),
+    "spaces": 'file label\na.png cat\n"café au lait.JPG" dog\n'.encode(),
+    "spaces, label first": 'cat  a.png\ndog  "sub/café au lait.JPG"\n'.encode(),
+    "bars": PLAIN.replace(",", " | ").encode(),
+    "R's row names": '"file" "label"\n"1" "a.png" "cat"\n"2" "café au lait.JPG" "dog"'.encode(),
+    "`label` before all": "file,class,label\na.png,3,cat\ncafé au lait.JPG,5,dog\n".encode(),
     "boxes": "a.png\tcat\t0\t32\t44\t62\ncafé au lait.JPG\tdog\t5\t5\t7\t9\n".encode(),
-    "boxes and spaces": "a.png cat 0 0.5\ncafé au lait.JPG dog 5 1e-2\n".encode(),
     "numbered rows": "0,a.png,cat\n1,café au lait.JPG,dog\n".encode(),
     "a title like headings": "Image label\na.png,cat\ncafé au lait.JPG,dog\n".encode(),
-    "a remark": "a.png,cat,blurred\ncafé au lait.JPG,dog\n".encode(),
     "everything": (
-        "Photos, labelled;;\r\n;;\r\nFile;LABEL;\r\nA.png;cat;x, y\r\n\r\ncafé au lait.jpg;dog;\r\n"
+        "Photos, labelled;;\r\n;;\r\nFile;LABEL;Note\r\nA.png;cat;x, y\r\ncafé au lait.jpg;dog;"
     ).encode("utf-8-sig"),
 }
 
 
-def read(folder, content, files=FILES):
+def read(folder, content, files=FILES, **choices):
     (folder / "labels.csv").write_bytes(content)
-    return read_label_table(folder / "labels.csv", files)
+    return read_label_table(folder / "labels.csv", files, Choices(**choices))
 
 
 @pytest.mark.parametrize("form", TABLES)
@@ -71,29 +70,30 @@ def test_whatever_the_csv_module_writes_is_read_back(labels, delimiter, encoding
         path = Path(folder, "labels.csv")
         with path.open("w", encoding=encoding, newline="") as file:
             csv.writer(file, delimiter=delimiter).writerows([("file", "label"), *expected.items()])
-        assert read_label_table(path, list(expected)) == (expected, [])
+        assert read_label_table(path, list(expected), Choices()) == (expected, [])
 
 
-def test_rows_without_files_and_files_without_rows_are_reported(tmp_path):
-    labels, (absent, unlabelled) = read(tmp_path, b"gone.png,dog\na.png,cat\n")
-    assert labels == {"a.png": "cat"}
-    assert "not there: 'gone.png'" in absent
-    assert "au lait" in unlabelled
+def test_an_image_with_no_row_is_refused_unless_it_is_to_be_skipped(tmp_path):
+    content = b"gone.png,dog\na.png,cat\n"
+    with pytest.raises(UsageError, match=r"no label for .*au lait.*'gone\.png'.*--skip-unlabelled"):
+        read(tmp_path, content)
+    labels, (absent,) = read(tmp_path, content, skip_unlabelled=True)
+    assert (labels, "not there: 'gone.png'" in absent) == ({"a.png": "cat"}, True)
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "head them `file` and `label`"),
-        (b"x,w,z\na.png,1,2\n", "head them `file` and `label`"),
-        (b"file,label\nz.png,cat\n", "labels none of the images"),
-        (b"file,label\n1/a.png,cat\n1/a.png,dog\n", "'cat' on line 2 and as 'dog' on line 3"),
+        (b"", "head the columns `file` and `label`"),
+        (b"file,label\nz.png,cat\n", "no one column that names the folder's images"),
+        (b"file,label\n1/a.png,cat\n1/a.png,dog\n", "line 3 .* 'dog', after 'cat' .line 2"),
         (b"file,label\na.png,cat\n", "line 2 .* could be any of '1/a.png', '2/a.png'"),
+        (b"file,label\n1/a.png,cat\n2/a.png,\n", "no label for '2/a.png'"),
+        (b"file,fold,label\n1/a.png,1,\n2/a.png,2,\n", "no label for '1/a.png'"),
         (b"PK\x03\x04", "save it as CSV"),
-        (b"1/a.png 3\n2/a.png 4 7\n", "line 2 .* several labels .*loss="),
-        (b"1/a.png,0,1,1\n2/a.png,1,0,0\n", "line 1 .* several labels .*loss="),
-        (b"file,label\n1/a.png,cat\n2/a.png,dog,cat\n", "line 3 .* several labels .*loss="),
-        (b"file,label,label\n1/a.png,cat,dog\n", "line 1 .* several columns 'label'"),
+        (b"1/a.png 3\n2/a.png 4 7\n", "line 2 .* '4' in column 2 or '7' in column 3.*loss="),
+        (b"file,label\n1/a.png,cat\n2/a.png,dog,cat\n", "line 3 .* 'dog' .* or 'cat'"),
+        (b"file label\n1/a.png golden retriever\n2/a.png cat\n", "line 2 .* put quotes round"),
     ],
 )
 def test_a_bad_table_names_its_fault(tmp_path, content, cause):
@@ -101,32 +101,30 @@ def test_a_bad_table_names_its_fault(tmp_path, content, cause):
         read(tmp_path, content, ["1/a.png", "2/a.png"])
 
 
-def test_a_label_of_several_words_survives_spaces(tmp_path):
-    content = b"file label\na.png golden retriever\nb.png cat\n"
-    expected = {"a.png": "golden retriever", "b.png": "cat"}
-    assert read(tmp_path, content, list(expected)) == (expected, [])
-
-
 @pytest.mark.parametrize(
-    ("content", "warning"),
+    ("headings", "column"),
     [
-        (b"a 3 1 9\nb 4 2 9\n", "column 2 was taken ('3', '4')"),
-        (b"a.png,3,train\nb.png,4,test\n", "column 2 was taken ('3', '4')"),
-        (b"file,label\na.png,3\nb.png,4,or so\n", "Line 3 of labels.csv has more cells"),
+        ("", 3),
+        ("x,fold,Kind\n", "kind"),
+        ("file,class,target\n", "target"),
+        ("id,label,label\n", 3),
     ],
 )
-def test_a_doubtful_column_of_labels_brings_a_warning(tmp_path, content, warning):
-    labels, (fault,) = read(tmp_path, content, ["a.png", "b.png"])
-    assert labels == {"a.png": "3", "b.png": "4"}
-    assert warning in fault
+def test_the_user_chooses_between_columns(tmp_path, headings, column):
+    content, expected = f"{headings}a.png,0,3\nb.png,1,4\n".encode(), {"a.png": "3", "b.png": "4"}
+    with pytest.raises(UsageError, match="Choose with --label-column"):
+        read(tmp_path, content, list(expected))
+    assert read(tmp_path, content, list(expected), label_column=column)[0] == expected
+    with pytest.raises(UsageError, match="no column of labels that is headed 'breed'"):
+        read(tmp_path, content, list(expected), label_column="breed")
 
 
-def test_labels_and_titles_may_equal_the_stems_of_files(tmp_path):
-    expected = {"0.png": "1", "1.png": "0"}
-    assert read(tmp_path, b"Photos, 1\n1,0.png\n0,1.png\n", list(expected)) == (expected, [])
-    labels, (fault,) = read(tmp_path, b"0 1\n1 0\n", list(expected))
-    assert labels == expected
-    assert "Both columns" in fault
+def test_labels_may_equal_the_stems_of_files(tmp_path):
+    expected = {"0.png": "1", "1.png": "2", "2.png": "0"}
+    for content in (b"1,0.png\n2,1.png\n0,2.png\n", b"label,id\n1,0\n2,1\n0,2\n"):
+        assert read(tmp_path, content, list(expected)) == (expected, [])
+    with pytest.raises(UsageError, match="no one column"):
+        read(tmp_path, b"0 1\n1 2\n2 0\n", list(expected))
 
 
 def table_indices(folder, cells, count, names=None):
@@ -201,3 +199,11 @@ def test_unnamed_classes_are_sorted_only_if_all_are_there():
 
 def test_a_name_that_is_a_number_is_a_name():
     assert indices(3, ["1", "2", "3"], ["1", "3"]) == [0, 2]
+    assert indices(3, ["1", "2", "3"], ["1.0", "03"]) == [0, 2]
+    with pytest.raises(UsageError, match="'1' is a class's name, but '0' can only be an index"):
+        indices(3, ["1", "2", "5"], ["0", "1"])
+
+
+def test_letter_case_in_a_table_never_renumbers_the_classes(tmp_path):
+    with pytest.raises(UsageError, match="depends on their letter case"):
+        table_indices(tmp_path, ["cat", "dog", "Dog"], 2)

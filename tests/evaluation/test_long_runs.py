@@ -16,7 +16,7 @@ import torch
 
 from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.zoo.arrays import Npz
+from qnorm_cuda.zoo.data_names import open_data
 
 from ..processes import exit_codes, start_ranks
 from .helpers import QUICK_FLAGS, Colours, quick, same_examples, save_images, tinted
@@ -25,6 +25,8 @@ ROOT = Path(__file__).parents[2]
 # Also shows, at no further cost, that importing the package loads no optional library.
 PROGRAM = """
 import sys
+import qnorm_cuda
+assert not {"qnorm_cuda.workflows", "qnorm_cuda.zoo"} & set(sys.modules)
 from qnorm_cuda.cli import main
 assert not {"PIL", "matplotlib", "timm", "torchvision", "transformers"} & set(sys.modules)
 sys.exit(main())
@@ -159,11 +161,11 @@ def test_ten_times_the_examples_take_ten_times_the_calls_and_no_more_inputs_are_
     assert many_held <= few_held
 
 
-def test_an_npz_is_not_read_whole(tmp_path):
-    np.savez_compressed(tmp_path / "a.npz", x=np.zeros((2000, 3, 32, 32), np.uint8))
+def test_an_npy_file_is_not_read_whole(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((2000, 3, 32, 32), np.uint8))
     tracemalloc.start()
     try:
-        examples = Npz(tmp_path / "a.npz", "test")
+        examples = open_data(tmp_path / "a.npy", None, None, "test")
         assert all(examples.read(index).image.shape == (3, 32, 32) for index in range(0, 2000, 20))
         assert tracemalloc.get_traced_memory()[1] < 2000 * 3072 / 5
     finally:

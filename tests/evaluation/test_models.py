@@ -214,7 +214,25 @@ def test_a_transform_that_cannot_be_split_is_refused():
     for transform, cause in [
         (Compose([RandomCrop(8), ToTensor()]), "is random"),
         (Compose([ToTensor(), torch.sqrt]), "more to colours than scale and shift"),
+        (lambda p: ToTensor()(p) - torch.linspace(0, 0.3, p.width), "than scale and shift"),
         (RandomCrop(8), r"to a \(C, H, W\) tensor"),
     ]:
         with pytest.raises(UsageError, match=cause):
             open_model((Colours(), transform), None, CPU)
+
+
+def test_a_grey_network_gets_grey_pictures():
+    from torchvision.transforms import ToTensor
+
+    classifier = open_model((torch.nn.Conv2d(1, 2, 1), ToTensor()), None, CPU)
+    assert torch.equal(classifier.to_input(PHOTO), ToTensor()(PHOTO.convert("L")))
+
+
+def test_a_module_is_matched_by_the_names_in_its_own_configuration(tmp_path):
+    save_images(tmp_path, [f"{name}/a.png" for name in COLOURS])
+    network = Colours()
+    network.pretrained_cfg = {"label_names": COLOURS}
+    assert quick(network, tmp_path).examples["label"].tolist() == [2, 1, 0]
+    assert open_model(tiny_vit(), None, CPU).classes == COLOURS
+    network.pretrained_cfg = {"label_names": ["of the layer", "that was replaced"]}
+    assert quick(network, tinted(3)).clean_accuracy.value == 1

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import math
-import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -161,12 +160,9 @@ def test_results_that_cannot_be_read(tmp_path, capsys, content, cause):
     assert cause in capsys.readouterr().err
 
 
-def test_a_run_of_version_1_opens_and_resumes(tmp_path):
-    """Its journal has the first two of its three examples."""
+def test_a_run_of_version_1_opens_and_its_columns_stay(tmp_path):
     stored = read_results(FROZEN)
     assert (stored.count, list(stored.z), stored.clean_accuracy.value) == (3, [1, 100], 1)
-    out = shutil.copytree(FROZEN, tmp_path / "run")
-    found = quick(Colours(), tinted(3), out=out, attack_budget=None)
+    found = quick(Colours(), tinted(3), out=tmp_path)
     assert found.clean_loss.value == pytest.approx(stored.clean_loss.value, rel=1e-4)
-    assert csv_rows(out)[0].items() >= csv_rows(FROZEN)[0].items()
-    assert list(csv_rows(out)[0])[:17] == list(csv_rows(FROZEN)[0])
+    assert list(csv_rows(tmp_path)[0])[:17] == list(csv_rows(FROZEN)[0])

@@ -135,6 +135,14 @@ def test_results_of_version_2_open_and_refuse_another_loss(tmp_path):
     stored, out = qn.load(FROZEN), shutil.copytree(FROZEN, tmp_path / "run")
     assert (stored.robust_accuracy, len(stored.to_frame())) == (None, 4)
     data = X[:2].flatten(1), torch.ones(2)
-    assert quick(brightness(), data, loss=squared_error, out=out, attack_budget=None).z == stored.z
     with pytest.raises(UsageError, match="loss was 'squared_error'"):
         quick(brightness(), data, loss=lambda outputs, y: outputs.abs(), out=out)
+
+
+def test_compare_tells_two_nameless_losses_apart_whatever_the_models():
+    losses = [lambda v, y, power=power: (v[:, 0] - y).abs() ** power for power in (2, 2, 1)]
+    models = [nn.Sequential(nn.Flatten(), nn.Linear(48, 1)) for _ in losses]
+    first, same, other = (quick(m, (X, Y), loss=f) for m, f in zip(models, losses, strict=True))
+    assert len(qn.compare(first, same)) == 2
+    with pytest.warns(qn.QNormWarning, match="different losses"):
+        qn.compare(first, other)

@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageFile
 
 from qnorm_cuda.zoo.examples import Unreadable
@@ -80,6 +81,27 @@ def test_eight_bit_values_in_a_deeper_form_are_refused(tmp_path, dtype):
         saved(tmp_path / "a.tif", Image.fromarray(GREY[..., 0].astype(dtype)))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_other_layouts_of_a_tiff(tmp_path, dtype):
+    white = np.iinfo(dtype).max
+    values = RGB.astype(dtype) * (white // 255)
+    planes = {"photometric": "rgb", "planarconfig": "separate"}
+    tifffile.imwrite(tmp_path / "a.tif", values.transpose(2, 0, 1), **planes)
+    tifffile.imwrite(tmp_path / "b.tif", white - values[..., 0], photometric="miniswhite")
+    assert (np.asarray(read_picture(tmp_path / "a.tif")) == RGB).all()
+    assert (np.asarray(read_picture(tmp_path / "b.tif")) == GREY).all()
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_fewer_bits_in_a_file_of_sixteen_are_not_taken_for_a_dark_picture(tmp_path, bits):
+    values = (RGB.astype(int) * (2**bits - 1) // 255).astype(">u2")
+    Image.fromarray(values[..., 0].astype("<u2")).save(tmp_path / "grey.png")
+    (tmp_path / "rgb.png").write_bytes(png(8, 6, 16, b"".join(b"\0" + r.tobytes() for r in values)))
+    for name in ("grey.png", "rgb.png"):
+        with pytest.raises(Unreadable, match="would fit in 14"):
+            read_picture(tmp_path / name)
+
+
 def test_transparency_is_laid_on_white(tmp_path):
     assert (saved(tmp_path / "a.png", Image.new("RGBA", (2, 2), (9, 9, 9, 0))) == 255).all()
     assert (saved(tmp_path / "b.png", Image.new("P", (2, 2)), transparency=0) == 255).all()
@@ -87,11 +109,12 @@ def test_transparency_is_laid_on_white(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
-def test_exif_rotation_is_applied(tmp_path, name, orientation, turns):
+@pytest.mark.parametrize("pixels", [GREY, GREY[..., 0]], ids=["RGB", "L"])
+def test_exif_rotation_is_applied(tmp_path, name, orientation, turns, pixels):
     exif = Image.Exif()
     exif[0x0112] = orientation
     options = {"quality": 100} if name == "a.jpg" else {}
-    found = saved(tmp_path / name, Image.fromarray(np.rot90(GREY, turns)), exif=exif, **options)
+    found = saved(tmp_path / name, Image.fromarray(np.rot90(pixels, turns)), exif=exif, **options)
     assert np.allclose(found, GREY, atol=3)
 
 

@@ -43,10 +43,15 @@ def with_classes_around(images):
     return torch.nn.functional.pad(Colours()(images), (1, 6))
 
 
-@pytest.mark.parametrize(("shift", "advice"), [(2, "above .* from 0"), (0, "below .* background")])
-def test_labels_that_are_off_by_one_are_called_so(shift, advice):
-    with pytest.warns(QNormWarning, match=f"look off by one, as 6 are one {advice}"):
-        quick(with_classes_around, (X, Y + shift))
+@pytest.mark.parametrize("first", [1, -1])
+def test_labels_that_are_off_by_one_are_refused_until_the_user_says(first, tmp_path):
+    data = X, Y + 1 + first
+    with pytest.raises(UsageError, match=f"off by one.*--first-label {first}"):
+        quick(with_classes_around, data, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    assert quick(with_classes_around, data, first_label=first).clean_accuracy.value == 1
+    with pytest.warns(QNormWarning, match="near chance"):
+        assert quick(with_classes_around, data, first_label=0).clean_accuracy.value == 0
 
 
 def test_labels_in_another_order_are_not():

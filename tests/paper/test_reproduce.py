@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -235,19 +236,39 @@ def test_the_corrected_accuracy_counts_what_only_attack_finds():
     assert [figures["accuracy"].tolist() for figures in found] == [[0, 0], [100, 100]]
 
 
-def test_work_of_version_1_goes_on_without_attack(data, tmp_path, capsys):
+def as_protocol_2_left_it(folder):
+    """With a figure that no method gives, in each cell whose method has changed."""
+    (folder / "settings.json").write_bytes(
+        (FROZEN.with_name("run-2") / "settings.json").read_bytes()
+    )
+    for path in list(folder.glob("cells/*/*-protocol*")):
+        old = path.rename(path.with_name(re.sub(r"-protocol\d+", "", path.name)))
+        if old.is_file():
+            cell = json.loads(old.read_text())
+            old.write_text(json.dumps(cell | {"means": cell["means"] | {"accuracy": -1}}))
+
+
+@pytest.mark.filterwarnings("always:An earlier release")
+def test_finishing_an_old_run_measures_again_only_what_has_changed(data, tmp_path, capsys):
     def run(folder, *flags):
         assert reproduce(data, tmp_path / folder, "--table", 5, *flags) == 0
-        return "under both the margin attack" in capsys.readouterr().out
+        return means(tmp_path / folder / "table5.csv")
 
-    shutil.copytree(FROZEN, tmp_path / "old")
-    assert not run("merged", "--merge", tmp_path / "old")
-    assert not any(run(folder, "--rows", "standard") for folder in ("old", "merged"))
-    assert not list(tmp_path.glob("*/cells/*/*attack*"))
-    assert run("new", "--rows", "pgd")
+    old, key = tmp_path / "old", ("corrected", "Standard", "Robust")
+    fresh = run("old", "--rows", "standard")
+    as_protocol_2_left_it(old)
+    assert run("old", "--rows", "standard")[key] == run("copy", "--merge", old)[key] == -1
+    assert run("new", "--merge", old, "--rows", "standard") == fresh
+    assert "To do: 1 measure of 1 model" in capsys.readouterr().out
+
+    cells = {path: path.read_bytes() for path in old.glob("cells/**/*.json*")}
+    assert key not in run("old", "--rows", "mc-1")
+    assert run("old", "--rows", "standard")[key] == fresh[key]
+    assert means(old / "protocol-2/table5.csv")[key] == -1
+    assert all(path.read_bytes() == content for path, content in cells.items())
 
 
-@pytest.mark.parametrize("sample", ["run-1", "run-2"])
+@pytest.mark.parametrize("sample", ["run-1", "run-2", "run-3"])
 def test_a_stored_run_still_gives_its_table(data, tmp_path, sample):
     shutil.copytree(frozen := FROZEN.with_name(sample), tmp_path / "old")
     assert reproduce(tmp_path / "no data", tmp_path / "old", "--table", 5, "--rows", "pgd") == 0

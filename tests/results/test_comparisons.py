@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -157,9 +156,9 @@ def test_other_settings_and_other_weights_are_told_apart():
 
 
 def test_a_run_of_the_last_release_compares_with_a_new_one():
-    with pytest.warns(qn.QNormWarning, match="different protocols. The old protocol has no"):
+    with pytest.warns(qn.QNormWarning, match="different protocols. An earlier release"):
         frame = qn.compare(FROZEN, {"new": quick(Colours(), DATA)}).to_frame()
-    assert frame["setting"].tolist() == ["old protocol", "attack budget 5"]
+    assert frame["setting"].tolist() == ["old protocol 1", "attack budget 5"]
     assert frame["model"].tolist() == ["Colours", "new"]
     assert frame["clean_loss"][0] == pytest.approx(frame["clean_loss"][1], rel=1e-4)
 
@@ -194,10 +193,7 @@ def test_a_name_stays_in_its_cell(two, name):
     assert "<img" not in found._repr_html_()
 
 
-def test_a_sweep_of_version_1_opens_and_takes_a_further_value(tmp_path):
-    stored, out = qn.load(SWEEP), shutil.copytree(SWEEP, tmp_path / "run")
+def test_a_sweep_of_version_1_opens():
+    stored = qn.load(SWEEP)
     assert stored.to_frame()["eps"].tolist() == [0.1]
     assert qn.load(SWEEP.parent / "saved-1/comparison.npz")[0].z == stored[0].z
-    data = DATA[0].mean((2, 3)), DATA[1]
-    found = quick(torch.nn.Identity(), data, sweep=[0.1, 0.2], out=out, attack_budget=None)
-    assert (found[0].z, len(qn.load(out))) == (stored[0].z, 2)

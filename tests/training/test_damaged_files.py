@@ -1,9 +1,7 @@
-"""Checkpoints as other scripts save them, and stored files that are damaged."""
+"""Stored files that are damaged."""
 
-import argparse
 import shutil
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,19 +9,14 @@ import qnorm_cuda as qn
 from qnorm_cuda.files import parse
 from qnorm_cuda.messages import UsageError
 from qnorm_cuda.workflows.journal import Journal
-from qnorm_cuda.zoo.checkpoints import load_network, read_weights
 from qnorm_cuda.zoo.networks import PreActResNet
 
 from ..processes import command
 from .runs import stored, train
 
-WEIGHTS, OTHERS = (PreActResNet((2,), 1).state_dict() for _ in range(2))
+WEIGHTS = PreActResNet((2,), 1).state_dict()
 DEEP = "[" * 100_000 + "]" * 100_000
 pytestmark = pytest.mark.filterwarnings("always::qnorm_cuda.QNormWarning")
-
-
-def prefixed(prefix):
-    return {prefix + name: value for name, value in WEIGHTS.items()}
 
 
 def flip_a_bit(path):
@@ -39,37 +32,6 @@ def cut(path):
 
 def empty(path):
     path.write_bytes(b"")
-
-
-LAYOUTS = {
-    "state_dict": {"state_dict": WEIGHTS, "state_dict_ema": OTHERS, "format": "pt"},
-    "net": {"net": prefixed("module."), "acc": np.float32(0.9)},
-    "model_state_dict": {"model": "resnet", "model_state_dict": WEIGHTS, "epoch": np.int64(3)},
-    "Lightning": {"state_dict": prefixed("model."), "args": argparse.Namespace(lr=0.1)},
-    "nested": {"model": {"state_dict": prefixed("net._orig_mod.")}},
-    "any one key": {"best": WEIGHTS},
-    "model before all": {"state_dict": OTHERS, "model": WEIGHTS},
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_weights_are_found_under_other_keys(tmp_path, layout):
-    torch.save(LAYOUTS[layout], tmp_path / "a.pth")
-    torch.testing.assert_close(load_network(tmp_path / "a.pth").state_dict(), WEIGHTS)
-
-
-def test_a_choice_of_weights_is_left_to_the_user(tmp_path):
-    torch.save({"student": WEIGHTS, "teacher": OTHERS}, tmp_path / "a.pth")
-    with pytest.raises(UsageError, match="under 'student', 'teacher'"):
-        load_network(tmp_path / "a.pth")
-
-
-def test_files_without_checksums_still_load(tmp_path):
-    torch.save(WEIGHTS, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
-    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
-        torch.save(WEIGHTS, tmp_path / "quick.pth")
-    for name in ("old.pth", "quick.pth"):
-        torch.testing.assert_close(read_weights(tmp_path / name), WEIGHTS)
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, cut])

@@ -1,0 +1,63 @@
+"""Work follows the size of the job. It is counted in lines of Python, since times vary."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import qnorm_cuda as qn
+from qnorm_cuda.workflows.evaluation import protocol
+from qnorm_cuda.zoo.class_names import Classes
+
+from .helpers import Colours, quick, tinted
+
+
+def lines_run(call):
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    count, before = 0, sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def test_ten_times_the_runs():
+    run = quick(Colours(), tinted(2), risks=True, risk_budget=40)
+    runs = [replace(run, name=f"epoch {number}") for number in range(200)]
+    few, many = (lines_run(lambda n=n: str(qn.compare(runs[:n]))) for n in (20, 200))
+    assert many < 11 * few
+
+
+def test_ten_times_the_classes():
+    class Name(str):
+        """Comparing two runs a line, which searching a list would not."""
+
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            return str.__eq__(self, other)
+
+    def match(count):
+        names = [Name(f"species {number}") for number in range(count)]
+        return lines_run(lambda: Classes(count, names).learn(list(map(Name, names))))
+
+    assert match(1000) < 11 * match(100)
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.clone, torch.Tensor.numpy, torch.Tensor.tolist])
+def test_radii_for_each_example_are_not_converted_whole_for_each_batch(form, monkeypatch):
+    def counting(value):
+        sizes.append(len(result := numbers(value).reshape(-1)))
+        return result.view(numbers(value).shape)
+
+    sizes, numbers = [], protocol._numbers
+    monkeypatch.setattr(protocol, "_numbers", counting)
+    quick(Colours(), tinted(70), q=1, eps=form(torch.full((70, 1, 1, 1), 0.01)), batch_size=10)
+    assert sizes.count(70) <= 2  # for the settings

@@ -29,7 +29,9 @@ def imagenet_classes(subset: str = "imagenet-1k") -> list[str]:
 
 
 def read_class_file(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if not (names := [line.strip() for line in read_text(path).splitlines() if line.strip()]):
+        raise UsageError(f"{path} is empty: write one of the model's classes on each line")
+    return names
 
 
 def _key(name: str) -> str:

@@ -131,18 +131,22 @@ def _file_column(path: Path, headings: Row, table: Table, finder: FileFinder) ->
         for column, cell in row.items():
             cells[column].update([cell] if len(row) > 1 and finder.find(cell) else [])
 
-    def evidence(column: int) -> tuple[int, int, bool]:
-        # A suffix counts before a match, since a label may equal the stem of a file's name.
-        is_headed = bool(FILE_HEADING.fullmatch(headings.get(column, "?")))
-        return sum("." in cell for cell in cells[column]), len(cells[column]), is_headed
+    def evidence(column: int) -> tuple[bool, ...]:
+        heading = headings.get(column, "?")
+        has_suffix = any("." in cell for cell in cells[column])
+        return has_suffix, heading == "file", bool(FILE_HEADING.fullmatch(heading))
 
-    ranked = sorted((column for column in cells if cells[column]), key=evidence, reverse=True)
-    if not ranked or (not headings and ranked[1:] and evidence(ranked[0]) == evidence(ranked[1])):
+    ranked = sorted(filter(cells.get, cells), key=lambda c: (evidence(c), len(cells[c])))
+    # With no suffixes, a label or a row's number may equal the stem of a file's name.
+    if len(ranked) > 1 and not evidence(best := ranked[-1])[0]:
+        rivals = [c for c in ranked[:-1] if evidence(c) == evidence(best)]
+        ranked = [] if any(2 * len(cells[c]) > len(cells[best]) for c in rivals) else ranked
+    if not ranked:
         raise UsageError(
-            f"{path} has no one column that names the folder's images, beside one of labels: "
-            "correct the names or the folder, or head the columns `file` and `label`"
+            f"{path} has no one column that names the folder's images, with labels beside it: "
+            "correct the table or the folder, or head the columns `file` and `label`"
         )
-    return ranked[0]
+    return ranked[-1]
 
 
 def _label_column(path: Path, headings: Row, rows: Table, file: int, chosen: object) -> int:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.zoo.class_names import Classes, imagenet_classes
+from qnorm_cuda.zoo.class_names import Classes, imagenet_classes, read_class_file
 from qnorm_cuda.zoo.examples import Choices
 from qnorm_cuda.zoo.label_table import read_label_table
 
@@ -123,8 +123,9 @@ def test_labels_may_equal_the_stems_of_files(tmp_path):
     expected = {"0.png": "1", "1.png": "2", "2.png": "0"}
     for content in (b"1,0.png\n2,1.png\n0,2.png\n", b"label,id\n1,0\n2,1\n0,2\n"):
         assert read(tmp_path, content, list(expected)) == (expected, [])
-    with pytest.raises(UsageError, match="no one column"):
-        read(tmp_path, b"0 1\n1 2\n2 0\n", list(expected))
+    for content in (b"0 1\n1 2\n2 0\n", b",Nr,label\n0,2,0\n1,0,1\n2,7,2\n"):
+        with pytest.raises(UsageError, match="no one column"):
+            read(tmp_path, content, list(expected))
 
 
 def table_indices(folder, cells, count, names=None):
@@ -207,3 +208,9 @@ def test_a_name_that_is_a_number_is_a_name():
 def test_letter_case_in_a_table_never_renumbers_the_classes(tmp_path):
     with pytest.raises(UsageError, match="depends on their letter case"):
         table_indices(tmp_path, ["cat", "dog", "Dog"], 2)
+
+
+def test_an_empty_file_of_classes_is_not_taken_for_none(tmp_path):
+    (tmp_path / "classes.txt").write_text("\n")
+    with pytest.raises(UsageError, match="is empty"):
+        read_class_file(tmp_path / "classes.txt")

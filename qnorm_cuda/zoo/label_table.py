@@ -70,7 +70,8 @@ def read_label_table(
     def pairs(table: Table) -> int:
         return sum(len(row) > 1 and any(map(finder.find, row.values())) for row in table.values())
 
-    table = max((_split(path, text, separator) for separator in SEPARATORS), key=pairs)
+    tables = (_split(path, text, separator) for separator in SEPARATORS if separator in text)
+    table = max(tables, key=pairs, default={})
     headings, table = _find_headings(table, finder, choices.label_column)
     file = _file_column(path, headings, table, finder)
     named = {line: row for line, row in table.items() if finder.find(row.get(file, ""))}

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,18 +82,22 @@ class Feed:
             + "".join(f"\n  {cause}" for cause in causes[:5])
         )
 
-    def side_inputs(self, beside: Mapping[str, Any]) -> list[str]:
-        """Of the other numbers that a loader gave for an example, those that the model names."""
-        if not beside:
+    def side_inputs(self, beside: Mapping[str, Any], given: Collection[str]) -> list[str]:
+        """Of the other numbers that a loader gave, those that the model names and is not given."""
+        if not (keys := [key for key in beside if key not in given]):
             return []
-        network = self.classifier.bare
-        others = [*inspect.signature(getattr(network, "forward", network)).parameters.values()][1:]
-        names = [each.name for each in others if each.name in beside]
+        forward = getattr(self.classifier.bare, "forward", self.classifier.bare)
+        try:
+            others = [*inspect.signature(forward).parameters.values()][1:]
+        except ValueError:  # it is not Python, so it may take anything
+            others = [inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)]
+        names = [each.name for each in others if each.name in keys]
         takes_any = any(each.kind is each.VAR_KEYWORD for each in others)
-        for key, value in beside.items():
+        for key in keys:
+            is_nameless = key.startswith("[")
+            could_be_taken = (others and not given) if is_nameless else takes_any
             # One number for each example is taken for its index or its weight.
-            could_be_taken = others if key.startswith("[") else takes_any
-            if could_be_taken and key not in names and np.ndim(value) > 0:
+            if could_be_taken and key not in names and np.ndim(beside[key]) > 0:
                 raise UsageError(
                     f"the data also gives {key!r}, and it is unclear whether the model needs it. "
                     "If so, give it in a dict under a name that its forward has, or as extra=. If "

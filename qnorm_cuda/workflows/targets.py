@@ -75,9 +75,8 @@ class Targets:
         if self._first is not None or self.classes is None or self.classes.by_index is None:
             return
         right, chance = int((labels == predicted).sum()), 1 / self.classes.count
-        least = max(
-            LEAST_SHIFTED + SHIFTED_PER_RIGHT * right, (chance + SHIFTED_SHARE) * len(labels)
-        )
+        least = LEAST_SHIFTED + SHIFTED_PER_RIGHT * right
+        least = max(least, int((chance + SHIFTED_SHARE) * len(labels)))
         for first, unused in ((1, 0), (-1, self.classes.count - 1)):
             shifted = labels[labels - first == predicted]
             if len(shifted) >= least and len(shifted.unique()) > 1 and unused not in labels:

@@ -5,38 +5,36 @@ import io
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-# LaTeX has no commands for the Greek letters that look like Latin ones.
 GREEK = {
     letter: f"$\\{name.capitalize() if letter.isupper() else name}$"
     for letter in "αβγδζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
     for name in [unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")]
-} | dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # noqa: RUF001
-LATEX = (
-    GREEK
-    | {character: f"\\{character}" for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "[": "{[}",  # at the start of a row, these two would be arguments of the line break before
-        "*": "{*}",
-        "ε": r"$\varepsilon$",
-        "ϵ": r"$\epsilon$",
-        "ς": r"$\varsigma$",
-        "µ": r"$\mu$",
-        "≤": r"$\leq$",
-        "≥": r"$\geq$",
-        "ℓ": r"$\ell$",
-        "∞": r"$_\infty$",
-        "×": r"$\times$",
-        "±": r"$\pm$",
-        "−": "$-$",
-        "†": r"$^\dagger$",
-    }
-)
+}
+# LaTeX has no commands for the letters that look like Latin ones.
+GREEK |= zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)  # noqa: RUF001
+LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # at the start of a row, these two would be arguments of the line break before
+    "*": "{*}",
+    **GREEK,
+    "ε": r"$\varepsilon$",
+    "ϵ": r"$\epsilon$",
+    "ς": r"$\varsigma$",
+    "µ": r"$\mu$",
+    "ℓ": r"$\ell$",
+    "∞": r"$_\infty$",
+    "×": r"$\times$",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "†": r"$^\dagger$",
+}
 
 
 def counted(count: int, noun: str = "example") -> str:

@@ -168,11 +168,11 @@ def _split(item: Any) -> tuple[Any, Any, dict[str, Any]]:
     if not isinstance(item, Mapping):
         parts = item if isinstance(item, tuple | list) else [item]
         item = {{0: "x", 1: "y"}.get(n, f"[{n}]"): part for n, part in enumerate(parts)}
-    rest = dict(item)
+    rest = {str(key): value for key, value in item.items()}
     x, y = (
         next((rest.pop(name) for name in names if name in rest), None)
         for names in (("pixel_values", "img", *INPUT_NAMES), LABEL_NAMES)
     )
-    if x is None:
+    if x is None or ("y" not in item and rest.keys() & LABEL_NAMES):
         raise UsageError(f"a batch has the keys {list(item)}: name the inputs x, the labels y")
     return x, y, {k: v for k, v in rest.items() if isinstance(v, Tensor | np.ndarray | Real)}

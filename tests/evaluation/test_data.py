@@ -294,6 +294,18 @@ def test_masks_that_a_model_might_take_are_not_dropped():
     with pytest.raises(UsageError, match="also gives 'mask'"):
         quick(lambda x, **more: Masked()(x, **more), data.DataLoader(RECORDS, 6))
     assert quick(Colours(), data.DataLoader(RECORDS, 6)).count == 20
+    assert quick(Masked(), data.TensorDataset(X, Y, MASKS), extra={"mask": MASKS}).count == 20
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_model_takes_a_loader_with_indices():
+    traced = torch.jit.trace(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), X)
+    assert quick(traced, LOADERS["with an index"]()).clean_accuracy.value == 1
+
+
+def test_a_batch_with_two_keys_for_labels_is_refused():
+    with pytest.raises(UsageError, match="name the inputs x, the labels y"):
+        quick(Colours(), [{"image": X, "label": Y, "target": 2 - Y}])
 
 
 @pytest.mark.parametrize("kind", ["a missing class", "another order"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import json
 import os
 import signal
@@ -90,6 +91,13 @@ def test_two_ranks_agree_with_one(command, uninterrupted, tmp_path, tmp_path_fac
     assert ("robust accuracy" in first, second) == (True, "")
     assert journalled(tmp_path) == [[0, 1, 4, 5], [2, 3, 6]]
     assert outputs(tmp_path) == uninterrupted
+
+
+def test_a_terminal_that_lacks_a_symbol_still_gets_the_table(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main([*command, "--limit", "1"]) == 0
+    terminal.seek(0)
+    assert "robust accuracy" in terminal.read()
 
 
 def test_a_stream_resumes(tmp_path):

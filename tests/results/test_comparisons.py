@@ -193,6 +193,14 @@ def test_a_name_stays_in_its_cell(two, name):
     assert "<img" not in found._repr_html_()
 
 
+def test_latex_gets_no_raw_greek_letter(two):
+    name = "".join(map(chr, range(0x3B1, 0x3CA)))
+    latex = exports.as_latex([replace(two[0], name=name + name.upper())])
+    assert latex.isascii()
+    assert r"$\kappa$$\lambda$" in latex
+    assert r"K$\Lambda$M" in latex
+
+
 def test_a_sweep_of_version_1_opens():
     stored = qn.load(SWEEP)
     assert stored.to_frame()["eps"].tolist() == [0.1]

@@ -56,10 +56,7 @@ class Job:
         x = torch.stack(sample.inputs).to(device)
         self._probe_index, self._probe = sample.indices[0], x[:1].clone()
         self._beside = sample.beside
-        given = {
-            k: v for k, v in sample.beside[self._probe_index].items() if k not in protocol.extra
-        }
-        self._side_inputs = feed.side_inputs(given)
+        self._side_inputs = feed.side_inputs(sample.beside[self._probe_index], protocol.extra)
         self.dimensions, self.notes = x.dim(), _per_channel(protocol.eps, x)
         self.is_labelled = use_labels and sample.labels[0] is not None
         first_logits = functools.cache(lambda: self._first_logits(sample.indices, x))
@@ -163,15 +160,11 @@ class Job:
     def _protocol(self, indices: list[int], x: Tensor, beside: Beside | None = None) -> Protocol:
         """`beside` is what the loader gave with these examples, unless they are of the sample."""
         protocol = self.protocol.for_examples(indices, x, self.feed.examples.count)
-        rows = [(beside or self._beside)[index] for index in indices]
+        rows, names = [(beside or self._beside)[index] for index in indices], self._side_inputs
         try:
-            extra = {
-                k: torch.stack([torch.as_tensor(r[k]) for r in rows]) for k in self._side_inputs
-            }
+            extra = {n: torch.stack([torch.as_tensor(row[n]) for row in rows]) for n in names}
         except (KeyError, RuntimeError) as error:
-            raise UsageError(
-                f"each example needs {self._side_inputs} in one shape: {error}"
-            ) from None
+            raise UsageError(f"each example needs {names}, in one shape: {error}") from None
         return replace(protocol, extra={**protocol.extra, **extra})
 
     def _rehearse(self, copies: int, effort: int) -> Estimate:

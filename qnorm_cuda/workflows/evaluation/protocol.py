@@ -288,9 +288,8 @@ class Protocol:
             columns["random_accuracy"] = share
             if self.has_worst_case:
                 verdicts = [predicted == y, share == 1, *(answers == y)]
-                verdicts += [
-                    ~torch.atleast_2d(s.flags["nan"]).any(0) for s in searches if "nan" in s.flags
-                ]
+                nans = (s.flags["nan"] for s in searches if "nan" in s.flags)
+                verdicts += [~torch.atleast_2d(flag).any(0) for flag in nans]
                 verdicts += [s.diagnostics["robust"] for s in searches if "robust" in s.diagnostics]
                 verdicts += [columns["no_failure"]] if self.rho else []
                 columns["robust"] = torch.stack([each.cpu() for each in verdicts]).all(0)

@@ -1,6 +1,9 @@
 """Z_q as a loss to train on."""
 
+import contextlib
+import inspect
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,19 +11,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..messages import brief, require_choice, require_count, warn
+from ..messages import UsageError, brief, require_choice, require_count, warn
 from ..methods.adaptive.method import Adaptive
 from ..methods.method import Draws, TrainingMethod
 from ..methods.monte_carlo import MonteCarlo
 from ..model.graphs import GraphChoice
-from ..model.model import Forward, Precision, check_shortcuts
+from ..model.model import Forward, Model, Precision, Traits, check_shortcuts
 from ..model.outputs import OutputKind
+from ..model.probe import FAULTS
 from ..model.task import LossFunction
 from ..model.training_pass import training_pass
 from ..ops.backend import BackendChoice
 from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.region import Perturbation
-from ..questions.qnorm import q_norm
+from ..perturbations.spatial import Spatial
+from ..perturbations.transform import Transform
+from ..questions.qnorm import QNorm, q_norm
 from .arguments import (
     Options,
     read_eps,
@@ -42,6 +48,9 @@ NO_SAMPLING = (
     "MonteCarlo's only pass is the training forward, so compile= and precision= change nothing: "
     "compile the model itself, or use autocast."
 )
+ASSIGNABLE = ("eps", "perturbation", "bounds")  # and q
+FIXED = {"method", "reduction", "loss", "outputs", "seed", "batch_size", "backend"}
+FIXED |= {"graphs", "compile", "precision"}
 
 
 class QNormLoss(nn.Module):
@@ -52,7 +61,7 @@ class QNormLoss(nn.Module):
 
     Args:
         q: A positive number, inf for adversarial training, or a function from the number of calls
-            so far to one of those. It may also be assigned between calls.
+            so far to one of those.
         eps: The ℓ∞ ball's radius; 0.03 unless there is a `perturbation`.
         perturbation: `Gaussian`, `L2Ball`, `LinfBall`, `Spatial` or `Transform`, in place of eps.
         method: `Adaptive(budget)`, `MonteCarlo(m)` or `Paper(m, L)`. The default is
@@ -63,10 +72,14 @@ class QNormLoss(nn.Module):
             chunks that are recomputed during the backward, each with its own batch statistics.
         seed: With None, it is drawn from torch's generator once, here.
 
+    `q`, `eps`, `perturbation` and `bounds` may be assigned between calls.
+
     `bounds`, `loss`, `outputs`, `backend`, `graphs`, `compile` and `precision` are as in `ps_hmc`.
     The last three apply to the sampling, and not to the training forward. Graphs are off unless
     asked for, since they keep memory that the training forward may need.
     """
+
+    _checked: Mapping[Any, Traits] = {}  # by a weak reference to each model that has passed
 
     def __init__(
         self,
@@ -97,9 +110,26 @@ class QNormLoss(nn.Module):
             warn(NO_SAMPLING)
             compile, precision = False, "full"
         self._compile, self._precision = compile, precision
-        self._seed, self._calls, self._probed = read_seed(seed), 0, False
+        self._seed, self._calls = read_seed(seed), 0
         noise = read_noise(eps, perturbation)
         require_suited(noise, self._current_q(), self._method, noise.has_gradient)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIXED:
+            raise AttributeError(f"{name} cannot be changed: make a new QNormLoss")
+        if name == "eps":
+            read_noise(value, self._perturbation)
+            value = read_eps(value, self._perturbation)
+        elif name == "perturbation":
+            read_noise(None, value)
+            self._eps = read_eps(None, value)
+        super().__setattr__(f"_{name}" if name in ASSIGNABLE else name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self, f"_{name}") if name in ASSIGNABLE else super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_checked": {}}
 
     def forward(
         self,
@@ -148,33 +178,58 @@ class QNormLoss(nn.Module):
         extra: Mapping[str, Tensor] | None,
         advance: bool,
     ) -> Tensor:
+        given_x, given_y = x, y
         (x, y), question = read_examples(x, y), q_norm(self._current_q())
         require_suited(perturbation, question.temperature, self._method, perturbation.has_gradient)
         session = Session(
             model, x, y, perturbation, bounds, self._options(index) | {"extra": extra}
         )
-        wrapped, batches, blind = session.model, [], 0
+        wrapped = session.model
         if not len(x):
             return torch.zeros(0, dtype=wrapped.dtype, device=wrapped.device, requires_grad=True)
-        with wrapped.sampling():
-            for attempt in wrapped.batching.attempts(len(x)):
-                with attempt as examples:
-                    problem = session.open(examples, perturbation.has_gradient, not self._probed)
-                    with problem.searching():
-                        batches.append(self._method.training_draws(problem, question))
-                    blind += 0 if self._probed else int(problem.lacks_gradient().sum())
-            draws = Draws(*map(torch.cat, zip(*batches, strict=True)))
-        if blind:
-            warn(f"QNormLoss: {blind} of {len(x)} examples {NO_GRADIENT_ADVICE}.", kind="flags")
-        if not wrapped.is_rough:  # the probe may have ruled it out
-            self._precision = "full"
+        draws = self._sample(session, question, perturbation.has_gradient)
         inputs = draws.inputs.unflatten(2, x.shape[1:])
+        if getattr(given_x, "requires_grad", False) and torch.is_grad_enabled():
+            inputs = attached(inputs, given_x, perturbation)
+        if getattr(given_y, "requires_grad", False):
+            session.task.attach(given_y)
         log_loss = training_pass(wrapped, session.task, inputs, session.extra, self._batch_size)
         log_loss = log_loss.to(inputs)
         session.task.check_losses()
-        # A tied model is harmless only while no call stacks its rows, and a schedule may begin to.
-        self._calls, self._probed = self._calls + bool(advance), not wrapped.is_tied
+        self._calls += bool(advance)
         return self._method.training_value(session.backend, question, log_loss, draws.log_density)
+
+    def _sample(self, session: Session, question: QNorm, uses_gradient: bool) -> Draws:
+        model, batches, blind = session.model, [], 0
+        if traits := self._checked.get(reference_to(model.as_given)):
+            model.traits, model.has_traits = traits, True
+        if not self._method.samples_with_model:  # then only the training forward meets the model
+            session.tolerated = FAULTS
+        with model.sampling():
+            for attempt in model.batching.attempts(len(session.x)):
+                with attempt as examples:
+                    problem = session.open(examples, uses_gradient, traits is None)
+                    with problem.searching():
+                        batches.append(self._method.training_draws(problem, question))
+                    blind += 0 if traits else int(problem.lacks_gradient().sum())
+            draws = Draws(*map(torch.cat, zip(*batches, strict=True)))
+        lack = f"QNormLoss: {blind} of {len(session.x)} examples {NO_GRADIENT_ADVICE}"
+        if 2 * blind > len(session.x):
+            raise UsageError(f"{lack}, or in training MonteCarlo")
+        if blind:
+            warn(f"{lack}.", kind="flags")
+        if not model.is_rough:  # the probe may have ruled it out
+            self._precision = "full"
+        if traits is None:
+            self._remember(model)
+        return draws
+
+    def _remember(self, model: Model) -> None:
+        # A tied model is harmless only while no call stacks its rows, and a schedule may begin to.
+        # Only the check finds hidden modules.
+        if not (model.is_tied or model.hidden) and (key := reference_to(model.as_given)):
+            alive = {ref: traits for ref, traits in self._checked.items() if ref() is not None}
+            self._checked = alive | {key: model.traits}
 
     def _options(self, index: Sequence[int] | Tensor | None) -> Options:
         by_rank = index is None and dist.is_available() and dist.is_initialized()
@@ -209,6 +264,26 @@ class QNormLoss(nn.Module):
     def extra_repr(self) -> str:
         space = f"eps={brief(self._eps)}" if self._eps is not None else repr(self._perturbation)
         return f"q={self.q!r}, {space}, method={self._method!r}"
+
+
+def reference_to(model: Forward) -> weakref.ref | None:
+    """A key that stands for the model without keeping it alive, if it can have one."""
+    with contextlib.suppress(TypeError):
+        hash(reference := (weakref.WeakMethod if inspect.ismethod(model) else weakref.ref)(model))
+        return reference
+    return None
+
+
+def attached(inputs: Tensor, x: Tensor, perturbation: Perturbation) -> Tensor:
+    """(B, K, ...) draws whose gradient reaches x, and so whatever made it, such as an embedding."""
+    if not isinstance(perturbation, Spatial | Transform):
+        return inputs + (x - x.detach()).to(inputs)[:, None]
+    if not x.is_leaf:
+        raise UsageError(
+            "no gradient passes back through a transform to whatever made x: pass x.detach(), or "
+            "move those layers into the model"
+        )
+    return inputs
 
 
 def read_training_method(method: TrainingMethod | None, noise: Perturbation) -> TrainingMethod:

@@ -25,7 +25,9 @@ def training_pass(
         model.require_in_order(len(rows), examples)
         beside = {name: values.to(rows.device)[owners] for name, values in extra.items()}
         try:
-            outputs = call(rows.to(model.input_dtype, copy=True), **beside)
+            outputs = model.read(
+                call, rows.to(model.input_dtype, copy=True), beside, is_search=False
+            )
         except Exception as error:
             model.explain(error, len(rows))
             raise
@@ -41,7 +43,7 @@ def training_pass(
             model.call,
             *part,
             use_reentrant=False,
-            context_fn=lambda: (contextlib.nullcontext(), buffers_kept(model.module)),
+            context_fn=lambda: (contextlib.nullcontext(), buffers_kept(model.parts())),
         )
         for part in earlier
     ]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import qnorm_cuda as qn
-from qnorm_cuda.messages import UsageError
+from qnorm_cuda.messages import UsageError, warn
 from qnorm_cuda.workflows.evaluation.summary import mean_of, share_of
 
 from .helpers import Colours, quick, tinted
@@ -87,8 +87,10 @@ def test_a_long_run_warns_of_chance_before_it_starts():
 
 
 def test_a_warning_about_the_model_comes_once_and_is_kept():
-    with pytest.warns(qn.QNormWarning, match="look like probabilities") as caught:
-        found = quick(nn.Sequential(Colours(), nn.Softmax(1)), (X, Y), batch_size=3)
+    model = Colours()
+    model.register_forward_pre_hook(lambda _, x: warn("It is odd.") if x[0].requires_grad else None)
+    with pytest.warns(qn.QNormWarning, match="It is odd") as caught:
+        found = quick(model, (X, Y), batch_size=3)
     assert found.warnings == [str(warning.message) for warning in caught]
     assert len(caught) == 1
 

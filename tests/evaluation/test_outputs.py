@@ -74,8 +74,9 @@ def test_the_cost_is_what_the_model_is_asked_for(capsys):
 
 def test_the_command_warns_and_fails_without_a_traceback(tmp_path, capsys, recwarn):
     photos = str(save_images(tmp_path, ["a.png"]))
-    assert main(["evaluate", MODEL, photos, "--eps", "4", "--quiet", *QUICK_FLAGS]) == 0
-    assert capsys.readouterr().err.startswith("qnorm-cuda: warning: eps=4 is wider")
+    (tmp_path / "b.png").touch()
+    assert main(["evaluate", MODEL, photos, "--quiet", *QUICK_FLAGS]) == 0
+    assert capsys.readouterr().err.startswith("qnorm-cuda: warning: 1 of 2 examples could not")
     assert main(["evaluate", MODEL, photos, "--eps", "0.1", "--spatial", "--quiet"]) == 2
     assert capsys.readouterr().err.startswith("qnorm-cuda: give eps or")
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import qnorm_cuda as qn
-from qnorm_cuda.messages import UsageError
+from qnorm_cuda.messages import UsageError, warn
 
 from .helpers import Colours, quick, tinted
 
@@ -50,7 +50,7 @@ def test_rows_that_do_not_match_the_data_are_refused(options):
 
 def test_figures_that_rest_on_no_gradient_are_marked(tmp_path):
     with pytest.warns(qn.QNormWarning, match="9 of 9 examples had an input gradient"):
-        found = quick(lambda x: Colours()((x * 32).round() / 32), (X, Y), eps=0.2, out=tmp_path)
+        found = quick(lambda x: Colours()(x.detach() + 0 * x), (X, Y), eps=0.2, out=tmp_path)
     marked = [line.split("  ")[0] for line in str(found).splitlines() if "9 no_gradient" in line]
     assert marked == ["Z_1", "Z_100", "adversarial loss", "robust accuracy"]
     assert json.loads((tmp_path / "results.json").read_text())["warnings"] == found.warnings
@@ -60,13 +60,18 @@ def test_figures_that_rest_on_no_gradient_are_marked(tmp_path):
 
 
 def test_a_warning_from_a_late_batch_outlives_a_resume(tmp_path):
-    eps = torch.full((9, 1, 1, 1), 0.03)
-    eps[8] = 4
+    def model(images):
+        if (images == 1).any():  # only the last example comes near it
+            warn("It is white.")
+        return Colours()(images)
+
+    x, y = tinted(18)
+    x[17, y[17]] = 1
     for _ in range(2):
-        with pytest.warns(qn.QNormWarning, match="eps=4 is wider") as caught:
-            found = quick(Colours(), (X, Y), eps=eps, batch_size=1, out=tmp_path)
+        with pytest.warns(qn.QNormWarning, match="It is white") as caught:
+            found = quick(model, zip(x[:, None], y[:, None], strict=True), out=tmp_path)
         assert found.warnings == [str(warning.message) for warning in caught]
-        assert "eps=4 is wider" in (tmp_path / "report.html").read_text()
+        assert "It is white" in (tmp_path / "report.html").read_text()
 
 
 def brighter(strength):

@@ -2,8 +2,16 @@
 
 import csv
 import io
+import unicodedata
 from collections.abc import Mapping, Sequence
 
+GREEK = {
+    letter: f"$\\{name.capitalize() if letter.isupper() else name}$"
+    for letter in "αβγδζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+    for name in [unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")]
+}
+# LaTeX has no commands for the letters that look like Latin ones.
+GREEK |= zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)  # noqa: RUF001
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -13,13 +21,18 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # at the start of a row, these two would be arguments of the line break before
     "*": "{*}",
+    **GREEK,
     "ε": r"$\varepsilon$",
-    "σ": r"$\sigma$",
+    "ϵ": r"$\epsilon$",
+    "ς": r"$\varsigma$",
+    "µ": r"$\mu$",
     "ℓ": r"$\ell$",
     "∞": r"$_\infty$",
     "×": r"$\times$",
     "±": r"$\pm$",
     "−": "$-$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
     "†": r"$^\dagger$",
 }
 

@@ -213,8 +213,11 @@ class Replays:
             )
 
     def _find_store(self) -> Store:
+        own = self._choice.store
+        if own and not (own.recorder or self._choice.asked):
+            return own  # a loss checks its model only once, so the verdict must last
         identity, kept = self._identity(), _kept.pop(self._module, None) if self._is_kept else None
-        for store in (self._choice.store, kept):
+        for store in (own, kept):
             if store and store.serves(identity):
                 return store
         if self._device.type not in RECORDERS:

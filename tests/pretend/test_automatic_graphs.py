@@ -61,6 +61,16 @@ def test_a_short_run_or_a_users_loss_gets_none(options, gpu):
     assert not qn.pgd(*small_problem(gpu), **LONG | options).settings["graphs"]
 
 
+def test_a_loss_remembers_that_its_model_counts_calls(gpu):
+    model, x, y = small_problem(gpu)
+    counted = {choice: Counted(model) for choice in ("auto", False)}
+    for choice, each in counted.items():
+        loss = qn.QNormLoss(50, method=qn.Adaptive(16), graphs=choice)
+        for _ in range(2):
+            loss(each, x, y)
+    assert counted["auto"].calls >= counted[False].calls  # a replay would skip some
+
+
 def test_another_thread_gets_none(device):
     with ThreadPoolExecutor() as pool:
         found = pool.submit(qn.pgd, *small_problem(device), **LONG).result()

@@ -20,6 +20,7 @@ from ..model.model import (
 from ..model.outputs import OutputKind, logits_of
 from ..model.probe import rounds_coarsely
 from ..model.task import LossFunction
+from ..model.trees import map_tensors
 from ..ops.backend import BackendChoice
 from ..perturbations.affine import affine_warp
 from ..perturbations.gaussian import Gaussian

@@ -1,6 +1,8 @@
 """The backward through a user's model, to its input alone."""
 
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,8 +53,8 @@ def nodes_behind(results: list[Tensor]) -> Iterator[Node]:
             yield node
 
 
-def roundings_behind(results: list[Tensor]) -> list[Node]:
-    return [node for node in nodes_behind(results) if node.name().startswith(ROUNDINGS)]
+def has_roundings(results: list[Tensor]) -> bool:
+    return any(node.name().startswith(ROUNDINGS) for node in nodes_behind(results))
 
 
 def pass_through_roundings(results: list[Tensor]) -> None:
@@ -60,8 +62,23 @@ def pass_through_roundings(results: list[Tensor]) -> None:
 
     The values stay as they are, and a gradient only guides a search, so no estimate is biased.
     """
-    for node in roundings_behind(results):
-        node.register_hook(lambda zeros, upstream: upstream)
+    for node in nodes_behind(results):
+        if node.name().startswith(ROUNDINGS):
+            node.register_hook(lambda zeros, upstream: upstream)
+        elif node.name().startswith("Clamp"):
+            pass_through_limits(node)
+
+
+def pass_through_limits(clamp: Node) -> None:
+    """Rounding puts many pixels exactly on a limit, where from torch 2.14 a clamp has no slope."""
+    values, *limits = (getattr(clamp, f"_saved_{name}", None) for name in ("self", "min", "max"))
+    for limit in limits:
+        if values is not None and limit is not None:
+            clamp.register_hook(functools.partial(_restored, values.detach() == limit))
+
+
+def _restored(where: Tensor, found: tuple[Any, ...], upstream: tuple[Any, ...]) -> tuple[Any, ...]:
+    return found if found[0] is None else (upstream[0].where(where, found[0]), *found[1:])
 
 
 def guard_batch_norms(results: list[Tensor]) -> None:

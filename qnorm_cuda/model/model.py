@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from ..messages import UsageError, require_choice, warn
-from .backward import pass_through_roundings, roundings_behind
+from .backward import has_roundings, pass_through_roundings
 from .batching import Batching, is_out_of_memory
 from .graphs import Graphs, Replays, is_compiled
 from .loan import borrowed
@@ -161,7 +161,7 @@ class Model(Shared):
         meeting = contextlib.nullcontext() if is_left_alone else meeting_modules(borrow)
         with uncompiled(), meeting, Watch() as watch:
             outputs = call(inputs, **extra)
-        rounds = bool(roundings_behind(tensors_in(outputs)))
+        rounds = has_roundings(tensors_in(outputs))
         self.first_sight = FirstSight(watch.squashed // len(inputs), watch.cuts_gradient, rounds)
         outputs = watch.with_logits(outputs, len(inputs))
         self.traits, self.has_traits = Traits(isinstance(outputs, Squashed)), True

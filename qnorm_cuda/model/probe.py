@@ -5,6 +5,7 @@ rounds alike, but other rows in other places. Only if they show something odd do
 """
 
 import contextlib
+import functools
 import math
 import pickle
 import random
@@ -26,10 +27,11 @@ from .trees import tensors_in
 CLEAN_PASSES = 1
 # How far outputs may move by rounding alone, as a share of the largest.
 ROUNDING, TF32_ROUNDING, HALF_ROUNDING = 1e-4, 1e-2, 5e-2
+USUAL_SHARE = 0.03  # of those limits, which rounding seldom passes
 HALVES = (torch.float16, torch.bfloat16)
 
-# A gradient is tried on this many rows, over this share of the way between two draws.
-GRADIENT_TRIALS, TRIAL_STEP = 8, 1 / 8
+# A gradient is tried on this many rows, over these shares of the way between two draws.
+GRADIENT_TRIALS, SHORT_STEP, LONG_STEP = 8, 1 / 8, 1
 FAR = 100  # probabilities stay in [0, 1] even on inputs this large, and logits seldom do
 MANY_ROWS = 8  # fewer logits than this often lie in [0, 1] by chance
 
@@ -175,33 +177,40 @@ def check_gradient(problem: Problem, clean: Sight, every: Tensor) -> None:
     sight, traits = problem.model.first_sight, problem.model.traits
     if not (sight.rounds or sight.cuts_gradient):
         return
-    noise = rounding(problem, clean) / 10 * clean.outputs.nan_to_num(0, 0, 0).abs().max().clamp(1)
+    largest = float(clean.outputs.nan_to_num(0, 0, 0).abs().max().clamp_min(1))
+    try_out = functools.partial(gradient_errors, problem, every, rounding(problem, clean) * largest)
     try:
-        errors = gradient_errors(problem, every, noise)
+        errors = try_out(SHORT_STEP)
     except NoGradient:
         return  # the method says so, or does without
     if sight.rounds:
         traits.passes_roundings = True
-        mended = gradient_errors(problem, every, noise)
+        mended = try_out(SHORT_STEP)
         # The true gradient is the better one in x - x.floor(), as in interpolation.
         traits.passes_roundings = not errors.nanmedian() < mended.nanmedian() / 2
         errors = mended if traits.passes_roundings else errors
-    if 2 * ((errors > 1) & errors.isfinite()).sum() > len(errors):  # one that is 0 gets a flag
+    # Curvature spoils only long steps, and a coarse rounding only short ones.
+    if are_mostly_missed(errors) and are_mostly_missed(try_out(LONG_STEP)):
         raise UsageError(MISLEADING)
 
 
-def gradient_errors(problem: Problem, every: Tensor, noise: Tensor) -> Tensor:
-    """Over short random steps: what the gradient missed, over the most that it could explain."""
+def are_mostly_missed(errors: Tensor) -> bool:
+    """A gradient of 0, whose error is infinite, is left to the flag for that."""
+    return 2 * int(((errors > 1) & errors.isfinite()).sum()) > len(errors)
+
+
+def gradient_errors(problem: Problem, every: Tensor, tolerance: float, length: float) -> Tensor:
+    """Over random steps: what the gradient missed, over the most that it could explain."""
     errors = []
     for seed in range(math.ceil(GRADIENT_TRIALS / len(every))):
         start, other = some_draws(problem, 2, seed).unbind(1)
-        step, leaf = TRIAL_STEP * (other - start), start.clone().requires_grad_()
+        step, leaf = length * (other - start), start.clone().requires_grad_()
         with torch.enable_grad():
             before = look(problem, every, leaf).log_loss
         terms = step * input_gradient({before: torch.ones_like(before)}, leaf)
         problem.meter.add(0.5)
         missed = (look(problem, every, start + step).log_loss - before - terms.sum(1)).abs()
-        errors.append((missed - noise).relu() / terms.abs().sum(1))
+        errors.append((missed - USUAL_SHARE * tolerance).relu() / terms.abs().sum(1))
         if not (torch.cat(errors) > 1).any():
             break
     return torch.cat(errors)

@@ -177,6 +177,13 @@ def test_whichever_it_is_and_with_a_weak_path_around_it(step, levels):
     assert float(found) == pytest.approx(float(qn.pgd(model, x, y, eps=0.1, steps=10)), rel=0.1)
 
 
+@pytest.mark.parametrize("clamp", [lambda x: x.clamp(0, 1), lambda x: x.clamp_min(0).clip(max=1)])
+def test_and_where_it_puts_the_input_on_a_clamps_limit(clamp):
+    model, (x, y) = network(scale=3), examples()
+    found = log_values("pgd", lambda x: model(clamp(x.round())), 0.1 + 0.8 * x.round(), y, eps=0.5)
+    assert_close(found, log_values("pgd", model, x.round(), y, eps=1.0), 0.1)
+
+
 def test_and_in_evaluate_too():
     model, (x, _) = network(scale=3), examples(8)
     y = model(x).argmax(1)

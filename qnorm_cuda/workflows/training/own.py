@@ -16,7 +16,7 @@ from ...zoo.class_names import read_class_file
 from ...zoo.classifier import Classifier, require_unit_scale
 from ...zoo.data_names import NO_LABELS, open_data
 from ...zoo.datasets import CLASSES, Images
-from ...zoo.examples import checksum, some
+from ...zoo.examples import Choices, checksum, some
 from ...zoo.model_names import open_loss, open_model
 from ..feed import Feed
 from ..ranks import Ranks
@@ -40,6 +40,7 @@ class OwnNetwork:
     bare: nn.Module
     scoring: Scoring
     identity: dict[str, Any]
+    classes: list[str]  # their names, if they have any
 
 
 def open_own(
@@ -55,6 +56,7 @@ def open_own(
     loss: str | None,
     bounds: Sequence[float] | None,
     outputs: OutputKind,
+    choices: Choices,
 ) -> tuple[OwnNetwork, Splits]:
     seed_generators(seed_for(settings, NETWORK, 0))
     classifier = open_model(model, size, ranks.device)
@@ -67,7 +69,7 @@ def open_own(
     )
     if data in CLASSES and root is None:
         ranks.on_first(lambda: open_data(data, None, None, "test"))  # so that one rank downloads
-    feeds = _open_feeds(classifier, data, labels, root, settings, scoring)
+    feeds = _open_feeds(classifier, data, labels, root, settings, scoring, choices)
     sample = feeds[0].sample()
     x = torch.stack(sample.inputs[:2])
     if labels == NO_LABELS or sample.labels[0] is None:
@@ -95,7 +97,8 @@ def open_own(
         "outputs": outputs,
         "bounds": str(scoring.bounds),  # JSON has no inf
     }
-    return OwnNetwork(classifier.name, network, bare, scoring, identity), splits
+    learnt = list(map(str, targets.classes.names)) if targets.classes else []
+    return OwnNetwork(classifier.name, network, bare, scoring, identity, learnt), splits
 
 
 def _open_feeds(
@@ -105,11 +108,12 @@ def _open_feeds(
     root: Path | None,
     settings: Settings,
     scoring: Scoring,
+    choices: Choices,
 ) -> list[Feed]:
     """The training set, and then the test set if the data has one."""
 
     def feed(source: str | Path, part: str, more: int = 0) -> Feed:
-        examples = open_data(source, labels, root, part, scoring.loss is not None)
+        examples = open_data(source, labels, root, part, scoring.loss is not None, choices)
         return Feed(classifier, examples, settings.limit and settings.limit + more, settings.seed)
 
     if folders := split_folders(data, labels):

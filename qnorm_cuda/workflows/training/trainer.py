@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...api import GraphChoice, predict
 from ...messages import UsageError
-from ...zoo.checkpoints import FORMAT, OWN_NETWORK, VERSION
+from ...zoo.checkpoints import CLASS_NAMES, FORMAT, OWN_NETWORK, VERSION
 from ...zoo.datasets import Images
 from ...zoo.networks import MnistCnn, PreActResNet, place
 from ..ranks import Ranks
@@ -165,6 +165,8 @@ class Trainer:
         stamp = {"format": FORMAT, "version": VERSION, "settings": asdict(self.settings)}
         if self.own and type(self.bare) not in (MnistCnn, PreActResNet):
             stamp[OWN_NETWORK] = self.own.name
+        if self.own and self.own.classes:
+            stamp[CLASS_NAMES] = self.own.classes
         return stamp | {"epoch": epoch, "model": weights}
 
     def _weights(self) -> dict[str, Tensor]:

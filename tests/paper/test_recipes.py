@@ -8,6 +8,7 @@ from qnorm_cuda.paper.experiments import AS_PUBLISHED, EXPERIMENTS
 from qnorm_cuda.paper.published import published_cells
 from qnorm_cuda.paper.recipes import RECIPES
 from qnorm_cuda.paper.scale import Scale
+from qnorm_cuda.workflows.folders import PROTOCOL
 from qnorm_cuda.workflows.training.objectives import method_of
 from qnorm_cuda.workflows.training.trainer import make_network, make_optimiser
 
@@ -67,7 +68,13 @@ def test_every_row_has_the_papers_settings(number):
                 "released-steps100-restarts1-all",
             ],
         ),
-        (5, ["released-steps100-restarts1-all", "projected-steps100-restarts1-attack1000-all"]),
+        (
+            5,
+            [
+                "released-steps100-restarts1-all",
+                f"projected-steps100-restarts1-attack1000-protocol{PROTOCOL}-all",
+            ],
+        ),
         (6, ["mc-q1+10+100+1000-m500-all", "ps-q1-m50-L10-all", "released-steps50-restarts10-all"]),
         (7, ["mc-q1+10+100+1000-m500-first1000", "ps-q1000-m500-L20-first1000"]),
     ],

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...api import (
     LEAST_ATTACK_BUDGET,
@@ -34,6 +33,7 @@ from ...api import (
     cvar,
     describe,
     failure_probability,
+    map_tensors,
     mc,
     pgd,
     predict,
@@ -248,7 +248,7 @@ class Protocol:
         calls = []
 
         def recorded(outputs: Any, targets: Tensor) -> Tensor:
-            calls.append((tree_map_only(Tensor, _made_up, outputs), targets))
+            calls.append((map_tensors(_made_up, outputs), targets))
             return loss(outputs, targets)
 
         replace(self, loss=recorded).behaviour(model, x, y)

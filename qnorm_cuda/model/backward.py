@@ -53,8 +53,10 @@ def nodes_behind(results: list[Tensor]) -> Iterator[Node]:
             yield node
 
 
-def has_roundings(results: list[Tensor]) -> bool:
-    return any(node.name().startswith(ROUNDINGS) for node in nodes_behind(results))
+def has_roundings(results: list[Tensor], is_cut: bool) -> bool:
+    """Where the gradient `is_cut`, a user's own straight-through rounding may reach a clamp."""
+    names = (*ROUNDINGS, "Clamp") if is_cut else ROUNDINGS
+    return any(node.name().startswith(names) for node in nodes_behind(results))
 
 
 def pass_through_roundings(results: list[Tensor]) -> None:

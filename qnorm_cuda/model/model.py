@@ -161,7 +161,7 @@ class Model(Shared):
         meeting = contextlib.nullcontext() if is_left_alone else meeting_modules(borrow)
         with uncompiled(), meeting, Watch() as watch:
             outputs = call(inputs, **extra)
-        rounds = has_roundings(tensors_in(outputs))
+        rounds = has_roundings(tensors_in(outputs), watch.cuts_gradient)
         self.first_sight = FirstSight(watch.squashed // len(inputs), watch.cuts_gradient, rounds)
         outputs = watch.with_logits(outputs, len(inputs))
         self.traits, self.has_traits = Traits(isinstance(outputs, Squashed)), True

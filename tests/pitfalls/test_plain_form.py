@@ -178,9 +178,10 @@ def test_whichever_it_is_and_with_a_weak_path_around_it(step, levels):
 
 
 @pytest.mark.parametrize("clamp", [lambda x: x.clamp(0, 1), lambda x: x.clamp_min(0).clip(max=1)])
-def test_and_where_it_puts_the_input_on_a_clamps_limit(clamp):
+@pytest.mark.parametrize("step", [torch.round, straight_through(torch.round)])
+def test_and_where_it_puts_the_input_on_a_clamps_limit(clamp, step):
     model, (x, y) = network(scale=3), examples()
-    found = log_values("pgd", lambda x: model(clamp(x.round())), 0.1 + 0.8 * x.round(), y, eps=0.5)
+    found = log_values("pgd", lambda x: model(clamp(step(x))), 0.1 + 0.8 * x.round(), y, eps=0.5)
     assert_close(found, log_values("pgd", model, x.round(), y, eps=1.0), 0.1)
 
 
@@ -206,7 +207,8 @@ def test_a_graph_can_replay_a_rounding_and_an_ending(pretend):
     with pretend.counting_steps() as steps:
         expected = run(graphs=False)
     assert not steps.waits
-    assert (found := run(graphs=True)).settings["graphs"]
+    found = run(graphs=True)
+    assert found.settings["graphs"]
     assert_close(found.log_value, expected.log_value)
 
 

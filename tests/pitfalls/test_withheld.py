@@ -58,13 +58,16 @@ def signs(x):
     return nn.functional.pad((x[:, :1] - 0.6).sign() + 0.1 * (40 * x[:, 1:]).sin().sign(), (1, 0))
 
 
-def test_without_a_gradient_only_a_broken_example_has_a_verdict():
+def test_without_a_gradient_only_a_broken_example_has_a_verdict(tmp_path):
     x, y = torch.tensor([[0.58, 0.5], [0.2, 0.5]]), torch.zeros(2).long()
     broken, both = (heard(qn.attack, signs, x[:n], y[:n], eps=0.1, seed=0)[0] for n in (1, 2))
     assert broken.robust_accuracy == 0
     assert both.value.isnan().tolist() == [False, True]
     assert math.isnan(both.robust_accuracy)
-    found, _ = heard(qn.evaluate, signs, (x, y), eps=0.1, **QUICK)
+    options = {"eps": 0.1, "rho": 0.01, "risk_budget": 100, "out": tmp_path}
+    found, _ = heard(qn.evaluate, signs, (x, y), **QUICK | options)
+    assert math.isnan(found.risks["ProbAcc_0.01"].value)
+    assert "nan" not in str(found)
     assert found.clean_accuracy.value == 1
     assert math.isnan(found.robust_accuracy.value)
     assert math.isnan(found.z[10].value)

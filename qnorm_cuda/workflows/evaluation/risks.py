@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...api import Estimate
 from ...messages import UsageError
-from .summary import Z_95, Mean, mean_of, right_when_clean, share_of
+from .summary import WITHHELD, Z_95, Mean, mean_of, right_when_clean, share_of
 
 RHO, ALPHA = (0.1, 0.01, 1e-6), 0.05
 IF_RIGHT = "_if_right"  # ends the key of a figure over only the examples that are right when clean
@@ -96,8 +96,8 @@ def failure_range(examples: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     value, reach = examples["failure_probability"], Z_95 * examples["failure_stderr"]
     log_value = examples["failure_log_value"]
     is_trusted = log_value.isfinite() & reach.isfinite() & ~examples["failure_flagged"]
-    low = (log_value - reach).exp().where(is_trusted, MARKOV_95 * value)
-    most = examples["failure_upper_bound"].maximum(value)
+    low = (log_value - reach).exp().where(is_trusted, MARKOV_95 * value.nan_to_num())
+    most = examples["failure_upper_bound"].fmax(value)
     return low, (log_value + reach).exp().where(is_trusted, most)
 
 
@@ -131,7 +131,8 @@ def _chances(examples: Mapping[str, Tensor], rho: Sequence[float]) -> Iterator[t
     for level in rho:
         is_open = (low <= level) & (level < high)
         doubts = {"too_close": is_open & ~unseen, "unproven": is_open & unseen}
-        yield f"ProbAcc_{level:g}", _risk(share_of(value <= level), doubts)
+        share = WITHHELD if value.isnan().any() else share_of(value <= level)
+        yield f"ProbAcc_{level:g}", _risk(share, doubts)
 
 
 def _errors(values: Tensor, relative: Tensor) -> Tensor:

@@ -89,8 +89,9 @@ class Measured(NamedTuple):
     @property
     def counts(self) -> str:
         counts = ", ".join(f"{count} {name}" for name, count in self.flags.items())
-        proved = max(self.mean.value - self.unproven, 0)
-        return f"{counts}; {proved:.1%} proved" if self.unproven else counts
+        if not self.unproven or math.isnan(self.mean.value):
+            return counts
+        return f"{counts}; {max(self.mean.value - self.unproven, 0):.1%} proved"
 
     @property
     def unproven(self) -> float:

@@ -60,7 +60,7 @@ FAULTS = (RANDOM, STATEFUL, MIXES_ROWS)
 PROBABILITIES = (
     "the model's outputs look like probabilities, and the logits behind them cannot be reached: "
     "pass outputs='probabilities' (--outputs probabilities). If they are logits, give the "
-    "cross-entropy as loss="
+    "cross-entropy as loss=, and for a single logit y as floats"
 )
 MISLEADING = (
     "the model's gradient does not predict how its output changes, so a search that follows it "
@@ -96,14 +96,16 @@ def probe(problem: Problem) -> Notice | None:
     model.traits.squashes &= task.width > 0  # only classes need logits
     try:
         fault = find_fault(problem, clean, every)
+        if is_first:
+            require_logits(problem, clean, every)
+        if is_first and problem.uses_gradient and not fault and not model.may_mix_rows:
+            check_gradient(problem, clean, every)
     except Exception as error:
-        if not is_out_of_memory(error):
+        if is_out_of_memory(error):
+            model.has_traits = not is_first  # so that a smaller batch gets the whole check
+        elif not isinstance(error, UsageError):
             error.add_note(FAILS_AGAIN)
         raise
-    if is_first:
-        require_logits(problem, clean, every)
-    if is_first and problem.uses_gradient and not fault and not model.may_mix_rows:
-        check_gradient(problem, clean, every)
     return fault
 
 
@@ -150,7 +152,6 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
     model, task = problem.model, problem.task
     if task.kind != "logits" or not task.width or model.traits.squashes:
         return
-
     scores = find_scores(clean.as_returned, len(every))
     if ((scores < 0) | (scores > 1)).any():
         return

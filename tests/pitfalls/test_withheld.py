@@ -81,6 +81,17 @@ def test_a_gradient_that_misses_the_main_path_is_refused(name, cut):
         figures(name, lambda x: model(cut(x)) + weak(x), x, y)
 
 
+def test_even_if_memory_runs_out_during_the_check():
+    def call(x):
+        calls.append(len(x))
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+        return model(x.detach()) + weak(x)
+
+    model, weak, calls = network(scale=10), network(scale=0.001), []
+    assert "does not predict" in heard(qn.pgd, call, *examples())[1]
+
+
 @pytest.mark.parametrize("count", [1, 8])
 def test_but_a_harmless_detach_is_not(count):
     model, (x, y) = network(scale=3), examples(count)

@@ -58,13 +58,16 @@ def signs(x):
     return nn.functional.pad((x[:, :1] - 0.6).sign() + 0.1 * (40 * x[:, 1:]).sin().sign(), (1, 0))
 
 
-def test_without_a_gradient_only_a_broken_example_has_a_verdict():
+def test_without_a_gradient_only_a_broken_example_has_a_verdict(tmp_path):
     x, y = torch.tensor([[0.58, 0.5], [0.2, 0.5]]), torch.zeros(2).long()
     broken, both = (heard(qn.attack, signs, x[:n], y[:n], eps=0.1, seed=0)[0] for n in (1, 2))
     assert broken.robust_accuracy == 0
     assert both.value.isnan().tolist() == [False, True]
     assert math.isnan(both.robust_accuracy)
-    found, _ = heard(qn.evaluate, signs, (x, y), eps=0.1, **QUICK)
+    options = {"eps": 0.1, "rho": 0.01, "risk_budget": 100, "out": tmp_path}
+    found, _ = heard(qn.evaluate, signs, (x, y), **QUICK | options)
+    assert math.isnan(found.risks["ProbAcc_0.01"].value)
+    assert "nan" not in str(found)
     assert found.clean_accuracy.value == 1
     assert math.isnan(found.robust_accuracy.value)
     assert math.isnan(found.z[10].value)
@@ -76,6 +79,17 @@ def test_a_gradient_that_misses_the_main_path_is_refused(name, cut):
     model, weak, (x, y) = network(scale=10), network(scale=0.001), examples()
     with pytest.raises(ValueError, match=r"does not predict.*straight-through"):
         figures(name, lambda x: model(cut(x)) + weak(x), x, y)
+
+
+def test_even_if_memory_runs_out_during_the_check():
+    def call(x):
+        calls.append(len(x))
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+        return model(x.detach()) + weak(x)
+
+    model, weak, calls = network(scale=10), network(scale=0.001), []
+    assert "does not predict" in heard(qn.pgd, call, *examples())[1]
 
 
 @pytest.mark.parametrize("count", [1, 8])

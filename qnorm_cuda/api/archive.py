@@ -6,6 +6,7 @@ Reading one runs no code from it. Only this package's own records are rebuilt, f
 import dataclasses
 import json
 import math
+import mimetypes
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,11 @@ FORMAT, VERSION, OUTLINE = "qnorm-cuda saved result", 1, "outline"
 
 
 def write_archive(result: object, path: PathLike) -> None:
+    if Path(path).suffix.lower() != ".npz" and mimetypes.guess_type(Path(path).name)[0]:
+        raise UsageError(
+            f"save() writes an .npz file, which {Path(path).name} would hide: end the name in "
+            ".npz. For a table, use to_frame().to_csv()"
+        )
     arrays: dict[str, Any] = {}
     outline = {"format": FORMAT, "version": VERSION, "result": _encode(result, arrays)}
     arrays[OUTLINE] = np.frombuffer(json.dumps(outline).encode(), np.uint8)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,20 +11,22 @@ from torch import Tensor
 
 from ..messages import warn
 from ..methods.method import Method
+from ..methods.monte_carlo import MonteCarlo
 from ..model.model import Forward, check_shortcuts
+from ..model.probe import RANDOM
 from ..model.problem import Problem
 from ..perturbations.region import Perturbation
-from ..questions.qnorm import q_norm
+from ..questions.qnorm import QNorm, q_norm
 from ..questions.question import Outcome, Question
 from .arguments import Options, read_examples, read_options, require_suited
 from .estimate import Estimate
 from .session import Session
 
-NAN_ADVICE = "had a NaN loss somewhere; such inputs were given no weight"
+NAN_ADVICE = "had a NaN loss somewhere, so their value is NaN"
 NAN_FAILS = "had a NaN loss somewhere; such inputs were counted as failures"
 NO_GRADIENT_ADVICE = (
-    "had an input gradient that was zero or not finite, though their loss is not constant, so they "
-    "may look far more robust than they are. Rounding, JPEG, a flat loss and torch.where over sqrt "
+    "had an input gradient that was zero or not finite, though their loss is not constant, so a "
+    "search that found nothing shows nothing. A sign, JPEG, a flat loss and torch.where over sqrt "
     "all do this. Give that step a straight-through estimator, as in x + (f(x) - x).detach(), or "
     "use a method that needs no gradient: mc, or ps_mh"
 )
@@ -71,6 +74,8 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         warn("This method scores every pass, so precision= changes nothing: leave it out.")
         options["precision"] = "full"
     session = Session(model, x, y, request.perturbation, request.settings["bounds"], options)
+    if isinstance(method, MonteCarlo):  # plain draws average over the model's own noise too
+        session.tolerated = [RANDOM]
 
     batches, total = [], method.passes(len(questions), uses_gradient) * len(x)
     with session.model.sampling(), progress_bar(session, request, total, options["progress"]):
@@ -85,7 +90,7 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         result, {"nan": NAN_ADVICE if questions[0].is_loss else NAN_FAILS} | method.advice()
     )
     warn_of_flags(result, {"no_gradient": NO_GRADIENT_ADVICE})  # apart, so that no filter hides it
-    return result
+    return withhold(result, questions[0])
 
 
 def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchResult:
@@ -106,6 +111,28 @@ def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchRe
         "worst_input": problem.worst.point.view(-1, *problem.input_shape),
     }
     return BatchResult(outcomes, losses, problem.worst_transform(), problem.meter.passes)
+
+
+def withhold(result: Estimate, kind: Question) -> Estimate:
+    """Puts NaN in place of the values that cannot be right."""
+    is_unknown = result.flags["nan"] & kind.is_loss  # for a chance, NaN is a failure
+    if (is_unreached := result.flags.get("no_gradient")) is not None:
+        # The attack and the tails go on by forwards, and what those reach stands.
+        if result.estimator == "attack":
+            is_unreached = is_unreached & result.diagnostics["robust"]
+        elif not isinstance(kind, QNorm):
+            is_unreached = is_unreached & (result.log_value == -math.inf)
+        is_unknown = is_unknown | is_unreached
+    if not is_unknown.any():
+        return result
+    measured = {"withheld_log_value": result.log_value.where(is_unknown, math.nan)}
+    return replace(
+        result,
+        log_value=result.log_value.masked_fill(is_unknown, math.nan),
+        stderr=None if result.stderr is None else result.stderr.masked_fill(is_unknown, math.nan),
+        worst_loss=result.worst_loss.masked_fill(torch.atleast_2d(is_unknown).any(0), math.nan),
+        diagnostics=result.diagnostics | measured,
+    )
 
 
 def no_examples(request: Request, session: Session) -> BatchResult:

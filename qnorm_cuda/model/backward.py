@@ -1,12 +1,15 @@
 """The backward through a user's model, to its input alone."""
 
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+ROUNDINGS = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward")
 
 
 class NoGradient(RuntimeError):
@@ -48,6 +51,36 @@ def nodes_behind(results: list[Tensor]) -> Iterator[Node]:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
             yield node
+
+
+def has_roundings(results: list[Tensor], is_cut: bool) -> bool:
+    """Where the gradient `is_cut`, a user's own straight-through rounding may reach a clamp."""
+    names = (*ROUNDINGS, "Clamp") if is_cut else ROUNDINGS
+    return any(node.name().startswith(names) for node in nodes_behind(results))
+
+
+def pass_through_roundings(results: list[Tensor]) -> None:
+    """Gives each rounding the identity's gradient (Athalye, Carlini and Wagner, 2018).
+
+    The values stay as they are, and a gradient only guides a search, so no estimate is biased.
+    """
+    for node in nodes_behind(results):
+        if node.name().startswith(ROUNDINGS):
+            node.register_hook(lambda zeros, upstream: upstream)
+        elif node.name().startswith("Clamp"):
+            pass_through_limits(node)
+
+
+def pass_through_limits(clamp: Node) -> None:
+    """Rounding puts many pixels exactly on a limit, where from torch 2.14 a clamp has no slope."""
+    values, *limits = (getattr(clamp, f"_saved_{name}", None) for name in ("self", "min", "max"))
+    for limit in limits:
+        if values is not None and limit is not None:
+            clamp.register_hook(functools.partial(_restored, values.detach() == limit))
+
+
+def _restored(where: Tensor, found: tuple[Any, ...], upstream: tuple[Any, ...]) -> tuple[Any, ...]:
+    return found if found[0] is None else (upstream[0].where(where, found[0]), *found[1:])
 
 
 def guard_batch_norms(results: list[Tensor]) -> None:

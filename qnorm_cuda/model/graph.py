@@ -4,7 +4,8 @@ A graph works on fixed addresses, so it is captured on a copy of the step's stat
 of the same layout is copied in, stepped and copied out: one graph serves every batch.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -17,8 +18,15 @@ from .witness import Trace, Witness
 S = TypeVar("S")
 
 
+class NotCapturable(Exception):
+    pass
+
+
 class Graph:
     """It holds tensors alone, so it does not keep the model alive.
+
+    Args:
+        ordinary: What the step did just now.
 
     Attributes:
         has_agreed: Whether a replay has ever agreed with an ordinary step.
@@ -26,37 +34,79 @@ class Graph:
     """
 
     def __init__(
-        self, step: Callable[[S], object], state: S, meter: Meter, recorder: CudaRecorder
+        self,
+        step: Callable[[S], object],
+        state: S,
+        meter: Meter,
+        recorder: CudaRecorder,
+        ordinary: Witness,
+        is_compiled: bool,
     ) -> None:
+        self._is_compiled = is_compiled
+        self._trace = self._trace_of(ordinary, finds_writes=True)
+        if self._trace.left_tensors_behind():
+            raise NotCapturable("it keeps new tensors from each forward")
         copy, self._witness = StateCopy(state, torch.clone), Witness()
         versions = [tensor._version for tensor in copy.tensors]
         self._replay = recorder.capture(lambda: self._witness.watch(lambda: step(copy.state)))
+        self._witness.forget_functions()
         self._tensors, self._passes = copy.tensors, copy.twin_of(meter).passes
         self._written = [at for at, t in enumerate(copy.tensors) if t._version != versions[at]]
-        self._trace: Trace | None = None
         self.has_agreed, self.memory = False, sum(tensor.nbytes for tensor in copy.tensors)
 
     def is_intact(self) -> bool:
         """Whether it is safe to replay at all."""
-        return self._trace is None or self._trace.is_intact()
+        return self._trace.is_intact()
 
-    def check(self, ordinary_step: Callable[[], object], state: list[Tensor], trace: bool) -> bool:
-        """Takes one step both ways, and tells whether `finish` may go on from there."""
+    def start(self, state: list[Tensor]) -> None:
+        """Replays one step on its copy. It comes first, or a check could leave it the answers."""
         copy_all(self._tensors, state)
-        self._replay()  # first, or the ordinary step could leave the right values lying about
-        now = Trace()
-        seen = Witness(now if trace else None)
-        seen.watch(ordinary_step)
-        self._trace = self._trace or now
-        agrees = now.calls == self._trace.calls and seen.agrees_with(self._witness)
-        self.has_agreed |= agrees and self.is_intact()
-        return agrees and self.is_intact()
+        with unchanged(self._trace.written):
+            self._replay()
 
-    def finish(self, state: list[Tensor], times: int, meter: Meter) -> None:
-        for _ in range(times):
+    def agrees_with_forward(self, model: Callable[..., object]) -> bool:
+        """The quick check, for a graph that has passed the full one and calls nothing else."""
+        if not self.has_agreed or self._trace.has_own_backward or self._trace.written:
+            return False
+        now = Trace()
+        outputs = [t for call in self._witness.calls.values() for t in now.add(call, model)]
+        return self._is_unchanged(now) and self._witness.gave(outputs)
+
+    def agrees_with_step(self, ordinary: Witness) -> bool:
+        """The full check, against an ordinary step from the same state."""
+        with unchanged(self._trace.written):
+            now = self._trace_of(ordinary)
+        agrees = self._is_unchanged(now) and self._witness.agrees_with(ordinary)
+        self.has_agreed |= agrees
+        return agrees
+
+    def _is_unchanged(self, now: Trace) -> bool:
+        return now.calls == self._trace.calls and self.is_intact()
+
+    def _trace_of(self, witness: Witness, finds_writes: bool = False) -> Trace:
+        trace = Trace(finds_writes)
+        with contextlib.ExitStack() as stack:
+            if self._is_compiled:  # or tracing would compile it again
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for call in witness.calls.values():
+                trace.add(call)
+        return trace
+
+    def finish(self, state: list[Tensor], times: int, meter: Meter, is_counted: bool) -> None:
+        """Takes the rest of so many steps. `is_counted` says that the first is on the meter."""
+        meter.add(0 if is_counted else self._passes)
+        for _ in range(times - 1):
             self._replay()
             meter.add(self._passes)
         copy_all(*([side[at] for at in self._written] for side in (state, self._tensors)))
+
+
+@contextlib.contextmanager
+def unchanged(buffers: list[Tensor]) -> Iterator[None]:
+    """A check repeats work, which must count only once in a model's running statistics."""
+    before = [buffer.clone() for buffer in buffers]
+    yield
+    copy_all([buffer.data for buffer in buffers], before)
 
 
 def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:

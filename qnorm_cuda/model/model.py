@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from ..messages import UsageError, require_choice, warn
+from .backward import has_roundings, pass_through_roundings
 from .batching import Batching, is_out_of_memory
-from .graphs import Graphs, Replays
+from .graphs import Graphs, Replays, is_compiled
 from .loan import borrowed
+from .outputs import Squashed
 from .state import Shared
-from .trees import map_tensors
+from .trees import map_tensors, tensors_in
+from .watch import Watch, meeting_modules, script_ends_in_sigmoid, uncompiled
 from .witness import observed
 
 Forward = Callable[..., Any]
@@ -44,6 +47,22 @@ class InOwnMode:
         return self.network(inputs)
 
 
+@dataclass
+class Traits:
+    """How a model has to be called, as its first forward and the probe found."""
+
+    squashes: bool = False  # it ends in a softmax or sigmoid, so the logits are taken from before
+    passes_roundings: bool = False  # its roundings get a straight-through gradient
+
+
+class FirstSight(NamedTuple):
+    """Signs in a model's first forward that the probe has to follow up."""
+
+    squashed: int = 0  # how many numbers a row its last softmax or sigmoid gave
+    cuts_gradient: bool = False
+    rounds: bool = False
+
+
 class Model(Shared):
     """A module or function, with the device, dtype and batches that its inputs need.
 
@@ -52,6 +71,8 @@ class Model(Shared):
         examples: How many the whole call has.
         is_rough: Whether searches run in bfloat16.
         is_tied: Whether it was found to hold data of its own for each row of x, in their order.
+        has_traits: Whether its `traits` are known. If not, its first forward is watched.
+        hidden: The modules that ran in it though they are no part of `module`, as in a closure.
     """
 
     def __init__(
@@ -87,17 +108,22 @@ class Model(Shared):
         self.graphs = Replays.if_wanted(graphs, self.module, self.device, is_plain, compile)
         self.examples, self.is_tied, self.may_mix_rows = len(x), False, isinstance(model, InOwnMode)
         self._compiled = torch.compile(self.call) if compile else None
+        self.traits, self.has_traits = Traits(), False
+        self.first_sight = FirstSight()
+        self.hidden: list[nn.Module] = []
+        self._loans = contextlib.ExitStack()
         if self.is_rough:
             self._check_bf16()
 
     def __call__(self, inputs: Tensor, extra: dict[str, Tensor], route: Route = "plain") -> Any:
         """`inputs` are of `input_dtype`, and are a copy, since a model may write to them."""
         call = self.call if route == "plain" or self._compiled is None else self._compiled
+        read = self.read if self.has_traits else self._first_read
         try:
             if route != "rough":
-                return observed(call, inputs, **extra)
+                return read(call, inputs, extra)
             with torch.autocast(self.device.type, torch.bfloat16):
-                outputs = observed(call, inputs, **extra)
+                outputs = read(call, inputs, extra)
         except Exception as error:
             if route == "rough":
                 error.add_note("The model was running under autocast, for precision='bf16'.")
@@ -105,6 +131,50 @@ class Model(Shared):
             raise
         # In bfloat16 a small loss would round to 0, with no gradient.
         return map_tensors(_widened, outputs)
+
+    def read(
+        self, call: Forward, inputs: Tensor, extra: dict[str, Tensor], is_search: bool = True
+    ) -> Any:
+        """Calls any form of the model as its `traits` ask. No value is read on the host."""
+        traits = self.traits
+        passes_roundings = traits.passes_roundings and is_search  # weights get the true gradient
+        if not (traits.squashes or passes_roundings):
+            return observed(call, inputs, **extra)
+        watch = Watch()
+        with uncompiled(), watch if traits.squashes else contextlib.nullcontext():
+            outputs = observed(call, inputs, **extra)
+        if passes_roundings:
+            pass_through_roundings(tensors_in(outputs))
+        return watch.with_logits(outputs, len(inputs))
+
+    def _first_read(self, call: Forward, inputs: Tensor, extra: dict[str, Tensor]) -> Any:
+        known = {id(part) for part in self.module.modules()}
+
+        def borrow(module: nn.Module) -> None:
+            if id(module) not in known:
+                known.update(map(id, module.modules()))
+                self._loans.enter_context(borrowed(module))
+                self.hidden.append(module)
+
+        # `InOwnMode` keeps its mode, and torch warns when a compiled module meets a global hook.
+        is_left_alone = self.may_mix_rows or is_compiled(self.module)
+        meeting = contextlib.nullcontext() if is_left_alone else meeting_modules(borrow)
+        with uncompiled(), meeting, Watch() as watch:
+            outputs = call(inputs, **extra)
+        rounds = has_roundings(tensors_in(outputs), watch.cuts_gradient)
+        self.first_sight = FirstSight(watch.squashed // len(inputs), watch.cuts_gradient, rounds)
+        outputs = watch.with_logits(outputs, len(inputs))
+        self.traits, self.has_traits = Traits(isinstance(outputs, Squashed)), True
+        return outputs
+
+    def parts(self) -> nn.Module:
+        """Every module that it is known to run."""
+        return nn.ModuleList([self.module, *self.hidden])
+
+    def may_squash(self, width: int) -> bool:
+        """Whether a softmax or sigmoid may have made so many scores, by a way not followed."""
+        seen = self.first_sight.squashed
+        return seen in (width, max(width, 2)) or script_ends_in_sigmoid(self.parts())
 
     def explain(self, error: Exception, rows: int) -> None:
         """Notes the usual causes on an error from a call with more or fewer rows than x has."""
@@ -141,6 +211,7 @@ class Model(Shared):
         """Eval mode and a known autograd state. All that it changes is put back afterwards."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(borrowed(self.module))
+            stack.enter_context(self._loans)
             # Weights that autocast cached here would reach a later training step with no graph.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)

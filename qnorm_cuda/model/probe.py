@@ -1,9 +1,12 @@
 """The check that a model is what the estimators take it for: a fixed function of each row alone.
 
 It costs two forwards. The first scores the clean inputs. The second has the same shape, so that it
-rounds alike, but other rows in other places. Only if they disagree do more forwards find the cause.
+rounds alike, but other rows in other places. Only if they show something odd do more passes follow.
 """
 
+import contextlib
+import functools
+import math
 import pickle
 import random
 from typing import Any, NamedTuple
@@ -11,45 +14,59 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..messages import Notice
+from ..messages import Notice, UsageError
 from ..ops.random import Streams
+from .backward import NoGradient, input_gradient
 from .batching import is_out_of_memory
+from .outputs import could_be_probabilities, find_scores
 from .problem import UNDERFLOW, Problem, Scores
+from .task import CrossEntropy
 from .trees import tensors_in
 
 CLEAN_PASSES = 1
 # How far outputs may move by rounding alone, as a share of the largest.
 ROUNDING, TF32_ROUNDING, HALF_ROUNDING = 1e-4, 1e-2, 5e-2
+USUAL_SHARE = 0.03  # of those limits, which rounding seldom passes
 HALVES = (torch.float16, torch.bfloat16)
+
+# A gradient is tried on this many rows, over these shares of the way between two draws.
+GRADIENT_TRIALS, SHORT_STEP, LONG_STEP = 8, 1 / 8, 1
+FAR = 100  # probabilities stay in [0, 1] even on inputs this large, and logits seldom do
+MANY_ROWS = 8  # fewer logits than this often lie in [0, 1] by chance
 
 FAILS_AGAIN = (
     "The model has already run once on these inputs. If it keeps state between calls, reset that "
     "at the start of its forward."
 )
 RANDOM = Notice(
-    "unsteady",
-    "The model is random in eval mode: the same input gave two losses. The estimators assume a "
-    "fixed function, so turn its noise off or fix its seed. A plain function hides its modules' "
-    "modes, so put those in eval mode yourself.",
+    "random",
+    "the model is random in eval mode: the same input gave two losses, and a search would take "
+    "its luck for a weakness. Turn its noise or dropout off, or fix its seed. mc and MonteCarlo "
+    "take it as it is, and average over its noise too",
 )
 STATEFUL = Notice(
-    "unsteady",
-    "The model keeps state between calls, or draws noise from a generator of its own: the same "
-    "input gave two losses. The estimators assume a fixed function, so reset the state at the "
-    "start of its forward, and freeze any observers.",
+    "stateful",
+    "the model keeps state between calls, or draws noise from a generator of its own: the same "
+    "input gave two losses, so reset the state at the start of its forward, and freeze any "
+    "observers. mc takes noise that comes from torch's own generator",
 )
 MIXES_ROWS = Notice(
     "mixes rows",
-    "A row's output depends on the other rows of its batch, so the results depend on batch_size "
-    "and are not those of any fixed model. The usual cause is BatchNorm on batch statistics: give "
-    "it running statistics, and put any module inside a plain function in eval mode.",
+    "a row's output depends on the other rows of its batch, so every figure would depend on "
+    "batch_size. The usual cause is BatchNorm on batch statistics: give it running statistics",
 )
-SATURATES = Notice(
-    "usage",
-    "The model's outputs may be probabilities, which bfloat16 would round to 1, so the search runs "
-    "at full precision: return logits, or leave out precision='bf16'.",
+FAULTS = (RANDOM, STATEFUL, MIXES_ROWS)
+PROBABILITIES = (
+    "the model's outputs look like probabilities, and the logits behind them cannot be reached: "
+    "pass outputs='probabilities' (--outputs probabilities). If they are logits, give the "
+    "cross-entropy as loss=, and for a single logit y as floats"
+)
+MISLEADING = (
+    "the model's gradient does not predict how its output changes, so a search that follows it "
+    "would find it far more robust than it is. Part of the input's path is detached, cast to "
+    "integers or run under no_grad: give that step a straight-through estimator, as in "
+    "x + (f(x) - x).detach(), or use a method that needs no gradient: mc, or ps_mh"
 )
 
 
@@ -64,36 +81,47 @@ class Sight(NamedTuple):
         return Sight(self.outputs[chosen], self.log_loss[chosen])
 
 
-def probe(problem: Problem) -> list[Notice]:
-    """Scores the clean inputs into `problem.clean`, and returns what is wrong with the model."""
+def probe(problem: Problem) -> Notice | None:
+    """Scores the clean inputs into `problem.clean`, and returns any of the model's `FAULTS`."""
     model, task = problem.model, problem.task
-    clean = look(problem, torch.arange(len(problem), device=problem.device))
+    every, is_first = torch.arange(len(problem), device=problem.device), not model.has_traits
+    with torch.set_grad_enabled(is_first and problem.uses_gradient):  # to see the gradient's path
+        clean = look(problem, every, problem.x.clone().requires_grad_(torch.is_grad_enabled()))
+    clean = Sight(clean.outputs.detach(), clean.log_loss.detach(), clean.as_returned)
     log_loss, logits = clean.log_loss[:, None], clean.outputs[:, None, : task.width]
     problem.clean = Scores(log_loss, logits, log_loss, log_loss[:, :0], logits[..., :0])
     task.check_losses()
     if (log_loss < UNDERFLOW).any():
         problem.may_go_flat = task.may_go_flat(clean.as_returned, problem.y)
-    notices = [SATURATES] if model.is_rough and task.may_read_probabilities else []
-    model.is_rough &= not notices
+    model.traits.squashes &= task.width > 0  # only classes need logits
     try:
-        fault = find_fault(problem, clean)
+        fault = find_fault(problem, clean, every)
+        if is_first:
+            require_logits(problem, clean, every)
+        if is_first and problem.uses_gradient and not fault and not model.may_mix_rows:
+            check_gradient(problem, clean, every)
     except Exception as error:
-        if not is_out_of_memory(error):
+        if is_out_of_memory(error):
+            model.has_traits = not is_first  # so that a smaller batch gets the whole check
+        elif not isinstance(error, UsageError):
             error.add_note(FAILS_AGAIN)
         raise
-    return [*notices, fault] if fault else notices
+    return fault
 
 
-def find_fault(problem: Problem, clean: Sight) -> Notice | None:
-    every = torch.arange(len(problem), device=problem.device)
-    moved, expected = rearranged(problem, clean, every)
-    if not differ(moved, expected, ROUNDING):
+def find_fault(problem: Problem, clean: Sight, every: Tensor) -> Notice | None:
+    moved, order = rearranged(problem, every)
+    if not differ(moved, clean.rows(order), ROUNDING):
         return None
-    if differ(look(problem, every), clean, ROUNDING):
-        with NoiseDetector() as noise:  # torch may round differently under it, so it comes last
-            look(problem, every)
-        return RANDOM if noise.was_drawn else STATEFUL
-    if not differ(moved, expected, tolerance := rounding(problem, clean)):
+    # A watched forward may take other kernels, so only two plain ones show that it is unsteady.
+    first, clean, tolerance = clean, look(problem, every), rounding(problem, clean)
+    before = generators()
+    if differ(clean, first, ROUNDING) and differ(again := look(problem, every), clean, ROUNDING):
+        if generators() != before:
+            return RANDOM
+        if problem.device.type == "cpu" or differ(again, clean, tolerance):  # GPUs sum in any order
+            return STATEFUL
+    if not differ(moved, clean.rows(order), tolerance):
         return None
     if len(every) == 1:
         return MIXES_ROWS
@@ -106,24 +134,101 @@ def find_fault(problem: Problem, clean: Sight) -> Notice | None:
     return None
 
 
-def rearranged(problem: Problem, clean: Sight, every: Tensor) -> tuple[Sight, Sight]:
-    """What some clean inputs give in other places and company, and what they should give."""
+def rearranged(problem: Problem, every: Tensor) -> tuple[Sight, Tensor]:
+    """What some clean inputs give in other places and company, and which they are."""
     model = problem.model
     if model.may_mix_rows:
-        return look(problem, every), clean
+        return look(problem, every), every
     if model.examples == 1 and model.batching.rows > 1:
-        return beside_a_draw(problem) or look(problem, every), clean
+        return beside_a_draw(problem) or look(problem, every), every
     order = torch.zeros_like(every)  # the first example in every place
     if len(order) > 2:  # but its own. Two rows that only swapped would keep their statistics
         order[0] = len(order) - 1
-    return look(problem, order), clean.rows(order)
+    return look(problem, order), order
+
+
+def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
+    """Refuses probabilities that would be read as logits. True ones may lie in [0, 1] too."""
+    model, task = problem.model, problem.task
+    if task.kind != "logits" or not task.width or model.traits.squashes:
+        return
+    scores = find_scores(clean.as_returned, len(every))
+    if ((scores < 0) | (scores > 1)).any():
+        return
+    if (width := scores.shape[1]) > 1 and not isinstance(task, CrossEntropy):
+        return  # the loss reads them itself, and the top class is the same either way
+
+    def is_suspect(scores: Tensor, fills_the_range: bool) -> bool:
+        is_squashed = fills_the_range or model.may_squash(width)
+        allowed = math.inf if is_squashed else rounding(problem, clean)
+        return (is_squashed or width > 1) and could_be_probabilities(scores, allowed)
+
+    if not is_suspect(scores, is_many := len(scores) >= MANY_ROWS):
+        return
+    with contextlib.suppress(Exception):  # it may object to such inputs
+        far = look(problem, every, FAR * (1 - 3 * problem.x)).as_returned
+        scores = torch.cat([scores, find_scores(far, len(every))])
+    least, most = (scores.amax(0) - scores.amin(0)).aminmax()
+    if is_suspect(scores, is_many and bool(least > 0) and bool(most > 0.5)):
+        raise UsageError(PROBABILITIES)
+
+
+def check_gradient(problem: Problem, clean: Sight, every: Tensor) -> None:
+    """Where the first forward rounded or cut the gradient, mends that or sees that it is sound."""
+    sight, traits = problem.model.first_sight, problem.model.traits
+    if not (sight.rounds or sight.cuts_gradient):
+        return
+    largest = float(clean.outputs.nan_to_num(0, 0, 0).abs().max().clamp_min(1))
+    try_out = functools.partial(gradient_errors, problem, every, rounding(problem, clean) * largest)
+    try:
+        errors = try_out(SHORT_STEP)
+    except NoGradient:
+        return  # the method says so, or does without
+    if sight.rounds:
+        traits.passes_roundings = True
+        mended = try_out(SHORT_STEP)
+        # The true gradient is the better one in x - x.floor(), as in interpolation.
+        traits.passes_roundings = not errors.nanmedian() < mended.nanmedian() / 2
+        errors = mended if traits.passes_roundings else errors
+    # Curvature spoils only long steps, and a coarse rounding only short ones.
+    if are_mostly_missed(errors) and are_mostly_missed(try_out(LONG_STEP)):
+        raise UsageError(MISLEADING)
+
+
+def are_mostly_missed(errors: Tensor) -> bool:
+    """A gradient of 0, whose error is infinite, is left to the flag for that."""
+    return 2 * int(((errors > 1) & errors.isfinite()).sum()) > len(errors)
+
+
+def gradient_errors(problem: Problem, every: Tensor, tolerance: float, length: float) -> Tensor:
+    """Over random steps: what the gradient missed, over the most that it could explain."""
+    errors = []
+    for seed in range(math.ceil(GRADIENT_TRIALS / len(every))):
+        start, other = some_draws(problem, 2, seed).unbind(1)
+        step, leaf = length * (other - start), start.clone().requires_grad_()
+        with torch.enable_grad():
+            before = look(problem, every, leaf).log_loss
+        terms = step * input_gradient({before: torch.ones_like(before)}, leaf)
+        problem.meter.add(0.5)
+        missed = (look(problem, every, start + step).log_loss - before - terms.sum(1)).abs()
+        errors.append((missed - USUAL_SHARE * tolerance).relu() / terms.abs().sum(1))
+        if not (torch.cat(errors) > 1).any():
+            break
+    return torch.cat(errors)
+
+
+def some_draws(problem: Problem, count: int, seed: int = 0) -> Tensor:
+    """(B, count, D) perturbed inputs, which use none of the method's random numbers."""
+    return problem.inputs_at(problem.region.draw(Streams(seed, problem.streams.index).take(count)))
 
 
 def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sight:
     """One forward, whose rows are the `owners`' clean inputs unless others are given."""
     model, task, count = problem.model, problem.task, len(owners)
     inputs = problem.x[owners] if inputs is None else inputs
-    given = inputs.view(count, *problem.input_shape).to(model.input_dtype)
+    given = inputs.view(count, *problem.input_shape).to(
+        model.input_dtype, copy=inputs.requires_grad
+    )
     outputs = model(given, problem.extra_of(owners))
     logits = problem.logits(outputs, count)
     problem.meter.add(0.5 * count / len(problem))
@@ -140,10 +245,9 @@ def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sigh
 
 def beside_a_draw(problem: Problem) -> Sight | None:
     """A lone example meets other rows only as its own draws, so it is scored beside one."""
-    point = problem.region.draw(Streams(0, problem.streams.index).take(1))
     first = torch.zeros(2, dtype=torch.int64, device=problem.device)
     try:
-        inputs = torch.cat([problem.x, problem.inputs_at(point)[:, 0]])
+        inputs = torch.cat([problem.x, some_draws(problem, 1)[:, 0]])
         return look(problem, first, inputs).rows(first[:1])
     except Exception:  # of any kind, as other runtimes have their own
         return None  # it takes one row only: a method that gives it more will say so
@@ -170,23 +274,9 @@ def rounds_coarsely(outputs: Tensor) -> bool:
     return any(outputs.to(half).eq(outputs).all() for half in HALVES)
 
 
-class NoiseDetector(TorchDispatchMode):
-    """Notes whether torch, NumPy or Python gave out random numbers while it was on."""
-
-    def __enter__(self) -> "NoiseDetector":
-        self.was_drawn, self._before = False, self._other_generators()
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self.was_drawn |= self._before != self._other_generators()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Attention and recurrent layers carry the tag even when their dropout is off.
-        is_layer = any(word in op.__name__ for word in ("attention", "rnn", "lstm", "gru"))
-        self.was_drawn |= torch.Tag.nondeterministic_seeded in op.tags and not is_layer
-        return op(*args, **(kwargs or {}))
-
-    @staticmethod
-    def _other_generators() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state()))
+def generators() -> bytes:
+    """It changes when torch, NumPy or Python gives out random numbers."""
+    states = [torch.get_rng_state()]
+    states += torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    others = pickle.dumps((random.getstate(), np.random.get_state()))
+    return others + b"".join(state.numpy().tobytes() for state in states)

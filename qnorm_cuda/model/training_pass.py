@@ -25,7 +25,9 @@ def training_pass(
         model.require_in_order(len(rows), examples)
         beside = {name: values.to(rows.device)[owners] for name, values in extra.items()}
         try:
-            outputs = call(rows.to(model.input_dtype, copy=True), **beside)
+            outputs = model.read(
+                call, rows.to(model.input_dtype, copy=True), beside, is_search=False
+            )
         except Exception as error:
             model.explain(error, len(rows))
             raise
@@ -41,7 +43,7 @@ def training_pass(
             model.call,
             *part,
             use_reentrant=False,
-            context_fn=lambda: (contextlib.nullcontext(), buffers_kept(model.module)),
+            context_fn=lambda: (contextlib.nullcontext(), buffers_kept(model.parts())),
         )
         for part in earlier
     ]
@@ -75,9 +77,11 @@ def broadcast_quietly(wrapper: DistributedDataParallel) -> None:
     """Does DDP's broadcast of the buffers for it, in a way that spares an earlier forward's graph.
 
     Batch norm saves its running statistics, but they are either unused or equal on every rank.
+    No public call does this. Without these, DDP broadcasts as it would in any other loop.
     """
-    if wrapper.will_sync_module_buffers():
-        with torch.autograd._unsafe_preserve_version_counter(tuple(wrapper.buffers())):
+    unnoticed = getattr(torch.autograd, "_unsafe_preserve_version_counter", None)
+    if unnoticed and hasattr(wrapper, "_sync_buffers") and wrapper.will_sync_module_buffers():
+        with unnoticed(tuple(wrapper.buffers())):
             wrapper._sync_buffers()
         wrapper.require_forward_param_sync = False
 

@@ -18,7 +18,7 @@ from qnorm_cuda.ops import anneal, records
 from qnorm_cuda.questions import qnorm
 
 from ..models import Wrapped, small_problem
-from .checks import assert_unbiased, repeated
+from .checks import as_measured, assert_unbiased, repeated
 
 pytestmark = pytest.mark.filterwarnings("ignore:ps_hmc.*(rising|disagree)")
 POWERS = [1, 10, 100, 1000]
@@ -141,7 +141,7 @@ def test_a_loss_that_is_zero_in_most_of_the_box(q):
 
     found = qn.ps_hmc(lambda x: x, x, x[:, 0], q, eps=0.5, loss=hinge)
     exact = ((q + 1) * math.log(0.3) - math.log(q + 1)) / q
-    assert (found.log_value - exact).abs().mean() < 0.1
+    assert (as_measured(found) - exact).abs().mean() < 0.1
 
 
 def test_chains_are_unbiased_where_the_loss_is_often_zero():
@@ -153,8 +153,8 @@ def test_chains_are_unbiased_where_the_loss_is_often_zero():
     with pytest.warns(qn.QNormWarning, match="no_gradient"):
         found = qn.ps_hmc(lambda x: x, x, x[:, 0], 40, eps=0.5, loss=stripes, batch_size=9000)
     assert "acceptance" in found.diagnostics
-    assert_unbiased((40 * found.log_value).exp() - 0.5)
-    assert (found.value > 0).all()
+    assert_unbiased((40 * as_measured(found)).exp() - 0.5)
+    assert as_measured(found).isfinite().all()
 
 
 @pytest.mark.parametrize("q", [1, 100, math.inf])

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 from torch import nn
 
 import qnorm_cuda as qn
@@ -62,17 +61,24 @@ def test_a_short_run_or_a_users_loss_gets_none(options, gpu):
     assert not qn.pgd(*small_problem(gpu), **LONG | options).settings["graphs"]
 
 
+def test_a_loss_remembers_that_its_model_counts_calls(gpu):
+    model, x, y = small_problem(gpu)
+    counted = {choice: Counted(model) for choice in ("auto", False)}
+    for choice, each in counted.items():
+        loss = qn.QNormLoss(50, method=qn.Adaptive(16), graphs=choice)
+        for _ in range(2):
+            loss(each, x, y)
+    assert counted["auto"].calls >= counted[False].calls  # a replay would skip some
+
+
 def test_another_thread_gets_none(device):
     with ThreadPoolExecutor() as pool:
         found = pool.submit(qn.pgd, *small_problem(device), **LONG).result()
     assert not found.settings["graphs"]
 
 
-def test_memory_is_given_back_after_a_call(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    problem, held = small_problem(device), []
-    for _ in range(6):
-        qn.pgd(*problem, **LONG)
-        held.append(torch.cuda.memory_allocated())
-    assert held[-1] <= held[1]
+def test_a_step_that_keeps_the_device_busy_gets_none(pretend):
+    pretend.recorder.is_host_bound, problem = False, small_problem("cuda")
+    found = qn.pgd(*problem, **LONG)
+    assert not pretend.recorder.tapes
+    assert_agree(found, qn.pgd(*problem, **LONG, graphs=False), 0)

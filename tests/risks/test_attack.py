@@ -151,7 +151,7 @@ def test_masks_and_side_inputs_follow_their_examples_as_others_drop_out():
 
 
 BLIND = {
-    "rounded": lambda model, x: model((255 * x).round() / 255),
+    "rounded": lambda model, x: model((255 * x + 0.5).long() / 255),
     "detached": lambda model, x: model(x.detach()).detach(),
     "nan": lambda model, x: model(x + 0 * torch.where(x > 2, (x - 2).sqrt(), 0)),
 }
@@ -241,7 +241,7 @@ def test_no_step_waits_for_the_gpu(call, pretend):
         expected = qn.attack(Wrapped(model, call), x, y, eps=EPS, budget=60, seed=0)
     with pretend.counting_steps() as steps:
         found = qn.attack(Wrapped(model, call).to(CUDA), x, y, eps=EPS, budget=60, seed=0)
-    assert found.robust_accuracy == expected.robust_accuracy
+    assert found.diagnostics["robust"].tolist() == expected.diagnostics["robust"].tolist()
     assert found.worst_input.device == CUDA
     assert "qnorm_cuda::box_attack" in steps.launches
     assert not steps.waits

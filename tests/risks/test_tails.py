@@ -18,7 +18,7 @@ from qnorm_cuda.methods.tilts import Mixture
 from qnorm_cuda.model import graphs
 
 from ..emulator.graphs import EmulatedRecorder
-from ..estimators.checks import assert_unbiased
+from ..estimators.checks import as_measured, assert_unbiased
 from ..models import Wrapped, small_problem
 from ..pretend.gpu import plain_cpu
 from ..pretend.tags import CUDA
@@ -141,14 +141,14 @@ def test_spatial_transforms_agree_with_plain_draws():
 
 
 @pytest.mark.parametrize("chance", [0.05, 1e-5])
-@pytest.mark.parametrize("step", [torch.Tensor.detach, lambda x: (1e4 * x).round() / 1e4])
+@pytest.mark.parametrize("step", [torch.Tensor.detach, lambda x: (1e4 * x + 0.5).long().to(x) / 1e4])
 def test_with_no_gradient_it_splits_and_warns(step, chance):
     target = failing("linf", chance, size=24)
     blind = target._replace(model=Wrapped(target.model, lambda model, x: model(step(x))))
     with pytest.warns(qn.QNormWarning, match="straight-through"):
         found = chances(blind, 48, method=qn.Adaptive(2000))
-    assert_unbiased(found.value / chance - 1)
-    assert (found.log_value - math.log(chance)).abs().median() < math.log(3)
+    assert_unbiased(as_measured(found).exp() / chance - 1)
+    assert (as_measured(found) - math.log(chance)).abs().median() < math.log(3)
     assert found.flags["no_gradient"].all()
 
 
@@ -254,8 +254,8 @@ def test_batching_changes_nothing_though_examples_take_different_ways():
 
     whole = run([0, 1, 2, 3])
     assert torch.equal(whole.flags["no_gradient"], coarse)
-    torch.testing.assert_close(run([3]).log_value, whole.log_value[3:])
-    torch.testing.assert_close(run([1, 2]).log_value, whole.log_value[1:3])
+    torch.testing.assert_close(as_measured(run([3])), as_measured(whole)[3:])
+    torch.testing.assert_close(as_measured(run([1, 2])), as_measured(whole)[1:3])
 
 
 @pytest.mark.parametrize(

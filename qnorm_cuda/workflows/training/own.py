@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...api import OutputKind, describe, mc, predict
+from ...api import OutputKind, describe, mc, predict, with_logits
 from ...messages import UsageError, without_warnings
 from ...zoo.arrays import has_both_splits
 from ...zoo.class_names import read_class_file
 from ...zoo.classifier import Classifier, require_unit_scale
 from ...zoo.data_names import NO_LABELS, open_data
 from ...zoo.datasets import CLASSES, Images
-from ...zoo.examples import checksum, some
+from ...zoo.examples import Choices, checksum, some
 from ...zoo.model_names import open_loss, open_model
 from ..feed import Feed
 from ..ranks import Ranks
@@ -40,6 +40,7 @@ class OwnNetwork:
     bare: nn.Module
     scoring: Scoring
     identity: dict[str, Any]
+    classes: list[str]  # their names, if they have any
 
 
 def open_own(
@@ -55,6 +56,7 @@ def open_own(
     loss: str | None,
     bounds: Sequence[float] | None,
     outputs: OutputKind,
+    choices: Choices,
 ) -> tuple[OwnNetwork, Splits]:
     seed_generators(seed_for(settings, NETWORK, 0))
     classifier = open_model(model, size, ranks.device)
@@ -67,7 +69,7 @@ def open_own(
     )
     if data in CLASSES and root is None:
         ranks.on_first(lambda: open_data(data, None, None, "test"))  # so that one rank downloads
-    feeds = _open_feeds(classifier, data, labels, root, settings, scoring)
+    feeds = _open_feeds(classifier, data, labels, root, settings, scoring, choices)
     sample = feeds[0].sample()
     x = torch.stack(sample.inputs[:2])
     if labels == NO_LABELS or sample.labels[0] is None:
@@ -83,7 +85,11 @@ def open_own(
     targets = Targets(feeds[0], names, count_classes, is_labelled=True, has_own_loss=bool(loss))
     train, *test = (_read_all(feed, targets, ranks) for feed in feeds)
     splits = split(settings, train, test[0] if test else train.take(slice(0)))
-    _try_out(network, train, scoring, settings, feeds[0])
+    for feed, images in zip(feeds, (train, *test), strict=True):
+        _try_out(network, images, scoring, settings, feed)
+    _require_two_rows(network, len(splits.train.labels), settings.batch_size, ranks.size)
+    if scoring.loss is None and outputs == "logits":
+        network = with_logits(network, x)
     identity = {
         "layers": checksum([re.sub(r"0x[0-9a-f]+", "", repr(network))]),
         "weights": classifier.fingerprint(),
@@ -91,7 +97,8 @@ def open_own(
         "outputs": outputs,
         "bounds": str(scoring.bounds),  # JSON has no inf
     }
-    return OwnNetwork(classifier.name, network, bare, scoring, identity), splits
+    learnt = list(map(str, targets.classes.names)) if targets.classes else []
+    return OwnNetwork(classifier.name, network, bare, scoring, identity, learnt), splits
 
 
 def _open_feeds(
@@ -101,11 +108,12 @@ def _open_feeds(
     root: Path | None,
     settings: Settings,
     scoring: Scoring,
+    choices: Choices,
 ) -> list[Feed]:
     """The training set, and then the test set if the data has one."""
 
     def feed(source: str | Path, part: str, more: int = 0) -> Feed:
-        examples = open_data(source, labels, root, part, scoring.loss is not None)
+        examples = open_data(source, labels, root, part, scoring.loss is not None, choices)
         return Feed(classifier, examples, settings.limit and settings.limit + more, settings.seed)
 
     if folders := split_folders(data, labels):
@@ -165,10 +173,29 @@ def _try_out(
         try:
             mc(network, x, y, 1, eps=settings.eps, m=1, seed=0, **scoring._asdict())
         except ValueError as error:
-            raise UsageError(str(error)) from error
-    has_flat_norm = any(isinstance(layer, nn.BatchNorm1d) for layer in network.modules())
-    if has_flat_norm and (len(images.labels) - settings.validation) % settings.batch_size == 1:
+            raise UsageError(f"in {feed.examples.description}: {error}") from error
+
+
+def _require_two_rows(network: nn.Module, examples: int, batch_size: int, ranks: int) -> None:
+    layers = set(network.modules()) - set(frozen_parts(network))
+    has_flat_norm = any(isinstance(layer, nn.BatchNorm1d) for layer in layers)
+    if has_flat_norm and (examples % batch_size or batch_size) < 2 * ranks:
         raise UsageError(
-            "the last batch would hold one example, on which BatchNorm1d cannot train: change "
-            "--batch-size"
+            f"the last batch would hold one example{' on a rank' * (ranks > 1)}, on which "
+            "BatchNorm1d cannot train: change --batch-size"
         )
+
+
+def frozen_parts(network: nn.Module) -> list[nn.Module]:
+    """Those that their maker left in eval mode on purpose, as in fine-tuning.
+
+    Loaders put a whole network in eval mode, and there only parts with fixed weights count.
+    """
+
+    def is_fixed(part: nn.Module) -> bool:
+        return {weight.requires_grad for weight in part.parameters()} == {False}
+
+    layers = [part for part in network.modules() if list(part.parameters(recurse=False))]
+    is_chosen = any(layer.training for layer in layers)
+    resting = (part for part in network.modules() if not any(p.training for p in part.modules()))
+    return [part for part in resting if is_chosen or is_fixed(part)]

@@ -7,6 +7,5 @@ namespace qnorm::cpu {
 
 QNORM_REGISTER_PHASES(cpu, merge_elite, MergeElite);
 QNORM_REGISTER_PHASES(cpu, restart_walks, RestartWalks);
-QNORM_REGISTER_PHASES(cpu, patch_log_density, PatchLogDensity);
 
 }  // namespace qnorm::cpu

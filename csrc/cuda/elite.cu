@@ -7,6 +7,5 @@ namespace qnorm::cuda {
 
 QNORM_REGISTER_PHASES(cuda, merge_elite, MergeElite);
 QNORM_REGISTER_PHASES(cuda, restart_walks, RestartWalks);
-QNORM_REGISTER_PHASES(cuda, patch_log_density, PatchLogDensity);
 
 }  // namespace qnorm::cuda

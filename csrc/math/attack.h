@@ -22,15 +22,16 @@ struct Pace {
 template <class T, class Op, class Team, class Width>
 QNORM_PHASE void follow_gradient(const Op& op, const Team& team, const Width width) {
   const T *gradient = op.gradient + team.tile.at, rate = Pace<T>(op, team.tile).rate;
-  T* trend = op.trend + team.tile.at;
-  team.each([=](int i) { trend[i] += rate * (finite_or_zero(gradient[i]) * width(i) - trend[i]); });
-  team.post(op.sums, 0, [=](int i) { return std::fabs(trend[i]); });
-  team.post(op.sums, 1, [=](int i) { return T(trend[i] != 0); });
+  T* momentum = op.momentum + team.tile.at;
+  team.each(
+      [=](int i) { momentum[i] += rate * (finite_or_zero(gradient[i]) * width(i) - momentum[i]); });
+  team.post(op.sums, 0, [=](int i) { return std::fabs(momentum[i]); });
+  team.post(op.sums, 1, [=](int i) { return T(momentum[i] != 0); });
 }
 
-// The trend's mean size where it is not 0, so that masked coordinates do not sharpen the rest.
+// The momentum's mean size where it is not 0, so that masked coordinates do not sharpen the rest.
 template <class T, class Team>
-QNORM_PHASE T unit_of_trend(const double* sums, const Team& team) {
+QNORM_PHASE T unit_of_momentum(const double* sums, const Team& team) {
   return larger(T(team.posted(sums, 0) / larger(team.posted(sums, 1), 1.0)), T(1e-30));
 }
 
@@ -38,11 +39,11 @@ template <class T>
 struct BoxAttack {
   Shape shape;
   int64_t steps;
-  T *trend, *position;
+  T *momentum, *position;
   double* sums;
   const T *gradient, *lower, *upper, *schedule;
   const Counter* counter;
-  QNORM_ARGUMENTS(trend, position, sums, gradient, lower, upper, schedule, counter);
+  QNORM_ARGUMENTS(momentum, position, sums, gradient, lower, upper, schedule, counter);
 
   QNORM_INLINE Shape tiles() const { return shape; }
   QNORM_INLINE Phases phases() const { return {0, 1}; }
@@ -50,11 +51,11 @@ struct BoxAttack {
   template <class Team>
   QNORM_PHASE void run(const Team& team, int phase) const {
     const Tile tile = team.tile;
-    const T *low = lower + tile.box_at, *high = upper + tile.box_at, *leaning = trend + tile.at;
+    const T *low = lower + tile.box_at, *high = upper + tile.box_at, *leaning = momentum + tile.at;
     if (phase == 0) return follow_gradient<T>(*this, team, [=](int i) { return high[i] - low[i]; });
 
     const Pace<T> pace(*this, tile);
-    const T unit = unit_of_trend<T>(sums, team);
+    const T unit = unit_of_momentum<T>(sums, team);
     const auto bits = team.bits(counter[tile.row]);
     T* point = position + tile.at;
     team.each([=, &bits](int i) {
@@ -70,11 +71,12 @@ template <class T>
 struct BallAttack {
   Shape shape;
   int64_t steps;
-  T *trend, *position;
+  T *momentum, *position;
   double* sums;
   const T *gradient, *centre, *radius, *lower, *upper, *schedule;
   const Counter* counter;
-  QNORM_ARGUMENTS(trend, position, sums, gradient, centre, radius, lower, upper, schedule, counter);
+  QNORM_ARGUMENTS(momentum, position, sums, gradient, centre, radius, lower, upper, schedule,
+                  counter);
 
   QNORM_INLINE Shape tiles() const { return shape; }
   QNORM_INLINE Phases phases() const { return {0, kProjectionRounds + 1}; }
@@ -82,12 +84,12 @@ struct BallAttack {
   template <class Team>
   QNORM_PHASE void run(const Team& team, int phase) const {
     const Tile tile = team.tile;
-    const T *x = centre + tile.box_at, *size = radius + tile.box_at, *leaning = trend + tile.at;
+    const T *x = centre + tile.box_at, *size = radius + tile.box_at, *leaning = momentum + tile.at;
     if (phase == 0) return follow_gradient<T>(*this, team, [=](int i) { return size[i]; });
 
     if (phase == 1) {
       const Pace<T> pace(*this, tile);
-      const T unit = unit_of_trend<T>(sums, team);
+      const T unit = unit_of_momentum<T>(sums, team);
       const auto bits = team.bits(counter[tile.row]);
       T* point = position + tile.at;
       team.each([=, &bits](int i) {

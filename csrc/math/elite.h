@@ -1,5 +1,5 @@
-// The search that needs no gradient: its highest points, the walks that start from them, and the
-// patches around them. qnorm_cuda/ops/elite.py explains each, and has the same constants.
+// The search that needs no gradient: its highest points, and the walks that start from them.
+// qnorm_cuda/ops/elite.py explains each, and has the same constants.
 #pragma once
 
 #include "math/phases.h"
@@ -132,28 +132,6 @@ struct RestartWalks {
       accepted[row] = 0;
       counter[row].step += 1;
     });
-  }
-};
-
-template <class T>
-struct PatchLogDensity {
-  int64_t examples, draws, dimensions, patches;
-  T* log_density;
-  const T *points, *lower, *upper, *log_heights;
-  QNORM_ARGUMENTS(log_density, points, lower, upper, log_heights);
-  QNORM_EACH_ROW(examples, draws);
-
-  QNORM_INLINE void run_row(int64_t row) const {
-    const T* point = points + row * dimensions;
-    const int64_t first = row / draws * patches;
-    LogSum total;
-    for (int64_t patch = first; patch < first + patches; ++patch) {
-      const T *low = lower + patch * dimensions, *high = upper + patch * dimensions;
-      int64_t i = 0;
-      while (i < dimensions && point[i] >= low[i] && point[i] <= high[i]) ++i;
-      if (i == dimensions) total.add(log_heights[patch]);
-    }
-    log_density[row] = T(total.value());
   }
 };
 

@@ -8,7 +8,7 @@ namespace qnorm {
 
 // These four are in qnorm_cuda/ops/records.py too, which explains them.
 constexpr double kStepScale = 1.3, kStepPower = -0.8;
-constexpr double kLeastRoughness = 0.5, kTargetAcceptance = 0.7;
+constexpr double kLeastSpread = 0.5, kTargetAcceptance = 0.7;
 
 QNORM_INLINE double sum_of(const double* first, int64_t count) {
   double sum = 0;
@@ -57,14 +57,14 @@ struct RecordFit {
   }
 };
 
-// From (B, M, K, N) log-densities of each component and tile, and (B, M) shares.
+// From (B, M, K, N) log-densities of each component and tile, and (B, M) log weights.
 template <class Op>
 QNORM_INLINE double mixture_at(const Op& op, int64_t row) {
   const int64_t example = row / op.draws, draw = row % op.draws;
   LogSum total;
   for (int64_t at = example * op.components; at < (example + 1) * op.components; ++at) {
     const double* tiles = op.by_tile + (at * op.draws + draw) * op.row_tiles;
-    total.add(op.log_shares[at] + sum_of(tiles, op.row_tiles));
+    total.add(op.log_weights[at] + sum_of(tiles, op.row_tiles));
   }
   return total.value();
 }
@@ -75,8 +75,8 @@ struct WeighDraws {
   T* kept;
   double* log_density;
   const T* log_loss;
-  const double *by_tile, *log_shares;
-  QNORM_ARGUMENTS(kept, log_density, log_loss, by_tile, log_shares);
+  const double *by_tile, *log_weights;
+  QNORM_ARGUMENTS(kept, log_density, log_loss, by_tile, log_weights);
   QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
@@ -89,16 +89,16 @@ template <class T>
 struct AnnealPrepare {
   int64_t examples, draws, components, row_tiles, steps;
   T *proposal_residual, *proposal_weight, *next_step_size, *next_temperature;
-  const T *log_loss, *floor, *roughness, *power;
-  const double *by_tile, *log_shares, *path;
+  const T *log_loss, *floor, *spread, *power;
+  const double *by_tile, *log_weights, *path;
   const Counter* counter;
   QNORM_ARGUMENTS(proposal_residual, proposal_weight, next_step_size, next_temperature, log_loss,
-                  floor, roughness, power, by_tile, log_shares, path, counter);
+                  floor, spread, power, by_tile, log_weights, path, counter);
   QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     const double beta = path[4 * step_of(counter[row], steps, 1)];
-    const T step_size = T(kStepScale) * std::pow(roughness[row] * T(beta), T(kStepPower));
+    const T step_size = T(kStepScale) * std::pow(spread[row] * T(beta), T(kStepPower));
     next_step_size[row] = smaller(step_size, T(kPi / 2));
     next_temperature[row] = T(beta * power[row]);
     const T residual =
@@ -113,55 +113,37 @@ struct AnnealSettle {
   int64_t examples, draws, row_tiles, steps;
   T* last_weight;
   double* estimates;
-  T *roughness, *step_size, *temperature, *persistence;
+  T *spread, *step_size, *temperature, *persistence;
   int64_t* counted;
   Counter* counter;
+  double* kinetic;
   const int64_t* accepted;
-  const T *proposal_weight, *residual, *next_step_size, *next_temperature;
+  const T *slack, *power, *proposal_weight, *residual, *next_step_size, *next_temperature;
   const double *energy_change, *path;
-  QNORM_ARGUMENTS(last_weight, estimates, roughness, step_size, temperature, persistence, counted,
-                  counter, accepted, proposal_weight, residual, next_step_size, next_temperature,
-                  energy_change, path);
+  QNORM_ARGUMENTS(last_weight, estimates, spread, step_size, temperature, persistence, counted,
+                  counter, kinetic, accepted, slack, power, proposal_weight, residual,
+                  next_step_size, next_temperature, energy_change, path);
   QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     const double* now = path + 4 * step_of(counter[row], steps, 1);
     const double rise = now[1], tuning_rate = now[2];
     if (accepted[row] > counted[row]) last_weight[row] = proposal_weight[row];
+    const double most = slack[row], change = sum_of(energy_change + row * row_tiles, row_tiles);
+    if (accepted[row] > counted[row] && change + most > -kInfinity)
+      estimates[row] -= smaller(larger(change + most, -most), most) / power[row];
+    kinetic[row * row_tiles] += most;
     counted[row] = accepted[row];
     if (rise != 0) estimates[row] += rise * residual[row];
     if (tuning_rate != 0) {
-      const double change = sum_of(energy_change + row * row_tiles, row_tiles);
       const double chance = smaller(larger(exp(-change), 0.0), 1.0);
-      const double corrected = roughness[row] * exp(tuning_rate * (kTargetAcceptance - chance));
-      roughness[row] = T(larger(corrected, kLeastRoughness));
+      const double corrected = spread[row] * exp(tuning_rate * (kTargetAcceptance - chance));
+      spread[row] = T(larger(corrected, kLeastSpread));
     }
     step_size[row] = next_step_size[row];
     temperature[row] = next_temperature[row];
     persistence[row] = T(now[3]);
     counter[row].step += 1;
-  }
-};
-
-template <class T>
-struct AnnealForgive {
-  int64_t examples, draws, row_tiles;
-  T* forgiven;
-  double* kinetic;
-  int64_t* counted;
-  const int64_t* accepted;
-  const double* energy_change;
-  const T* slack;
-  QNORM_ARGUMENTS(forgiven, kinetic, counted, accepted, energy_change, slack);
-  QNORM_EACH_ROW(examples, draws);
-
-  QNORM_INLINE void run_row(int64_t row) const {
-    const double most = slack[row];
-    const double error = sum_of(energy_change + row * row_tiles, row_tiles) + most;
-    if (accepted[row] > counted[row] && error > -kInfinity)
-      forgiven[row] += T(smaller(larger(error, -most), most));
-    counted[row] = accepted[row];
-    kinetic[row * row_tiles] += most;
   }
 };
 

@@ -102,7 +102,7 @@ class Adaptive(TrainingMethod):
 
 def scouted(problem: Problem, passes: float) -> tuple[Scouts, float]:
     """Also the passes that they leave."""
-    draws = scouts_for(passes, problem.region.size)
+    draws = scouts_for(passes, problem.region.coordinates)
     return Scouts(problem, draws), passes - draws / 2
 
 

@@ -1,6 +1,5 @@
 """Annealed importance sampling (Neal, 2001): HMC chains that go from the tilts to the target."""
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -10,12 +9,12 @@ from torch import Tensor
 from ..model.problem import Problem, Scores
 from ..model.state import Scratch
 from ..ops.random import advance
-from ..ops.records import QUARTER_TURN, anneal_forgive, anneal_prepare, anneal_settle, soften_failure
+from ..ops.records import QUARTER_TURN, anneal_prepare, anneal_settle, soften_failure
 from ..ops.tiles import per_tile_shape
 from .proposals import Mixture
 
 PERSISTENCE = 0.8  # the share of the momentum that carries over to the next step
-SOFTNESS = 4  # nats, of a failure's boundary: a sharp one needs short steps, a soft one wastes draws
+SOFTNESS = 4  # nats, of the boundary. A sharp one needs short steps; a soft one wastes draws
 
 Path = list[tuple[float, float, float]]  # for each step: beta, its rise, and the rate of tuning
 
@@ -66,8 +65,8 @@ class Chains:
         self.component = component = mixture.allot(problem.streams.take(1), turns, count)
         tilt = mixture.tilts.take_along_dim(component[..., None], dim=1)
         *by_row, self.last_weight, self._proposal_weight = tilt.new_zeros(10, *component.shape)
-        self.spread, self.slack, self.floor, self.forgiven = tilt.new_zeros(4, *component.shape)
-        accepted, self._counted, self._charged = component.new_zeros(3, *component.shape)
+        self.spread, self.slack, self.floor = tilt.new_zeros(3, *component.shape)
+        accepted, self._counted = component.new_zeros(2, *component.shape)
         self.state = state = AnnealState._make(
             [
                 *(*tilt.new_zeros(7, *tilt.shape), tilt, *by_row, accepted),
@@ -96,11 +95,11 @@ class Chains:
         state, problem = self.state, self.problem
         found = problem(state.position, self.scratch, gradient=True, watch=False)
         log_loss, gradient, proposal_weight = self.target(found)
-        by_tile, log_shares = self.mixture.densities(state.position, self.scratch)
+        by_tile, log_weights = self.mixture.densities(state.position, self.scratch)
         shared = {
             "next_step_size": state.next_step_size,
             "next_temperature": state.next_temperature,
-            "roughness": self.spread,
+            "spread": self.spread,
             "counter": state.counter,
             "path": self._path,
         }
@@ -112,7 +111,7 @@ class Chains:
             floor=self.floor,
             power=state.power,
             by_tile=by_tile,
-            log_shares=log_shares,
+            log_weights=log_weights,
             **shared,
         )
         problem.region.anneal_turn(**state._asdict(), gradient=gradient)
@@ -128,9 +127,11 @@ class Chains:
             proposal_weight=proposal_weight,
             residual=state.residual,
             energy_change=state.energy_change,
+            kinetic=state.kinetic,
+            slack=self.slack,
+            power=state.power,
             **shared,
         )
-        anneal_forgive(problem.backend, forgiven=self.forgiven, kinetic=state.kinetic, counted=self._charged, accepted=state.accepted, energy_change=state.energy_change, slack=self.slack)
 
     def target(self, found: Scores) -> tuple[Tensor, Tensor, Tensor]:
         """What takes the place of the log-loss, its gradient, and the proposal's `last_weight`."""
@@ -138,7 +139,7 @@ class Chains:
 
     def finish(self, steps: int) -> Tensor:
         """(B, K) estimates, after so many more steps at beta = 1."""
-        return self.estimates + self.last_weight - self.forgiven / self.state.power
+        return self.estimates + self.last_weight
 
 
 class FailureChains(Chains):

@@ -9,12 +9,11 @@ import torch
 from ..messages import MOST_STEPS, UsageError, require_count
 from ..model.backward import NoGradient
 from ..model.problem import Problem
-from ..model.rivals import rank_rivals
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .method import OVERHEAD, Method
-from .plan import HALVING, Plan, Round, class_plan, cost_of, fewness, halving, width_for
-from .rules.climb import Ascending, Climbing
+from .plan import HALVING, Plan, Round, class_plan, cost_of, fewness, halving
+from .rules.climb import Ascending, Climbing, FirstClimbs
 from .rules.pursuit import Pursuit
 from .rules.windows import flip_windows
 from .search import Candidates, search
@@ -47,52 +46,47 @@ class Attack(Method[QNorm]):
         checked = problem.meter.passes
         with margins.searching():
             hunt(pursuit := Pursuit(margins), self.budget - OVERHEAD)
-            is_blind = margins.lacks_gradient()
+            is_masked = margins.lacks_gradient()
             # The verdict is the model's own, at full precision, on the input that is returned.
             found = problem.adopt_worst(margins)
         margin = margins.task.log_loss(None, found.logits[:, 0], margins.y)
         passes = pursuit.passes + checked + 0.5
         diagnostics = {"robust": margin <= 0, "margin": margin, "passes": passes}
         return [
-            Outcome(problem.worst.log_loss.clone(), None, {"no_gradient": is_blind}, diagnostics)
+            Outcome(problem.worst.log_loss.clone(), None, {"no_gradient": is_masked}, diagnostics)
         ]
 
 
 def hunt(pursuit: Pursuit, budget: int) -> None:
     """An example whose gradients were of no use goes on with forwards alone."""
-    margins, size = pursuit.margins, pursuit.margins.region.size
-    assert margins.clean and margins.classes is not None
-    classes, _ = rank_rivals(margins.clean.logits, margins.classes)
+    margins, size = pursuit.margins, pursuit.margins.region.coordinates
+    classes = pursuit.classes
     plan, counter = class_plan(budget, classes.shape[1], size), margins.streams.take(1)
-    rule, hints = Climbing(pursuit, classes), torch.zeros_like(margins.x[:, None])
+    rule, hints = FirstClimbs(pursuit, classes), torch.zeros_like(margins.x[:, None])
     try:
-        # The nearest class goes alone, since it breaks most of the examples that can be broken.
-        found = search(rule, plan._replace(leader_first=True))
+        found = search(rule, plan)
     except NoGradient:
         margins.gradients.give_up()
+        spent = 1
     else:
-        is_blind = pursuit.pursued & margins.gradients.were_unusable
-        pursuit.pursued &= ~is_blind
         leaders = found[0].joined(*found[1:]).best(HALVING)
-        hints = leaders.proposal[:, :1]
-        search_further(pursuit, leaders, budget - cost_of(plan.rounds))
-        pursuit.pursued = is_blind
+        hints, spent = leaders.proposal[:, :1], cost_of(plan.rounds[:1])
+        search_further(pursuit, leaders, budget - plan.cost)
+        pursuit.pursued = rule.is_masked
     if pursuit.pursued.any():
-        flip_windows(pursuit, counter, hints, 2 * (budget - int(pursuit.passes[pursuit.pursued].max())))
+        flip_windows(pursuit, counter, hints, 2 * (budget - spent))
 
-INSIDE=12
+
 def search_further(pursuit: Pursuit, leaders: Candidates, budget: int) -> None:
     """With few coordinates, starts are worth more than steps, however far the first ones fell."""
-    margins, size = pursuit.margins, pursuit.margins.region.size
-    assert margins.clean and margins.classes is not None
+    size = pursuit.margins.region.coordinates
     targets = leaders.target.where(leaders.value > -math.inf, leaders.target[:, :1])
-    if (passes := budget * fewness(size, INSIDE) + min(budget / 4, 12)) >= 4:
-        inside = Plan(halving(min(passes, budget), 4), width_for(size))
+    if (passes := budget * fewness(size, 12) + min(budget / 4, 12)) >= 4:
+        inside = halving(min(passes, budget), 4, size)
         search(Ascending(pursuit, targets), inside)
-        budget -= cost_of(inside.rounds)
+        budget -= inside.cost
 
-    logits = margins.clean.logits[:, 0]
-    clean = logits.gather(1, targets) - logits.gather(1, margins.classes[:, None])
+    clean = pursuit.clean.gather(1, targets)
     is_close = ~(leaders.value < -CLOSE * (leaders.value - clean)) & (leaders.value > -math.inf)
     pursuit.pursued &= is_close.any(1)
     if not pursuit.pursued.any():
@@ -100,8 +94,8 @@ def search_further(pursuit: Pursuit, leaders: Candidates, budget: int) -> None:
     # Fresh starts find narrow basins, and one slow climb finds the top of the broadest.
     rule = Climbing(pursuit, targets.where(is_close, targets[:, :1]))
     if 0.7 * budget >= 150:
-        restarts = Plan(halving(0.7 * budget, 30), width_for(size))
+        restarts = halving(0.7 * budget, 30, size)
         search(rule, restarts)
-        budget -= cost_of(restarts.rounds)
+        budget -= restarts.cost
     if budget:
         search(rule, Plan((Round(1, budget),), 1))

@@ -13,21 +13,21 @@ from ..ops.qnorm import RunningQNorm, nan_to_lowest, share_of_peak
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .method import Draws
-from .plan import Plan, steepness, walk_plan
+from .plan import Plan, fewness, steepness, walk_plan
 from .proposals import Patches, replicates_for, scores_at, sobol_blocks
 from .rules.walk import Elite, Walking
 from .search import Candidates, search
 
-POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 4  # of the signs in the headroom
-LAB = {}
+POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 5  # of the signs in the headroom
+
 
 def answer(problem: Problem, questions: Sequence[QNorm], passes: int) -> Iterator[Outcome]:
     """For questions in rising order. They share the first look, and each other's best points."""
     powers = tuple(question.temperature for question in questions)
     plans = [walk_plan(2 * passes, q) for q in powers]
-    look, found = FirstLook(problem, powers, plans[0].starts, is_kept=plans[-1].chains > 0), None
+    look, found = FirstLook(problem, powers, plans[0].starts, is_kept=plans[-1].walkers > 0), None
     for question, plan in zip(questions, plans, strict=True):
-        if plan.chains:
+        if plan.walkers:
             found = Walked.find(problem, question, plan, look, found)
             yield found.score(problem, found.scoring, look)
         else:
@@ -39,11 +39,13 @@ def walked(problem: Problem, question: QNorm, passes: int, earlier: "Walked | No
     plan = walk_plan(2 * passes, question.temperature)
     draws = min(plan.starts, passes)
     plan = plan._replace(scoring=plan.scoring + (plan.starts - draws) / 2)
-    return Walked.find(problem, question, plan, FirstLook(problem, (question.temperature,), draws), earlier)
+    return Walked.find(
+        problem, question, plan, FirstLook(problem, (question.temperature,), draws), earlier
+    )
 
 
 class FirstLook:
-    """Independent replicates of draws over the whole cube. They estimate Z_q, and are the starts."""
+    """Replicates of draws over the whole cube. They estimate Z_q, and are the starts."""
 
     def __init__(
         self, problem: Problem, powers: tuple[float, ...], most: int, is_kept: bool = True
@@ -52,7 +54,7 @@ class FirstLook:
         self.elite, rows = Elite(problem), len(problem) * self.replicates
         norms = RunningQNorm(problem.backend, rows, self.powers, problem.device)
         count = most // self.replicates
-        for cube in sobol_blocks(problem, self.replicates, count, problem.region.size):
+        for cube in sobol_blocks(problem, self.replicates, count, problem.region.coordinates):
             log_loss = scores_at(problem, cube)
             norms.add(log_loss.view(rows, -1))
             if is_kept:
@@ -81,26 +83,34 @@ class Walked:
 
     @classmethod
     def find(
-        cls, problem: Problem, question: QNorm, plan: Plan, look: FirstLook, earlier: "Walked | None"
+        cls,
+        problem: Problem,
+        question: QNorm,
+        plan: Plan,
+        look: FirstLook,
+        earlier: "Walked | None",
     ) -> "Walked":
         q, elite = question.temperature, look.elite.candidates()
         if earlier:
             elite = Elite.of(problem, elite, earlier.elite).candidates()
         start = elite.value[:, 0]
-        if plan.chains:
+        if plan.walkers:
             # For the worst case any pass may be the result, so none is only a search.
             with problem.searching(question.is_mean):
-                found = search(Walking(problem, elite, q, plan.chains), plan)
+                found = search(Walking(problem, elite, q, plan.walkers), plan)
             elite = Elite.of(problem, found[0].joined(*found[1:])).candidates()
         # Peaks far above the first look are narrow, so a short search has missed others like them.
-        weight = CLIMB_WEIGHT * min(1, q / 30) / math.sqrt(max(1, plan.starts * 2.3))
+        weight = (
+            CLIMB_WEIGHT
+            * (1 - fewness(q * q, 15**2))
+            / math.sqrt(plan.starts + plan.cost + 2 * plan.scoring)
+        )
         rise = (weight * (elite.value[:, 0] - start)).nan_to_num(0, 0, 0)
-        LAB.update(elite=elite, start=start)
         return cls(question, elite, rise, look.evenness(q), plan.scoring)
 
     def of(self, examples: Tensor) -> "Walked":
-        parts = {"rise": self.rise[examples], "evenness": self.evenness[examples]}
-        return replace(self, elite=self.elite.of(examples), **parts)
+        rise, evenness = self.rise[examples], self.evenness[examples]
+        return replace(self, elite=self.elite.of(examples), rise=rise, evenness=evenness)
 
     def score(self, problem: Problem, passes: float, look: FirstLook | None = None) -> Outcome:
         """`look` adds its own estimates, which it may only if it had no say in when to stop."""

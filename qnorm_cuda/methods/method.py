@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from ..model.problem import Problem

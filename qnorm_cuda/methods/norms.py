@@ -1,74 +1,100 @@
 """Z_q by tilts: search, freeze, score, and judge the result."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..model.probe import CLEAN_PASSES
 from ..model.problem import Problem
 from ..ops.qnorm import nan_to_lowest
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .pgd import ascend
-from .plan import Plan, chains_for, fewness, make_plan, scouts_for
+from .plan import fewness, tilt_plan
 from .rules.norm import NormTilting
 from .rules.starts import Scouts
-from .score import Frozen, fits_badly, freeze, score
+from .score import TEMPER, Frozen, fits_badly, freeze, score
 from .search import Candidates, search, unseen
 
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
-PLAIN_HANDICAP = 4  # in nats: where the plain draws did just as well as a tilt, they get about 5%
-LAB = {}
+PROMISE_WEIGHT, GAIN_WEIGHT = 0.6, 5  # of the signs of a poor fit: bench/trust.py --calibration
+
 
 @dataclass(frozen=True)
 class Tilted:
-    """What a search with gradients has frozen for one question."""
+    """What a search with gradients has frozen for one question.
+
+    Attributes:
+        scoring: The passes that it left.
+        missed: (B,) what modes that it did not find may add to log Z_q.
+        noise: (B,) what the noise of its gradients still costs the best tilt, in the same units.
+    """
 
     question: QNorm
-    plan: Plan
     frozen: Frozen
-    missed: Tensor  # (B,) what modes that it did not find may add to log Z_q
+    scoring: float
+    missed: Tensor
+    noise: Tensor
 
     @classmethod
     def find(
         cls, scouts: Scouts, question: QNorm, passes: float, earlier: "Tilted | None" = None
     ) -> "Tilted":
         problem, q = scouts.problem, question.temperature if question.is_mean else STEEPEST_Q
-        plan = make_plan(passes, problem.region.size, scouts.aims.shape[1], q, blends=True)
-        champion = earlier.frozen.found.first(1) if earlier else None
+        plan = tilt_plan(passes, problem.region.coordinates, scouts.aims.shape[1], q)
         rule = NormTilting(problem, scouts, q)
         # For the worst case any pass may be the result, so none is only a search.
         with problem.searching(question.is_mean):
-            last, *dropped = search(rule, plan, champion)
+            last, *dropped = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
         found = rule.pooled(last, dropped)
-        LAB.update(found=found, last=last, dropped=dropped, plan=plan)
-        plain = (q * nan_to_lowest(scouts.scores).double()).logsumexp(1, keepdim=True)
-        plain -= math.log(scouts.scores.shape[1]) + PLAIN_HANDICAP
-        spread = found.spread[:, :1].nan_to_num(0, 0)
-        masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
-        weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 2).clamp_min(1.5)).softmax(1)
-        least = fewness(problem.region.size**2, 16) / 2
-        frozen = freeze(found, weights[:, :-1] + 1e-300, least + (1 - least) * weights[:, -1:])
-        return cls(question, plan, frozen, 0 * unseen(found))
+        # Once a fit has settled, all that a step promises is noise.
+        promised = (last.value - last.level)[:, 0].clamp_min(0) / q
+        noise = promised / math.sqrt(plan.rounds[-1].steps)
+        return cls(question, mixed(found, scouts, q), plan.scoring, next_mode(found) / q, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
-        return Tilted(self.question, self.plan, self.frozen.of(examples), self.missed[examples])
-
-    @property
-    def scoring(self) -> float:
-        return self.plan.scoring
+        missed, noise = self.missed[examples], self.noise[examples]
+        return replace(self, frozen=self.frozen.of(examples), missed=missed, noise=noise)
 
     def score(self, problem: Problem, passes: float) -> Outcome:
-        question = self.question
+        question, found = self.question, self.frozen.found
         if not question.is_mean:
             climb = problem.for_ascent()
             last = climb(ascend(climb, climb.worst_point(), int(passes - 0.5)))
             outcome = question.pool(problem, last.log_loss)
             outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
             return outcome
-        plan = self.plan._replace(scoring=passes, chains=chains_for(passes, problem.region.size))
-        outcome = score(problem, question, self.frozen, plan, fits_badly(self.frozen.found, passes))
-        outcome.diagnostics["headroom"] = self.missed
+        outcome = score(problem, question, self.frozen, passes, fits_badly(found, passes))
+        # The more the scoring added to what the tilt alone accounts for, the more it left.
+        gain = outcome.log_value - found.level[:, 0] / question.temperature
+        poor_fit = PROMISE_WEIGHT * self.noise + GAIN_WEIGHT * gain / math.sqrt(2 * passes)
+        outcome.diagnostics["headroom"] = poor_fit.fmax(self.missed).nan_to_num(0, 0, 0).relu()
         return outcome
+
+
+def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
+    """Weights follow each mode's part of Z_q^q, evened out as far as that is uncertain."""
+    spread, draws = found.spread[:, :1].nan_to_num(0, 0), scouts.scores.shape[1]
+    # Where the plain draws did just as well as a tilt, they get a twentieth of its weight.
+    plain = (q * nan_to_lowest(scouts.scores).double()).logsumexp(1, keepdim=True)
+    plain -= math.log(draws) + TEMPER * math.log(20)
+    # A level is a mean log weight, and uneven weights add to the mass.
+    masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
+    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 2).clamp_min(TEMPER)).softmax(1)
+    least = fewness(found.proposal.shape[2] ** 2, 4**2) / 2  # plain draws cover a few coordinates
+    return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
+
+
+def next_mode(found: Candidates) -> Tensor:
+    """(B,) nats by which a mode that no start found may beat the best one.
+
+    If the best was a lone find, the next is about as far above it as the modes of the same target
+    lie apart (Robson and Whitlock, 1964).
+    """
+    is_peer = (found.finders > 0) & (found.level > -math.inf)
+    best = found.at(is_peer.byte().argmax(1, keepdim=True))
+    is_peer &= found.target == best.target
+    middle = found.level.where(is_peer, math.nan).nanmedian(1).values
+    spacing = (best.level[:, 0] - middle) / (is_peer.sum(1) // 2).clamp_min(1)
+    return (unseen(found) * spacing).nan_to_num(0, 0, 0)

@@ -69,11 +69,13 @@ class Mixture:
             stream = 2 * (offsets + block // points).flatten()
             point = (block % points).repeat(len(problem), replicates)
             component = self.allot(later_streams(first, stream), point, points)
-            found = self._scored(problem, component, later_streams(first, stream + 1), point, points)
+            found = self._scored(
+                problem, component, later_streams(first, stream + 1), point, points
+            )
             yield Block(*(each.view(len(problem), replicates, -1) for each in found))
 
     def parts(self, problem: Problem, draws: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """(B, K) scores of independent draws, and each component's (B, M, K) part of the density."""
+        """(B, K) scores of draws, and each component's (B, M, K) part of their log-density."""
         turns = torch.arange(draws, device=problem.device)
         component = self.allot(problem.streams.take(1), turns, draws)
         for chosen in component.split(problem.stacks(draws), dim=1):
@@ -134,8 +136,8 @@ class Patches:
     def draw(self, uniform: Tensor) -> Tensor:
         """From (B, K, 1 + P) uniforms, of which the first picks the patch."""
         patch = torch.searchsorted(self.edges, uniform[..., 0].contiguous())[..., None]
-        sides = (side.take_along_dim(patch, dim=1) for side in (self.lower, self.upper))
-        return torch.lerp(*sides, uniform[..., 1:])
+        lower, upper = (side.take_along_dim(patch, dim=1) for side in (self.lower, self.upper))
+        return torch.lerp(lower, upper, uniform[..., 1:])
 
     def log_density(self, cube: Tensor) -> Tensor:
         at = cube[:, :, None]

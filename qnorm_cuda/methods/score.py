@@ -13,28 +13,24 @@ from torch import Tensor
 
 from ..model.problem import Problem
 from ..model.record import share
-from ..ops.records import LEAST_ROUGHNESS
+from ..ops.records import LEAST_SPREAD, STEP_POWER
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from ..questions.tails import Failure, TailQuestion
-from .annealing import Chains, FailureChains
+from .annealing import PERSISTENCE, Chains, FailureChains
 from .method import by_case
-from .plan import Plan, clip, fewness
+from .plan import chains_for, clip, fewness
 from .proposals import Mixture
 from .search import Candidates
 
-LEAST_TEMPER = 1.5  # mixture weights are evened out, since a mode's mass is known only roughly
+TEMPER = 1.5  # mixture weights are the masses to the power of 1 over this, as those are uncertain
 LEAST_WEIGHT = 1e-3  # of the largest. A component costs time at every draw
-MOST_DIVERGENCE = 3  # nats. Past it a few draws would carry all the weight, so chains do better
-STAGES = 4
-POWER = 1.5
-SLACK = 12
-EVEN = 0.7
-STEEP = 2e7
-STAGED=15
+STAGES = 4  # of a chain's path, each with its own step size
+SLACK = 12  # nats that a steep chain's moves may err by in all, for each nat of spread
+
 
 class Frozen(NamedTuple):
-    """The candidates, with the best first and the perturbation itself last, and their weights."""
+    """A mixture's components, the weightiest first, and their (B, M) weights."""
 
     found: Candidates
     weights: Tensor
@@ -47,10 +43,11 @@ class Frozen(NamedTuple):
 
 
 def freeze(found: Candidates, weights: Tensor, plain_weight: Tensor | float) -> Frozen:
-    """The perturbation joins as one more tilt, in case every fit went astray."""
-    weights, order = weights.nan_to_num(1).sort(dim=1, descending=True, stable=True)
+    """The perturbation itself joins as the last component, in case every fit went astray."""
+    weights, order = weights.nan_to_num(0).sort(dim=1, descending=True, stable=True)
+    weights[:, 0].clamp_(min=1e-300)
     weights = weights.where(weights >= LEAST_WEIGHT * weights[:, :1], 0)
-    # Few different sizes, so that a graph can serve again.
+    # The mixture has one of few sizes, so that a CUDA graph can serve again.
     count = 4 ** math.ceil(math.log(1 + int(weights.count_nonzero(1).max()), 4)) - 1
     found, weights = found.at(order[:, :count]), weights[:, :count]
     weights = weights / weights.sum(1, keepdim=True) * (1 - plain_weight)
@@ -60,38 +57,39 @@ def freeze(found: Candidates, weights: Tensor, plain_weight: Tensor | float) -> 
 
 
 def score(
-    problem: Problem, question: QNorm | TailQuestion, frozen: Frozen, plan: Plan, is_rough: Tensor
+    problem: Problem, question: QNorm | TailQuestion, frozen: Frozen, passes: float, is_hard: Tensor
 ) -> Outcome:
-    """By importance sampling, or by annealing for the examples that their tilts fit too badly."""
+    """By importance sampling, or by annealing for the examples that their tilts fit badly."""
 
     def weighed(part: Problem, rows: Tensor) -> Outcome:
-        return question.weigh(part, frozen.of(rows).mixture(part).blocks(part, int(2 * plan.scoring)))
+        return question.weigh(part, frozen.of(rows).mixture(part).blocks(part, int(2 * passes)))
 
     def annealed(part: Problem, rows: Tensor) -> Outcome:
         assert isinstance(question, QNorm | Failure)
-        return anneal(part, question, frozen.of(rows), plan)
+        return anneal(part, question, frozen.of(rows), passes)
 
-    is_rough = is_rough & (plan.chains > 0)
-    outcome = by_case(problem, (~is_rough, weighed), (is_rough, annealed))
-    outcome.diagnostics.setdefault("acceptance", torch.full_like(is_rough, math.nan, dtype=torch.float32))
+    is_hard = is_hard & (chains_for(passes, problem.region.coordinates) > 0)
+    outcome = by_case(problem, (~is_hard, weighed), (is_hard, annealed))
+    outcome.diagnostics.setdefault(
+        "acceptance", torch.full_like(is_hard, math.nan, dtype=torch.float)
+    )
     return outcome
 
 
 def fits_badly(found: Candidates, passes: float) -> Tensor:
-    size = found.proposal.shape[2]
-    return divergence_at(found.spread[:, 0], size) > MOST_DIVERGENCE + 500 / passes + 8 * fewness(size**2, 16)
+    """(B,): whether chains would do better than weighted draws from the best tilt.
 
-
-def divergence_at(spread: Tensor, size: int) -> Tensor:
-    """Of the target from a tilt whose log weights have this spread, if it is a narrower Gaussian.
-
-    Importance sampling needs about e to this power draws (Chatterjee and Diaconis, 2018).
+    Those need about e to the power of the target's divergence from the tilt (Chatterjee and
+    Diaconis, 2018). That is worked out from the spread, as if the target were a narrower Gaussian.
     """
-    narrowing = 1 + spread * math.sqrt(2 / size)
-    return size / 2 * (narrowing.log() - 1 + 1 / narrowing)
+    size = found.proposal.shape[2]
+    narrowing = 1 + found.spread[:, 0] * math.sqrt(2 / size)
+    divergence = size / 2 * (narrowing.log() - 1 + 1 / narrowing)
+    # Short chains gain little, and with few coordinates draws also cover modes that chains miss.
+    return divergence > 3 + 500 / passes + 8 * fewness(size**2, 4**2)
 
 
-def anneal(problem: Problem, question: QNorm | Failure, frozen: Frozen, plan: Plan) -> Outcome:
+def anneal(problem: Problem, question: QNorm | Failure, frozen: Frozen, passes: float) -> Outcome:
     """An unscored pilot chain sets the step sizes, and then fresh chains gather the weights."""
     mixture, leader, q = frozen.mixture(problem), frozen.found.first(1), question.temperature
 
@@ -99,48 +97,61 @@ def anneal(problem: Problem, question: QNorm | Failure, frozen: Frozen, plan: Pl
         if isinstance(question, Failure):
             return FailureChains(problem, mixture, count, frozen.found.power, question.boundary)
         chains = Chains(problem, mixture, count, q)
-        chains.floor[:] = (leader.level - 4 * leader.spread - 6) / q
+        chains.floor[:] = (leader.level - 4 * leader.spread - 6) / q  # far under any usual draw
         return chains
 
-    pilot, pilot_steps = new_chains(1), clip(plan.scoring / 10, 8, min(60, 8 * plan.chains**2))
-    pilot.spread[:] = leader.spread.clamp_min(LEAST_ROUGHNESS)
-    spreads = tuned(pilot, pilot_steps)
-    steps = (int(plan.scoring) - pilot_steps) // plan.chains
-    staying = steps // 5 * isinstance(question, Failure)
-    chains, rising = new_chains(plan.chains), steps - staying
-    steep = 1 - fewness(q * mixture.tilts.shape[2], STEEP) if isinstance(question, QNorm) else 0
-    betas = [(step / rising) ** (POWER - (POWER - 1) * steep) for step in range(rising + 1)]
-    path = [(end, end - start, 0.0) for start, end in itertools.pairwise(betas)]
-    ends = [rising * stage // STAGES for stage in range(STAGES + 1)]
-    climbs = []
-    for stage, (start, end) in enumerate(itertools.pairwise(ends)):
-        spread = spreads[stage * len(spreads) // STAGES]
-        chains.slack[:] = spread * (steep * SLACK / max(steps, 60))
-        stride = (1 + chains.slack / 0.4) ** (1 / 3)
-        chains.spread[:] = spread * stride**-1.25 * betas[(start + end + 1) // 2] ** (-EVEN * steep)
-        before = chains.estimates.clone()
-        chains.follow(path, end - start, 0.8 + 0.17 * steep)
-        climbs.append((chains.estimates - before) / (betas[end] - betas[start]))
-    outcome = question.pool(problem, chains.finish(staying))
-    if plan.chains == 1:
-        variance = torch.cat(climbs, dim=1).diff(n=2).square().mean(1) / 6
-        outcome.stderr = (variance / STAGES).sqrt().where(outcome.log_value.isfinite(), math.inf)
+    count = chains_for(passes, problem.region.coordinates)
+    pilot, pilot_steps = new_chains(1), clip(passes / 10, 8, min(60, 8 * count**2))
+    pilot.spread[:] = leader.spread.clamp_min(LEAST_SPREAD)
+    spreads, pilot_steps = tuned(pilot, pilot_steps)
+    chains, steps = new_chains(count), (int(passes) - pilot_steps) // count
+    if isinstance(question, Failure):
+        climb(chains, spreads, steps - steps // 5, steep=0)
+        outcome = question.pool(problem, chains.finish(steps // 5))
+    else:
+        steep = 1 - fewness(q * problem.region.coordinates, 2e7)
+        own_error = climb(chains, spreads, steps, steep)
+        outcome = question.pool(problem, chains.finish(0))
+        if count == 1:
+            outcome.stderr = own_error.where(outcome.log_value.isfinite(), math.inf)
     accepted = (chains.state.accepted - 1).sum(1)
-    outcome.diagnostics["acceptance"] = share(accepted, plan.chains * (steps - 1)).float()
+    outcome.diagnostics["acceptance"] = share(accepted, count * (steps - 1)).float()
     return outcome
 
 
-def tuned(pilot: Chains, steps: int) -> list[Tensor]:
-    """The spread that suits each of a few stages. At a smooth peak, no one value suits them all."""
-    stages, found = clip(steps / STAGED, 1, STAGES), []
-    length = steps // stages
-    path = [
-        (min(1, 2 * (step + 1) / steps) if stages == 1 else ((stage + 0.5) / stages) ** POWER, 0.0, 1.5 / math.sqrt(step + 2))
-        for stage in range(stages)
-        for step in range(length)
-    ]
-    path[0] = (path[0][0], 0, 0)  # the first move is always accepted, so it says nothing
+def tuned(pilot: Chains, steps: int) -> tuple[list[Tensor], int]:
+    """The spread that suits each of a few stages, and the steps that it took to find them."""
+    stages = clip(steps / 15, 1, STAGES)
+    length, found = steps // stages, []
+    if stages == 1:
+        betas = [min(1, 2 * (step + 1) / steps) for step in range(steps)]
+    else:  # at a smooth peak, no one spread suits every beta
+        betas = [((step // length + 0.5) / stages) ** 1.5 for step in range(stages * length)]
+    # The first move is always accepted, so it says nothing.
+    rates = [1.5 / math.sqrt(step % length + 2) * (step > 0) for step in range(len(betas))]
     for _ in range(stages):
-        pilot.follow(path, length)
+        pilot.follow([(beta, 0, rate) for beta, rate in zip(betas, rates, strict=True)], length)
         found.append(pilot.spread.clone())
-    return found
+    return found, len(betas)
+
+
+def climb(chains: Chains, spreads: list[Tensor], steps: int, steep: float) -> Tensor:
+    """Takes beta from 0 to 1. Returns the first chain's standard error, from its uneven climb.
+
+    `steep` goes from 0 to 1 as the input and q grow. A steep chain lags by hundreds of nats, so a
+    nat of error in each move is a small price for longer steps that are hardly ever refused.
+    """
+    betas = [(step / steps) ** (1.5 - steep / 2) for step in range(steps + 1)]
+    path = [(end, end - start, 0.0) for start, end in itertools.pairwise(betas)]
+    chains.slack[:] = spreads[-1] * (steep * SLACK / max(steps, 60))
+    # An ordinary move errs by about 0.4 nats, and that grows as the step cubed.
+    longer = (1 + chains.slack / 0.4) ** (1 / 3 / STEP_POWER)
+    ends, slopes = [steps * stage // STAGES for stage in range(STAGES + 1)], []
+    for stage, (start, end) in enumerate(itertools.pairwise(ends)):
+        # Long steps are of less use at a low beta.
+        shorter = betas[(start + end + 1) // 2] ** (-0.7 * steep)
+        torch.mul(longer, spreads[stage * len(spreads) // STAGES] * shorter, out=chains.spread)
+        before = chains.estimates[:, 0].clone()
+        chains.follow(path, end - start, PERSISTENCE + (0.97 - PERSISTENCE) * steep)
+        slopes.append((chains.estimates[:, 0] - before) / (betas[end] - betas[start]))
+    return (torch.stack(slopes).diff(n=2, dim=0).square().mean(0) / (6 * STAGES)).sqrt()

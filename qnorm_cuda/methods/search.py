@@ -68,7 +68,7 @@ class Candidates(NamedTuple):
 class Rule(abc.ABC):
     """A way to make candidates, and to improve them."""
 
-    keeps_dropped: ClassVar[bool] = True  # whether those that lose a round are still of use
+    keeps_dropped: ClassVar[bool] = True  # whether the candidates of earlier rounds are of use
 
     @abc.abstractmethod
     def start(self, numbers: range, plan: Plan) -> Candidates:
@@ -92,29 +92,34 @@ class Rule(abc.ABC):
 
 
 def search(rule: Rule, plan: Plan, champion: Candidates | None = None) -> list[Candidates]:
-    """The last round's candidates, best first, and then those dropped before each earlier round.
+    """The last round's candidates, best first, and then those of each earlier round.
 
     A `champion` from an earlier search gets a place in the second round.
     """
     groups = iter(plan.groups())
     field = rule.merged(rule.start(next(groups), plan))
     for numbers in groups:
-        field = rule.merged(field.joined(rule.start(numbers, plan)))
-        field = field.first(plan.width)
+        field = rule.merged(field.joined(rule.start(numbers, plan))).first(plan.width)
     dropped: list[Candidates] = []
     for this in plan.rounds[1:]:
         if this.is_last and (born := rule.offspring([field, *dropped], plan)):
             field = field.joined(*born).best()
         if champion and this is plan.rounds[1]:
-            field = champion._replace(value=field.value[:, :1], finders=0 * champion.finders).joined(field)
-        survivors, rest = select(field, rule.contends(field, this), this.count)
+            # Its figures are of another search.
+            newcomer = champion.without(champion.finders >= 0)._replace(value=field.value[:, :1])
+            field = newcomer.joined(field)
+        survivors, rest = select(field, rule.contends(field, this), this.candidates)
         dropped = [rest, *dropped] if rule.keeps_dropped else []
         field = rule.merged(rule.improve(survivors, this))
     return [field, *dropped]
 
 
 def select(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates, Candidates]:
-    """The best `count`, and the rest. Where too few contend, copies of those fill the places."""
+    """Copies of the best `count`, which take their finders with them, and the field that stays.
+
+    A step may carry a candidate out of its mode, so its earlier self is kept. Where too few
+    contend, they share the places.
+    """
     contenders = contends[:, :count].sum(1, keepdim=True).clamp_min(1)
     places = torch.arange(max(count, field.value.shape[1]), device=contends.device)
     is_taken = places < contenders
@@ -139,7 +144,9 @@ def merge(field: Candidates, apart: Tensor) -> Candidates:
     precision = weights.sum(2)
     proposal = (weights / precision[..., None]) @ field.proposal.double()
     finders = (is_member * field.finders[:, None]).sum(2)
-    pooled = field._replace(proposal=proposal.to(field.proposal), finders=finders, noise=1 / precision)
+    pooled = field._replace(
+        proposal=proposal.to(field.proposal), finders=finders, noise=1 / precision
+    )
     return pooled.without(is_gone).best()
 
 

@@ -33,7 +33,8 @@ F = TypeVar("F", bound=Found)
 
 def round_sizes(passes: int) -> list[int]:
     """They add up to `passes`, and the last takes what is too little for two more."""
-    sizes, size = [], max(4, min(FIRST_ROUND, passes // 5))
+    sizes: list[int] = []
+    size = max(4, min(FIRST_ROUND, passes // 5))
     while passes >= size * (1 + GROWTH) or (not sizes and passes >= 2 * size):
         sizes.append(size)
         passes, size = passes - size, int(size * GROWTH)

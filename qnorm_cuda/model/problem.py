@@ -59,7 +59,10 @@ class Problem:
     worst: Worst
     host_only = ("x", "examples", "streams", "clean", "may_go_flat")
     # These have a row for each example.
-    given, records = ("x", "y", "classes", "extra", "region"), ("worst", "gradients", "_worst_point")
+    given, records = (
+        ("x", "y", "classes", "extra", "region"),
+        ("worst", "gradients", "_worst_point"),
+    )
 
     def __init__(
         self,

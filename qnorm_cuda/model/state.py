@@ -5,9 +5,8 @@ step changes it only by writing into those tensors, so it can be recorded once a
 lists in `host_only` any attributes that no step uses.
 """
 
-import contextlib
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -130,21 +129,3 @@ class StateCopy(Generic[S]):
         for name, part in vars(node).items():
             vars(twin)[name] = None if name in unused else self._copy(part)
         return twin
-
-
-@contextlib.contextmanager
-def some_examples(state: S, rows: Tensor, examples: int) -> Iterator[S]:
-    """A state with only these rows of its examples, in order. What is written to it is put back.
-
-    Any tensor as long as there are `examples` is taken to have a row for each.
-    """
-    if rows.shape[0] == examples:
-        yield state
-        return
-    whole = StateCopy(state, lambda tensor: tensor).tensors
-    part = StateCopy(state, lambda t: t[rows] if t.shape[:1] == (examples,) else t)
-    versions = [tensor._version for tensor in part.tensors]
-    yield part.state
-    for original, copied, version in zip(whole, part.tensors, versions, strict=True):
-        if copied is not original and copied._version != version:
-            original[rows] = copied

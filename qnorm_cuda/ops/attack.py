@@ -1,7 +1,7 @@
 """The attack's step: follow the running mean of the gradients, through noise that fades.
 
-A row's counter picks its (rate, sharpness, noise) from the schedule. Its `trend` moves towards the
-gradient at that rate, and is then scaled so that its mean size is the sharpness.
+A row's counter picks its (rate, sharpness, noise) from the schedule. Its `momentum` moves towards
+the gradient at that rate, and is then scaled so that its mean size is the sharpness.
 """
 
 from typing import Annotated
@@ -18,19 +18,19 @@ Schedule = Annotated[Tensor, Spec("S 3")]
 
 
 def follow(
-    trend: Tensor, gradient: Tensor, width: Tensor, schedule: Tensor, counter: Tensor
+    momentum: Tensor, gradient: Tensor, width: Tensor, schedule: Tensor, counter: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Moves the trend. Returns it scaled, and the noise."""
+    """Moves the momentum. Returns it scaled, and the noise."""
     rate, sharpness, noise = schedule[(counter[..., 2] & LOW) % len(schedule)].split(1, dim=-1)
-    trend.add_(rate * (gradient.nan_to_num(0, 0, 0) * width - trend))
-    moving = (trend != 0).sum(-1, keepdim=True).clamp_min(1)
-    unit = (trend.abs().double().sum(-1, keepdim=True) / moving).to(trend).clamp_min(1e-30)
-    return sharpness * (trend / unit), noise
+    momentum.add_(rate * (gradient.nan_to_num(0, 0, 0) * width - momentum))
+    moving = (momentum != 0).sum(-1, keepdim=True).clamp_min(1)
+    unit = (momentum.abs().double().sum(-1, keepdim=True) / moving).to(momentum).clamp_min(1e-30)
+    return sharpness * (momentum / unit), noise
 
 
 @Operator
 def box_attack(
-    trend: RowsOut,
+    momentum: RowsOut,
     position: RowsOut,
     sums: Sums,
     gradient: Rows,
@@ -39,10 +39,13 @@ def box_attack(
     schedule: Schedule,
     counter: Counters,
 ) -> None:
-    """Draws from the scaled trend as a tilt, and keeps `noise` of the distance from its mean."""
+    """Draws from the scaled momentum as a tilt, and keeps `noise` of the distance from its mean."""
     lower, upper = lower[:, None], upper[:, None]
-    scaled, noise = follow(trend, gradient, upper - lower, schedule, counter)
-    tilt, uniform = Tilt(scaled, lower, upper), uniforms(counter, trend.shape[-1], trend.dtype)
+    scaled, noise = follow(momentum, gradient, upper - lower, schedule, counter)
+    tilt, uniform = (
+        Tilt(scaled, lower, upper),
+        uniforms(counter, momentum.shape[-1], momentum.dtype),
+    )
     drawn = tilt.quantile(uniform, 1 - uniform)[0]
     mean = lower.where(scaled < 0, upper) - tilt.sign * tilt.mean_depth() * tilt.half
     position.copy_((mean + noise * (drawn - mean)).clamp(lower, upper))
@@ -50,7 +53,7 @@ def box_attack(
 
 @Operator
 def ball_attack(
-    trend: RowsOut,
+    momentum: RowsOut,
     position: RowsOut,
     sums: Sums,
     gradient: Rows,
@@ -61,9 +64,9 @@ def ball_attack(
     schedule: Schedule,
     counter: Counters,
 ) -> None:
-    """Goes as far as the ball and the box allow along the scaled trend plus uniform noise."""
+    """Goes as far as the ball and the box allow along the scaled momentum plus uniform noise."""
     centre, radius, lower, upper = (edge[:, None] for edge in (centre, radius, lower, upper))
-    scaled, noise = follow(trend, gradient, radius, schedule, counter)
-    uniform = uniforms(counter, trend.shape[-1], trend.dtype)
+    scaled, noise = follow(momentum, gradient, radius, schedule, counter)
+    uniform = uniforms(counter, momentum.shape[-1], momentum.dtype)
     position.copy_(centre + radius * (scaled + noise * (2 * uniform - 1)))
     project_to_ball(position, centre, radius, lower, upper)

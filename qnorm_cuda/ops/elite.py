@@ -1,4 +1,4 @@
-"""The search that needs no gradient: its highest points, walks from them, and patches on them."""
+"""The search that needs no gradient: its highest points, and walks from them."""
 
 import math
 from typing import Annotated
@@ -18,7 +18,6 @@ WALK_ACCEPTANCE, LEAST_REACH = 0.2, 0.01
 STEP_DOWN = 3  # in nats: what it costs a chain to descend from the first to the last of the starts
 
 CopiesOut = Annotated[Tensor, Spec("B K N P", torch.float64, written=True)]
-Corners = Annotated[Tensor, Spec("B M P")]
 
 
 def highest_first(cube: Tensor, log_loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,17 +87,3 @@ def restart_walks(
     temperature.copy_((STEP_DOWN / gap).minimum(power)[:, None])
     accepted.zero_()
     advance(counter)
-
-
-@Operator
-def patch_log_density(
-    log_density: PerRowOut,
-    points: Annotated[Tensor, Spec("B K P")],
-    lower: Corners,
-    upper: Corners,
-    log_heights: Annotated[Tensor, Spec("B M")],
-) -> None:
-    """Of a mixture of M boxes."""
-    at = points[:, :, None]
-    inside = ((at >= lower[:, None]) & (at <= upper[:, None])).all(-1)
-    log_density.copy_(log_heights[:, None].where(inside, -math.inf).logsumexp(-1))

@@ -58,7 +58,8 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "labels": lambda u: u * 2,
     "rivals": lambda u: u * 5 - 2,
     "schedule": lambda u: u * _cycle(1, 30, 1)(u),
-    "roughness": lambda u: 0.5 + 9 * u,
+    "slack": lambda u: u * (u > 0.3),
+    "spread": lambda u: 0.5 + 9 * u,
     "path": lambda u: u * (u > 0.2),
     "accepted": lambda u: u * 3,
     "elite": lambda u: u / 4,  # so that some crowd others

@@ -84,7 +84,7 @@ class Region(abc.ABC):
         """Memory for `count` points an example."""
 
     @property
-    def size(self) -> int:
+    def coordinates(self) -> int:
         """P."""
         return self.new_points(0).shape[2]
 
@@ -132,7 +132,7 @@ class Region(abc.ABC):
         self._lacks()
 
     def widened(self, points: Tensor, factor: Tensor) -> Tensor:
-        """Points so many times as far from the centre. They may leave a ball, but not the bounds."""
+        """So many times as far from the centre. They may leave a ball, but not the bounds."""
         self._lacks()
 
     # Projected ascent, for the worst case.

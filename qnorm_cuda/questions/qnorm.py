@@ -39,7 +39,9 @@ class QNorm(Question):
         sums = None
         for block in blocks:
             residual = self.residual(*block).flatten(0, 1)
-            sums = sums or RunningQNorm(problem.backend, len(residual), [self.temperature], problem.device)
+            sums = sums or RunningQNorm(
+                problem.backend, len(residual), [self.temperature], problem.device
+            )
             sums.add(residual)
         assert sums
         return sums.log_value.view(len(problem), -1)

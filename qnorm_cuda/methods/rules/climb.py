@@ -1,6 +1,5 @@
 """The attack's step rules with gradients. A candidate's value is the largest margin it has met."""
 
-import functools
 import math
 from dataclasses import dataclass, field
 
@@ -53,6 +52,17 @@ class Climbing(ByClass):
         return field._replace(proposal=momentum, value=peak)
 
 
+class FirstClimbs(Climbing):
+    """Once its starts have shown that an example's gradients are of no use, it leaves that out."""
+
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        found, pursuit = super().start(numbers, plan), self.pursuit
+        if numbers.stop == plan.starts:
+            self.is_masked = pursuit.pursued & pursuit.margins.gradients.were_unusable
+            pursuit.pursued &= ~self.is_masked
+        return found
+
+
 def make_schedule(steps: int, is_warm: bool, like: Tensor) -> Tensor:
     """(steps + 1, 3) rows for `attack_step`. The first only draws, since there is no gradient."""
 
@@ -81,7 +91,7 @@ class Mover:
 
     def move(self, momentum: Tensor, gradient: Tensor) -> None:
         state = {"schedule": self.schedule, "counter": self.counter, "position": self.position}
-        self.problem.region.attack_step(trend=momentum, gradient=gradient, **state)
+        self.problem.region.attack_step(momentum=momentum, gradient=gradient, **state)
         advance(self.counter)
 
 
@@ -107,13 +117,19 @@ class Ascending(ByClass):
     def improve(self, field: Candidates, this: Round) -> Candidates:
         margins, peak = self.pursuit.margins, field.value.clone()
         position = field.proposal.clone() if this.age else margins.draw(peak.shape[1])
-        first, last = (STRIDE / (1 + age / 4) ** DECAY for age in (this.age, this.age + this.steps))
+        first, last = stride_at(this.age), stride_at(this.age + this.steps)
         stride = margins.region.stride(first).expand_as(position[:, 0]).contiguous()
         decay = stride.new_full((len(stride), 1), (last / first) ** (1 / this.steps))
-        self.pursuit.run(Ascent, (position, stride, decay, field.target.contiguous(), peak), this.steps)
+        self.pursuit.run(
+            Ascent, (position, stride, decay, field.target.contiguous(), peak), this.steps
+        )
         return field._replace(proposal=position, value=peak)
 
-STRIDE, DECAY = 0.6, 1.5
+
+def stride_at(age: int) -> float:
+    """Of an ascent, in radii."""
+    return 0.6 / (1 + age / 4) ** 1.5
+
 
 @dataclass
 class Ascent:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...model.problem import Problem
+from ...model.rivals import rank_rivals
 from ..plan import clip
 
 # A margin of this share of the largest logit outlasts the rounding of another batch size.
@@ -17,6 +18,8 @@ class Pursuit:
     """One batch under attack.
 
     Attributes:
+        classes: (B, C - 1) the wrong classes, nearest at the clean input first.
+        clean: (B, C) each class's margin there.
         pursued: (B,) the examples that still get passes.
         passes: (B,) what each has had.
     """
@@ -25,6 +28,9 @@ class Pursuit:
         self.margins, clean = margins, margins.remember_clean()
         is_low = margins.model.is_rough or margins.model.input_dtype.itemsize < 4
         largest = clean.logits.nan_to_num(0, 0, 0).abs().amax((1, 2))
+        assert margins.classes is not None
+        self.classes, _ = rank_rivals(clean.logits, margins.classes)
+        self.clean = clean.logits[:, 0] - clean.logits[:, 0].gather(1, margins.classes[:, None])
         self._sure = largest * SURE_MARGIN[is_low]
         self.pursued, self.passes = clean.log_loss[:, 0] <= 0, torch.zeros_like(largest)
 

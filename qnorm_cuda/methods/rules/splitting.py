@@ -14,10 +14,10 @@ from torch.special import ndtr, ndtri
 from ...model.problem import Problem
 from ...ops.box import lots, pgd_step
 from ...questions.tails import Failure, TailQuestion
-from ..plan import Plan, Round, clip
+from ..plan import MOVES, Plan, Round, clip
 from ..proposals import Patches, scores_at
 from ..search import Candidates, Rule
-from .walk import MOVES
+from .climb import stride_at
 
 ACCEPTANCE = 0.35  # the share of the moves that the step's length is steered to
 
@@ -35,7 +35,9 @@ class Splitting(Rule):
 
     keeps_dropped = False
 
-    def __init__(self, problem: Problem, question: TailQuestion, plan: Plan, starts: Candidates | None) -> None:
+    def __init__(
+        self, problem: Problem, question: TailQuestion, plan: Plan, starts: Candidates | None
+    ) -> None:
         self.problem, self.question, self.starts = problem, question, starts
         ones = problem.x.new_ones(len(problem), 1)
         kept = math.log(plan.width / plan.starts)
@@ -73,14 +75,17 @@ class Splitting(Rule):
 
 
 class CubeAscending(Rule):
-    """A candidate is the highest point of its ascent, as uniforms that the region maps to a point."""
+    """A candidate is the highest point of its ascent, in the cube that the region maps from."""
 
     def __init__(self, problem: Problem, aims: Tensor) -> None:
         self.problem, self.aims = problem, aims
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
-        problem, turns = self.problem, torch.arange(numbers.start, numbers.stop, device=self.aims.device)
-        cube = lots(problem.backend, problem.streams.take(len(numbers)), problem.region.size)
+        problem, turns = (
+            self.problem,
+            torch.arange(numbers.start, numbers.stop, device=self.aims.device),
+        )
+        cube = lots(problem.backend, problem.streams.take(len(numbers)), problem.region.coordinates)
         target = self.aims[:, turns % self.aims.shape[1]]
         return self.improve(Candidates.new(cube.view(*target.shape, -1), target), plan.rounds[0])
 
@@ -91,8 +96,11 @@ class CubeAscending(Rule):
         for age in range(this.age, this.age + this.steps):
             found = problem(problem.region.from_uniform(cube), gradient=True, rivals=targets)
             is_higher = found.objective > field.value
-            field = field._replace(proposal=cube.where(is_higher[..., None], field.proposal), value=field.value.fmax(found.objective))
-            stride = torch.full_like(wall, 0.3 / (1 + age / 4) ** 1.5)
+            field = field._replace(
+                proposal=cube.where(is_higher[..., None], field.proposal),
+                value=field.value.fmax(found.objective),
+            )
+            stride = torch.full_like(wall, stride_at(age) / 2)
             pgd_step(problem.backend, cube, found.gradient.double(), wall, 1 - wall, stride)
         return field
 
@@ -121,8 +129,12 @@ def through_levels(problem: Problem, question: Failure, way: Levels, forwards: i
         level, angle = way.level.gather(1, place), way.angle.gather(1, place)
         # Copies of those above the level, by systematic resampling.
         totals = (crowd.value > level).cumsum(1).double()
-        turns = torch.arange(count, device=level.device) + lots(problem.backend, problem.streams.take(1))
-        crowd = crowd.at(torch.searchsorted(totals, turns / count * totals[:, -1:]).clamp_max(count - 1))
+        turns = torch.arange(count, device=level.device) + lots(
+            problem.backend, problem.streams.take(1)
+        )
+        crowd = crowd.at(
+            torch.searchsorted(totals, turns / count * totals[:, -1:]).clamp_max(count - 1)
+        )
         log_chance = log_chance + (totals[:, -1:] / count).log()
         for _ in range(MOVES):
             crowd, _ = moved(problem, crowd, level, angle)

@@ -1,7 +1,5 @@
 """Where the tilts start: one start for each likely class, and then ever wider random ones."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -20,7 +18,7 @@ class Scouts:
         aims: (B, A) target classes, the most promising first, or -1 for the score itself.
     """
 
-    def __init__(self, problem: Problem, draws: int, by_spread: bool = False) -> None:
+    def __init__(self, problem: Problem, draws: int, for_tail: bool = False) -> None:
         # The counters stand in for the draws, which can be made again.
         self.problem, self._counter = problem, problem.streams.take(draws)
         stacks = self._counter.split(problem.stacks(draws), dim=1)
@@ -30,10 +28,10 @@ class Scouts:
         self._best = nan_to_lowest(self.scores).argmax(1, keepdim=True)
         if problem.classes is None or problem.task.width <= 2:
             return
-        if by_spread and not problem.task.is_fused:
+        if for_tail and not problem.task.is_fused:  # a margin has no place on another loss's scale
             return
         logits = torch.cat([each.logits for each in found], dim=1)
-        classes, margins = rank_rivals(logits, problem.classes, by_spread)
+        classes, margins = rank_rivals(logits, problem.classes, by_spread=for_tail)
         own = int(not problem.task.is_fused)  # another loss may have modes of its own
         self.aims = torch.cat([self.aims[:, :own], classes], dim=1)
         self._best = torch.cat([self._best[:, :own], margins.argmax(2)], dim=1)
@@ -49,20 +47,18 @@ class Scouts:
         # A class that was sure to be tried was no lucky find, so it counts as found twice. If the
         # later half of those tried still matter, so do the classes that were left out.
         sure = aimed // 2 if aimed < aims else aimed * (aims > 1)
-        rows = [
-            (
-                k % aims if k < aimed else (k - aimed) // 2 % min(aims, 3),
-                k < aimed,
-                k >= aimed and (k - aimed) % 2 == 0,
-                WIDEST ** (max(0, k - aimed) / max(1, total - aimed)),
-                1 + (k < sure),
+        rows = []
+        for number in numbers:
+            later = number - aimed
+            # Later starts take turns: with no target, and at the three nearest classes.
+            rank = number if later < 0 else later // 2 % min(aims, 3)
+            width = WIDEST ** (max(0, later) / max(1, total - aimed))
+            rows.append(
+                (rank, later < 0, later >= 0 and later % 2 == 0, width, 1 + (number < sure))
             )
-            for k in numbers
-        ]
-        rank, is_aimed, is_free, width, finders = self.scores.new_tensor(rows).T
-        rank = rank.long()
-        scouted = self._counter.take_along_dim(self._best[:, rank, None], dim=1)
-        counter = scouted.where(is_aimed[:, None] > 0, problem.streams.take(len(numbers)))
+        rank, is_scouted, is_free, width, finders = self.scores.new_tensor(rows).T
+        scouted = self._counter.take_along_dim(self._best[:, rank.long(), None], dim=1)
+        counter = scouted.where(is_scouted[:, None] > 0, problem.streams.take(len(numbers)))
         points = problem.region.widened(problem.region.draw(counter), width[:, None])
-        target = self.aims[:, rank].masked_fill(is_free > 0, -1)
+        target = self.aims[:, rank.long()].masked_fill(is_free > 0, -1)
         return points, target, finders.double().expand_as(target)

@@ -16,7 +16,6 @@ from .tilting import Tilting, spread_of
 
 LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
 CONTENDING = 6  # nats: a mode that is further behind gives up its place in the last round
-LEAPS = 2
 
 
 class TailTilting(Tilting):
@@ -35,15 +34,13 @@ class TailTilting(Tilting):
         position, target, finders = self.scouts.starts(numbers, plan.starts)
         field = Candidates.new(position, target)._replace(finders=finders)
         steps, length = plan.rounds[0].steps, torch.full_like(field.power, WIDEST)
-        leaps = max(1, min(LEAPS, steps - 1))
+        leaps = max(1, min(2, steps - 1))
         for leap in range(leaps):
             if leap:
                 self.probe(field.proposal, position)
             found, pull = self.gradient_at(position, field.target)
-            if self.scouts.aims.shape[1] > 1 and not leap:
-                classes = self.problem.classes.repeat_interleave(len(numbers))
-                leader = lead_of(found.logits.flatten(0, 1), classes)[1].view_as(target)
-                field = field._replace(target=leader.where(target < 0, target))
+            if not leap:
+                field = field._replace(target=self._leaders(found.logits, target))
             power = (length / pull.norm(dim=2)).nan_to_num(1, 1).clamp(1e-30, 1e30)
             tilt = pull * power[..., None].to(pull)
             sums = self.probe(tilt, position, found.gradient)
@@ -61,15 +58,21 @@ class TailTilting(Tilting):
             field, (_, scores, sums) = self.fitted(field, this.age + done, steps)
             divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
             log_weights = nan_to_lowest(field.power * scores - sums.log_density)
-            # Where the tail is curved, it is the draws with the most weight that have to reach it.
-            log_weight = log_weights.kthvalue(1 + int(TEMPERED * (steps - steps // 2 - 0.5)), dim=0).values
-            mean = (log_weight + divergence) / field.power
+            # The median is not moved by the few draws that stray into another mode.
+            mean = (log_weights.median(0).values + divergence) / field.power
             field = self._corrected(field._replace(spread=spread_of(log_weights)), mean, divergence)
             done += steps
         return field
 
     def contends(self, field: Candidates, this: Round) -> Tensor:
         return field.value > field.value[:, :1] - (CONTENDING if this.is_last else math.inf)
+
+    def _leaders(self, logits: Tensor, target: Tensor) -> Tensor:
+        """A start with no target keeps to the class that leads there, so modes stay apart."""
+        if self.problem.classes is None or self.scouts.aims.shape[1] == 1:
+            return target
+        classes = self.problem.classes[:, None].expand_as(target).flatten()
+        return lead_of(logits.flatten(0, 1), classes)[1].view_as(target).where(target < 0, target)
 
     def _corrected(self, field: Candidates, mean: Tensor, divergence: Tensor) -> Candidates:
         """A Newton step on each tilt's scale, given the mean score under it and its divergence."""
@@ -79,13 +82,15 @@ class TailTilting(Tilting):
         variance = ((nudged - divergence) / ((nudge**2 - 1) / 2)).clamp_min(1e-6)
         step = (self.question.shortfall(power, mean, divergence) / variance).nan_to_num(0)
         scale = (1 + step).clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
-        scale = scale.where((variance > 1e-2) | (scale > 1), 1).where(power < 1e30, 1)
+        # Where plain draws reach the tail, or no tilt can, the scale must stop somewhere.
+        scale = scale.where(((variance > 1e-2) | (scale > 1)) & (power < 1e30), 1)
         excess = power * (mean - self.level)
         reach = (-excess / variance).clamp_min(-1)
-        bound = nan_to_lowest(excess - divergence + reach * (excess + variance * reach / 2)).clamp_max(0)
+        bound = nan_to_lowest(excess - divergence + reach * (excess + variance * reach / 2))
         return field._replace(
-            proposal=tilt * scale[..., None].to(tilt), power=power * scale, value=bound, level=bound.minimum(-divergence),
+            proposal=tilt * scale[..., None].to(tilt),
+            power=power * scale,
+            value=bound.clamp_max(0),
+            level=bound.minimum(-divergence),  # one that overshoots has proved no more than that
             noise=field.noise * scale**2,
         )
-
-TEMPERED = 0.5

@@ -1,15 +1,14 @@
 """Fitting tilts: the part of the step rule that Z_q and the tails share."""
 
-import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from ...model.problem import Problem, Scores
 from ...model.state import Scratch
-from ...ops.qnorm import nan_to_lowest
 from ...ops.records import record_fit
 from ...ops.tiles import per_tile_shape
 from ..search import Candidates, Rule, merge
@@ -18,8 +17,10 @@ from .starts import Scouts
 # A fit's rate is RATE / (RATE_DELAY + its steps so far). One that falls slowly keeps the tilt
 # restless enough to leave poor local peaks.
 RATE, RATE_DELAY = 10, 15
-TRUST = 1.5  # noisy steps are cut to this many times the rate times the tilt's length
-MEETING = 2  # tilts meet if their squared distance is within this, and as many times their noise
+TRUST = 1.5  # a careful fit cuts noisy steps to this, times the rate and the tilt's length
+# Two tilts have met if their squared distance is within the first, so that their draws overlap.
+# So have those within as many times their noise, if 1 less their cosine is within the second.
+MEETING, ANGLE = 2, 0.15
 
 
 class Sums(NamedTuple):
@@ -64,17 +65,19 @@ class TiltFit:
         steps: int,
         targets: Tensor | None = None,
         trust: float = math.inf,
+        is_averaged: bool = False,
     ) -> None:
         self.problem, self.targets, rows = problem, targets, tilt.shape[:2]
         rate, self._weight = tilt.new_empty(2, *rows)
         self.state = FitState(tilt, position, power, rate, problem.streams.take(rows[1]))
         self._by_tile, self._scratch = Sums.by_tile(tilt), Scratch()
-        self.average = None if trust == math.inf else torch.zeros_like(tilt)
+        self.average = torch.zeros_like(tilt) if is_averaged else None
         self.step_squares = self._by_tile.new_zeros(rows)
         room = problem.region.first_lean * math.sqrt(tilt.shape[2])
+        settled = max(6, steps // 2)  # a shorter fit is still on its way
         self._schedule = tilt.new_tensor(
             [
-                (RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - max(AVG, steps // 2)), trust, room)
+                (RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - settled), trust, room)
                 for k in range(steps)
             ]
         )
@@ -106,7 +109,8 @@ class TiltFit:
         """Of the second half of the steps. Each filed the sums of the one before it."""
         torch.sum(self._by_tile, -1, out=self._sum_trace[-1])
         later = len(self._sum_trace) // 2
-        return Trace(*self._loss_trace[later:].unbind(1), Sums(*self._sum_trace[later:].unbind(1)))
+        log_loss, objective = self._loss_trace[later:].unbind(1)
+        return Trace(log_loss, objective, Sums(*self._sum_trace[later:].unbind(1)))
 
 
 class Trace(NamedTuple):
@@ -118,7 +122,7 @@ class Trace(NamedTuple):
 
 
 class Tilting(Rule):
-    """A candidate is a tilt. Its value and level are the log of its mode's mass."""
+    """A candidate is a tilt. Its value and level are logs of its mode's mass."""
 
     def __init__(self, problem: Problem, scouts: Scouts) -> None:
         self.problem, self.scouts = problem, scouts
@@ -129,16 +133,17 @@ class Tilting(Rule):
         field = field.best()
         tilts, noise = field.proposal.double(), field.noise
         squares = torch.cdist(tilts, tilts, compute_mode="use_mm_for_euclid_dist").square()
-        apart = squares / (MEETING * (1 + NOISY * noise[:, None].minimum(noise[..., None])))
+        apart = squares / (MEETING * (1 + noise[:, None].minimum(noise[..., None])))
         # In a box, a steep coordinate moves a draw less and less.
-        heading = torch.nn.functional.normalize(tilts.asinh(), dim=2)
+        heading = normalize(tilts.asinh(), dim=2)
         angle = (1 - heading @ heading.mT) / ANGLE
         return merge(field, apart.maximum(angle).minimum(squares / MEETING))
 
     def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
         """All that the search found, in order of their proved mass."""
         found = last.joined(*dropped)
-        return self.merged(found._replace(value=found.level, spread=found.spread.fmax(last.spread[:, :1])))
+        spread = found.spread.fmax(last.spread[:, :1])  # a short fit can miss most of it
+        return self.merged(found._replace(value=found.level, spread=spread))
 
     def gradient_at(self, position: Tensor, target: Tensor) -> tuple[Scores, Tensor]:
         """Also the tilt that a power of 1 would give. A wide start may lie outside the region."""
@@ -156,21 +161,22 @@ class Tilting(Rule):
         )
         return Sums(*by_tile.sum(-1))
 
-    def fitted(self, field: Candidates, age: int, steps: int) -> tuple[Candidates, Trace]:
+    def fitted(
+        self, field: Candidates, age: int, steps: int, is_careful: bool = False
+    ) -> tuple[Candidates, Trace]:
         tilt = field.proposal.clone(memory_format=torch.contiguous_format)
         self.probe(tilt, position := torch.zeros_like(tilt))
         power, targets = field.power.to(tilt).contiguous(), self.scouts.targets(field.target)
-        fit = TiltFit(self.problem, tilt, position, power, age, steps, targets, TRUST if age >= TAGE else 1e30)
+        trust = TRUST if is_careful else math.inf
+        fit = TiltFit(self.problem, tilt, position, power, age, steps, targets, trust, True)
         self.problem.repeat(TiltFit.step, fit, steps)
         trace = fit.trace()
         assert fit.average is not None
         noise = trace.sums.step_squares.mean(0) / (1 + steps / 2)
-        return field._replace(proposal=fit.average, noise=noise.nan_to_num().clamp(1e-6, 1e30)), trace
+        return field._replace(
+            proposal=fit.average, noise=noise.nan_to_num().clamp(1e-6, 1e30)
+        ), trace
 
-NOISY = 1
-AVG=6
-ANGLE=0.15
-TAGE=5
 
 def finite_mean(values: Tensor) -> Tensor:
     """Over the first dimension; -inf where nothing is finite."""

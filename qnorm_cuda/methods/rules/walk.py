@@ -9,11 +9,10 @@ from ...model.problem import Problem
 from ...model.state import Scratch
 from ...ops.elite import merge_elite, restart_walks
 from ..chains import RandomWalk
-from ..plan import Plan, Round
+from ..plan import MOVES, Plan, Round
 from ..search import Candidates, Rule
 
 ELITE = 32
-MOVES = 2  # between two restarts of a walk
 
 
 class Elite:
@@ -61,8 +60,8 @@ class Walking(Rule):
     def improve(self, field: Candidates, this: Round) -> Candidates:
         """The survivors share out all the chains, so their steps add up."""
         elite = Elite.of(self.problem, field)
-        restarts = this.count * this.steps // (self.reach.shape[1] * MOVES)
-        walks = Walks(self.problem, elite, self.reach, self.q, [this.count] * restarts)
+        restarts = this.candidates * this.steps // (self.reach.shape[1] * MOVES)
+        walks = Walks(self.problem, elite, self.reach, self.q, [this.candidates] * restarts)
         self.problem.repeat(Walks.step, walks, restarts)
         return elite.candidates()
 

@@ -25,10 +25,10 @@ def answer(problem: Problem, questions: Sequence[QNorm], passes: int) -> Iterato
     """For questions in rising order. They share the first look, and each other's best points."""
     powers = tuple(question.temperature for question in questions)
     plans = [walk_plan(2 * passes, q) for q in powers]
-    look, found = FirstLook(problem, powers, plans[0].starts, is_kept=plans[-1].walkers > 0), None
+    look = FirstLook(problem, powers, plans[0].starts, is_kept=plans[-1].walkers > 0)
     for question, plan in zip(questions, plans, strict=True):
         if plan.walkers:
-            found = Walked.find(problem, question, plan, look, found)
+            found = Walked.find(problem, question, plan, look)
             yield found.score(problem, found.scoring, look)
         else:
             yield judged(problem, question, look.estimates(question.temperature))
@@ -39,9 +39,10 @@ def walked(problem: Problem, question: QNorm, passes: int, earlier: "Walked | No
     plan = walk_plan(2 * passes, question.temperature)
     draws = min(plan.starts, passes)
     plan = plan._replace(scoring=plan.scoring + (plan.starts - draws) / 2)
-    return Walked.find(
-        problem, question, plan, FirstLook(problem, (question.temperature,), draws), earlier
-    )
+    look = FirstLook(problem, (question.temperature,), draws)
+    if earlier:
+        look.elite.add(earlier.elite.proposal, earlier.elite.value)
+    return Walked.find(problem, question, plan, look)
 
 
 class FirstLook:
@@ -88,17 +89,13 @@ class Walked:
         question: QNorm,
         plan: Plan,
         look: FirstLook,
-        earlier: "Walked | None",
     ) -> "Walked":
-        q, elite = question.temperature, look.elite.candidates()
-        if earlier:
-            elite = Elite.of(problem, elite, earlier.elite).candidates()
-        start = elite.value[:, 0]
+        q, start = question.temperature, look.elite.score[:, 0].clone()
+        elite = look.elite.candidates()
         if plan.walkers:
             # For the worst case any pass may be the result, so none is only a search.
             with problem.searching(question.is_mean):
-                found = search(Walking(problem, elite, q, plan.walkers), plan)
-            elite = Elite.of(problem, found[0].joined(*found[1:])).candidates()
+                (elite,) = search(Walking(problem, look.elite, q, plan), plan)
         # Peaks far above the first look are narrow, so a short search has missed others like them.
         weight = (
             CLIMB_WEIGHT

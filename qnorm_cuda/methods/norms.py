@@ -81,7 +81,7 @@ def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
     plain -= math.log(draws) + TEMPER * math.log(20)
     # A level is a mean log weight, and uneven weights add to the mass.
     masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
-    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 2).clamp_min(TEMPER)).softmax(1)
+    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 4).clamp_min(TEMPER)).softmax(1)
     least = fewness(found.proposal.shape[2] ** 2, 4**2) / 2  # plain draws cover a few coordinates
     return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
 

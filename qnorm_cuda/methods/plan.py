@@ -113,7 +113,7 @@ def tilt_plan(passes: float, size: int, aims: int, q: float | None = None) -> Pl
 
 def chains_for(passes: float, size: int) -> int:
     """More coordinates need longer chains. Too short a chain does worse than weighted draws."""
-    return clip(1.05 * passes**0.25 * fewness(size, 1e4) ** 0.4, 1, math.inf) * (passes >= 40)
+    return clip(1.65 * passes**0.15 * fewness(size, 1e4) ** 0.4, 1, math.inf) * (passes >= 40)
 
 
 def steepness(q: float) -> float:

@@ -25,7 +25,7 @@ from .search import Candidates
 
 TEMPER = 1.5  # mixture weights are the masses to the power of 1 over this, as those are uncertain
 LEAST_WEIGHT = 1e-3  # of the largest. A component costs time at every draw
-STAGES = 4  # of a chain's path, each with its own step size
+STAGES = 3  # of a chain's path, each with its own step size
 SLACK = 12  # nats that a steep chain's moves may err by in all, for each nat of spread
 
 
@@ -121,14 +121,17 @@ def anneal(problem: Problem, question: QNorm | Failure, frozen: Frozen, passes: 
 
 def tuned(pilot: Chains, steps: int) -> tuple[list[Tensor], int]:
     """The spread that suits each of a few stages, and the steps that it took to find them."""
-    stages = clip(steps / 15, 1, STAGES)
+    stages = clip(steps / 20, 1, STAGES)
     length, found = steps // stages, []
     if stages == 1:
         betas = [min(1, 2 * (step + 1) / steps) for step in range(steps)]
     else:  # at a smooth peak, no one spread suits every beta
         betas = [((step // length + 0.5) / stages) ** 1.5 for step in range(stages * length)]
     # The first move is always accepted, so it says nothing.
-    rates = [1.5 / math.sqrt(step % length + 2) * (step > 0) for step in range(len(betas))]
+    rates = [
+        (1.5 if stages == 1 else 1) / math.sqrt(step % length + 2) * (step > 0)
+        for step in range(len(betas))
+    ]
     for _ in range(stages):
         pilot.follow([(beta, 0, rate) for beta, rate in zip(betas, rates, strict=True)], length)
         found.append(pilot.spread.clone())

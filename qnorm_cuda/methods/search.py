@@ -46,8 +46,10 @@ class Candidates(NamedTuple):
         return Candidates(*(torch.cat(each, dim=1) for each in zip(self, *others, strict=True)))
 
     def at(self, places: Tensor) -> "Candidates":
-        proposal = self.proposal.take_along_dim(places[..., None], dim=1)
-        return Candidates(proposal, *(figure.gather(1, places) for figure in self[1:]))
+        """The figures go together, which saves launches, and come back in one dtype."""
+        proposal = self.proposal.gather(1, places[..., None].expand(-1, -1, self.proposal.shape[2]))
+        figures = torch.stack(self[2:]).gather(2, places.expand(len(self) - 2, -1, -1))
+        return Candidates(proposal, self.target.gather(1, places), *figures)
 
     def best(self, count: int | None = None) -> "Candidates":
         """Best first. Ties, as on a flat loss, go to the earlier one."""
@@ -86,9 +88,9 @@ class Rule(abc.ABC):
         """New candidates for the last round, from all that have been found so far."""
         return []
 
-    def contends(self, field: Candidates, this: Round) -> Tensor:
-        """(B, K): whether each is worth a place in this round."""
-        return field.value > -math.inf
+    def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
+        """Those that take part in this round, and those that stay behind."""
+        return best_of(field, field.value > -math.inf, this.candidates)
 
 
 def search(rule: Rule, plan: Plan, champion: Candidates | None = None) -> list[Candidates]:
@@ -108,13 +110,13 @@ def search(rule: Rule, plan: Plan, champion: Candidates | None = None) -> list[C
             # Its figures are of another search.
             newcomer = champion.without(champion.finders >= 0)._replace(value=field.value[:, :1])
             field = newcomer.joined(field)
-        survivors, rest = select(field, rule.contends(field, this), this.candidates)
+        survivors, rest = rule.select(field, this)
         dropped = [rest, *dropped] if rule.keeps_dropped else []
         field = rule.merged(rule.improve(survivors, this))
     return [field, *dropped]
 
 
-def select(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates, Candidates]:
+def best_of(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates, Candidates]:
     """Copies of the best `count`, which take their finders with them, and the field that stays.
 
     A step may carry a candidate out of its mode, so its earlier self is kept. Where too few

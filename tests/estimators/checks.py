@@ -1,5 +1,7 @@
 import torch
 
+from qnorm_cuda.methods import norms, score
+
 
 def assert_same(found, expected, tolerance=1e-4):
     """Two estimates from the same random numbers, up to the model's rounding."""
@@ -29,3 +31,9 @@ def repeated(estimator, target, q, device, copies=40, **options):
 def as_measured(found):
     """Its log-values, with any that were withheld put back."""
     return found.log_value.fmax(found.diagnostics.get("withheld_log_value", found.log_value))
+
+
+def score_by(monkeypatch, chains):
+    """Every Z_q is then scored by so many chains, or with none by importance sampling."""
+    monkeypatch.setattr(score, "chains_for", lambda *given: chains)
+    monkeypatch.setattr(norms, "fits_badly", lambda found, passes: found.finders[:, 0] >= 0)

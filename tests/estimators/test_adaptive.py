@@ -12,13 +12,13 @@ from torch import nn
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact import Quadrature, equal_rivals, linear_modes, small_network
-from qnorm_cuda.methods.adaptive import fit, forgiving, method
-from qnorm_cuda.methods.adaptive.method import make_plan, pilot_draws
+from qnorm_cuda.methods import annealing, norms, plan, score
+from qnorm_cuda.methods.proposals import Mixture
 from qnorm_cuda.ops import anneal, records
 from qnorm_cuda.questions import qnorm
 
 from ..models import Wrapped, small_problem
-from .checks import as_measured, assert_unbiased, repeated
+from .checks import as_measured, assert_unbiased, repeated, score_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:ps_hmc.*(rising|disagree)")
 POWERS = [1, 10, 100, 1000]
@@ -71,21 +71,24 @@ def test_it_beats_monte_carlo_where_the_loss_hardly_varies(size, q, budget):
     assert (ours.log_value - exact).abs().mean() < (plain.log_value - exact).abs().mean()
 
 
-def weight_errors(monkeypatch, chains, device="cpu", backend="native", **changes):
+def weight_errors(monkeypatch, chains, device="cpu", backend="native", blended=0):
     """Z^q over the truth, less 1, from a search so short that the weights have real work to do."""
-    plan = make_plan(12, 4, 2, 12)
-    fields = vars(plan) | {"scoring": 48 if chains else 8, "chains": chains} | changes
-    monkeypatch.setattr(method, "make_plan", lambda *arguments: type(plan)(**fields))
-    monkeypatch.setattr(fit, "PLAIN_HANDICAP", -3)  # bounded weights, so a sound error bar
+    short = plan.tilt_plan(16, 12, 2, 4)._replace(scoring=48 if chains else 8, blended=blended)
+    monkeypatch.setattr(norms, "tilt_plan", lambda *arguments: short)
+    score_by(monkeypatch, chains)
+    # Half of the draws are plain, which bounds the weights, so the error bar is sound.
+    monkeypatch.setattr(
+        norms, "freeze", lambda found, weights, _: score.freeze(found, weights, 0.5)
+    )
     target = padded(small_network(examples=2), 12)
     copies = 2500 if chains == 1 else 1000
     found, exact = repeated(qn.ps_hmc, target, 4, device, copies, backend=backend, batch_size=8000)
     return (4 * (found.log_value - exact)).expm1()
 
 
-@pytest.mark.parametrize(("chains", "blends"), [(0, 0), (4, 0), (1, 0), (0, 1)])
-def test_the_weights_are_unbiased(monkeypatch, device, chains, blends):
-    errors = weight_errors(monkeypatch, chains, device, blends=blends)
+@pytest.mark.parametrize(("chains", "blended"), [(0, 0), (4, 0), (1, 0), (0, 2)])
+def test_the_weights_are_unbiased(monkeypatch, device, chains, blended):
+    errors = weight_errors(monkeypatch, chains, device, blended=blended)
     assert_unbiased(errors)
     assert errors.std() / len(errors) ** 0.5 < 0.02, "the test must be able to see a bias"
 
@@ -97,23 +100,25 @@ def test_chains_that_accept_every_move_are_biased(monkeypatch):
         assert_unbiased(weight_errors(monkeypatch, chains=4, backend="torch"))
 
 
-def test_forgiving_chains_are_unbiased_only_if_they_pay(monkeypatch, device):
-    monkeypatch.setattr(forgiving, "SLACK", 40)
-    errors = weight_errors(monkeypatch, 4, device, is_steep=True)
+def test_chains_with_slack_are_unbiased_only_if_they_pay(monkeypatch, device):
+    climb = score.climb
+    monkeypatch.setattr(score, "SLACK", 40)
+    monkeypatch.setattr(score, "climb", lambda *given: climb(*given[:3], steep=1))
+    errors = weight_errors(monkeypatch, 4, device)
     assert_unbiased(errors)
     assert errors.std() / len(errors) ** 0.5 < 0.04, "the test must be able to see a bias"
 
-    def unpaid(backend, forgiven, **others):
-        records.anneal_forgive(backend, forgiven=forgiven.clone(), **others)
+    def unpaid(backend, power, **others):
+        records.anneal_settle(backend, power=power * math.inf, **others)
 
-    monkeypatch.setattr(forgiving, "anneal_forgive", unpaid)
+    monkeypatch.setattr(annealing, "anneal_settle", unpaid)
     with pytest.raises(AssertionError):
-        assert_unbiased(weight_errors(monkeypatch, 4, device, is_steep=True))
+        assert_unbiased(weight_errors(monkeypatch, 4, device))
 
 
 def test_draws_that_ignore_the_shares_are_biased(monkeypatch):
-    allot = fit.Mixture.allot
-    monkeypatch.setattr(fit.Mixture, "allot", lambda *arguments: 0 * allot(*arguments))
+    allot = Mixture.allot
+    monkeypatch.setattr(Mixture, "allot", lambda *arguments: 0 * allot(*arguments))
     with pytest.raises(AssertionError):
         assert_unbiased(weight_errors(monkeypatch, chains=0))
 
@@ -144,7 +149,8 @@ def test_a_loss_that_is_zero_in_most_of_the_box(q):
     assert (as_measured(found) - exact).abs().mean() < 0.1
 
 
-def test_chains_are_unbiased_where_the_loss_is_often_zero():
+def test_chains_are_unbiased_where_the_loss_is_often_zero(monkeypatch):
+    score_by(monkeypatch, chains=4)
     x = torch.full((1000, 12), 0.5)
 
     def stripes(outputs, y):
@@ -152,7 +158,7 @@ def test_chains_are_unbiased_where_the_loss_is_often_zero():
 
     with pytest.warns(qn.QNormWarning, match="no_gradient"):
         found = qn.ps_hmc(lambda x: x, x, x[:, 0], 40, eps=0.5, loss=stripes, batch_size=9000)
-    assert "acceptance" in found.diagnostics
+    assert found.diagnostics["acceptance"].isfinite().all()
     assert_unbiased((40 * as_measured(found)).exp() - 0.5)
     assert as_measured(found).isfinite().all()
 
@@ -203,10 +209,11 @@ def test_many_equal_rivals_add_up():
 
 
 @pytest.mark.parametrize("q", [100, 1000])
-def test_a_large_input_gets_one_long_chain(device, q):
+def test_a_large_input_gets_one_long_chain(monkeypatch, device, q):
+    assert plan.chains_for(plan.tilt_plan(200, 150_528, 999, q).scoring, 150_528) == 1
+    score_by(monkeypatch, chains=1)
     target = linear_modes(1, size=5000, examples=2, scale=0.01)
     found, exact = repeated(qn.ps_hmc, target, q, device, copies=2)
-    assert make_plan(200, q, 1, 5000).chains == 1
     assert found.passes <= 200
     assert (found.log_value - exact).abs().max() < 0.01
     assert (found.stderr < 0.01).all()
@@ -235,14 +242,18 @@ def test_the_budget_is_never_exceeded(budget, q, classes, size):
 
 
 def test_every_plan_leaves_passes_to_score_with():
-    for budget in [*range(5, 700), 5000, 10**6]:
-        for q, rivals, size in itertools.product([1, 10, 100], [1, 2, 999], [784, 150_528]):
-            plan = make_plan(budget, q, rivals, size)
-            fitting = plan.heats * plan.field * plan.heat_steps + plan.finalists * plan.final_steps
-            fitting += plan.semifinalists * plan.semifinal_steps
-            fitting += plan.blends / 2 + pilot_draws(budget, size) / 2
-            assert 1 + fitting + plan.scoring == pytest.approx(budget)
-            assert plan.scoring >= 1
+    for passes in [*range(3, 700), 5000, 10**6]:
+        for q, aims, size in itertools.product([1, 10, 100, None], [1, 2, 999], [2, 784, 150_528]):
+            found = plan.tilt_plan(passes, size, aims, q)
+            assert found.cost + math.comb(found.blended, 2) / 2 + found.scoring == passes
+            assert found.scoring >= 1
+
+
+@given(passes=st.integers(100, 10**5), size=st.integers(1, 10**6), q=st.floats(0.5, 1e4))
+def test_the_plan_has_no_cliffs(passes, size, q):
+    near = passes + 1, size + 1 + size // 100, 9, 1.01 * q
+    one, other = plan.tilt_plan(passes, size, 9, q), plan.tilt_plan(*near)
+    assert other.scoring == pytest.approx(one.scoring, rel=0.1)
 
 
 def test_too_small_a_budget_gives_flags_and_one_warning_with_the_remedy():

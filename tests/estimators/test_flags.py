@@ -7,7 +7,7 @@ import torch
 
 import qnorm_cuda as qn
 from bench.exact import chain, equal_rivals, linear_modes, peak, ripples
-from qnorm_cuda.methods.adaptive import doubt
+from qnorm_cuda.methods import norms
 
 from .checks import repeated
 
@@ -18,11 +18,10 @@ LOW = math.log(0.9)
 @pytest.mark.parametrize(
     ("target", "q", "sign"),
     [
-        (chain(50, 0.1), 1000, "starts_end_apart"),
-        (equal_rivals(30, 20, 0.3), 100, "rivals_add_up"),
-        (peak(6, 0.5), 1000, "poor_fit"),
+        (chain(50, 0.1), 1000, {"unseen": lambda found: 0}),
+        (peak(50, 0.1), 1000, {"PROMISE_WEIGHT": 0, "GAIN_WEIGHT": 0, "unseen": lambda found: 0}),
     ],
-    ids=["chain", "rivals", "peak"],
+    ids=["chain", "peak"],
 )
 def test_a_low_value_is_flagged_by_its_own_sign(monkeypatch, device, target, q, sign):
     def rising_and_low():
@@ -32,8 +31,8 @@ def test_a_low_value_is_flagged_by_its_own_sign(monkeypatch, device, target, q, 
     rising, low = rising_and_low()
     assert low.sum() >= 12
     assert rising[low].float().mean() >= 0.9
-    original = getattr(doubt, sign)
-    monkeypatch.setattr(doubt, sign, lambda *arguments: 0 * original(*arguments))
+    for name, silent in sign.items():
+        monkeypatch.setattr(norms, name, silent)
     assert rising_and_low()[0].float().mean() < 0.2
 
 

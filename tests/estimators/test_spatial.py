@@ -15,7 +15,7 @@ from torchvision.transforms import functional
 import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.enumeration import log_z, loss_table
-from qnorm_cuda.methods.gradient_free.score import Patches
+from qnorm_cuda.methods.proposals import Patches
 
 from ..models import small_cnn, small_problem
 from .checks import assert_unbiased
@@ -69,7 +69,7 @@ def test_patches_that_overlook_the_cubes_faces_are_biased(monkeypatch):
 
     def uncut(self, centres, half_widths, shares):
         make(self, centres, half_widths, shares)
-        self.log_heights = shares.log() - (2 * half_widths).expand_as(centres).log().sum(-1)
+        self.heights = shares / (2 * half_widths).expand_as(centres).prod(-1)
 
     monkeypatch.setattr(Patches, "__init__", uncut)
     with pytest.raises(AssertionError):

@@ -9,12 +9,12 @@ import torch
 import qnorm_cuda as qn
 from bench.exact import linear_modes, linear_rivals, small_network
 from bench.noises import cut_ball
-from qnorm_cuda.methods import annealing
-from qnorm_cuda.methods.adaptive import method
+from qnorm_cuda.methods import annealing, norms
+from qnorm_cuda.methods.plan import Plan, Round
 from qnorm_cuda.perturbations import l2
 from qnorm_cuda.perturbations.normal import Normal
 
-from ..estimators.checks import assert_unbiased
+from ..estimators.checks import assert_unbiased, score_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
 
@@ -50,11 +50,12 @@ def test_exact_targets_in_784_dimensions(noise, rivals, margin, device):
 
 @each([qn.Gaussian(0.5), qn.L2Ball(2.0)])
 @pytest.mark.parametrize("q", [2, 10, 40], ids=["gentle", "weighted", "annealed"])
-def test_the_weights_are_unbiased_and_the_bound_holds(noise, q):
+def test_the_weights_are_unbiased_and_the_bound_holds(noise, q, monkeypatch):
+    score_by(monkeypatch, chains=4 * (q == 40))
     target = linear_rivals(2, 1, size=12, examples=1, scale=0.5)
     found = on_copies(qn.ps_hmc, target.model, target.x, q, 300, perturbation=noise, bounds=None)
     exact = target.log_z(q, noise)
-    assert ("acceptance" in found.diagnostics) == (q == 40)
+    assert found.diagnostics["acceptance"].isfinite().all() == (q == 40)
     assert_unbiased((q * (found.log_value - exact)).exp() - 1)
     assert (found.lower_bound(0.8).log() <= exact).double().mean() >= 0.8
 
@@ -108,8 +109,9 @@ def test_the_clamped_forms_agree_with_a_million_plain_draws(noise, estimator, q)
 
 @each(CLAMPED)
 def test_annealing_under_a_clamp_is_unbiased(noise, monkeypatch):
-    plan = method.Plan(0, 1, 0, 1, 0, 1, final_steps=2, ages=(0, 0, 0), scoring=100, chains=4)
-    monkeypatch.setattr(method, "make_plan", lambda *arguments: plan)
+    short = Plan((Round(1, 2),), width=1, scoring=100)
+    monkeypatch.setattr(norms, "tilt_plan", lambda *arguments: short)
+    score_by(monkeypatch, chains=4)
     assert_unbiased(*clamped_errors(qn.ps_hmc, noise, 4))
 
 
@@ -125,6 +127,7 @@ def test_the_annealing_force_is_the_gradient_so_short_steps_are_accepted(noise, 
         prepare(backend, **state)
         state["next_step_size"].fill_(0.1)
 
+    score_by(monkeypatch, chains=4)
     prepare = annealing.anneal_prepare
     monkeypatch.setattr(annealing, "anneal_prepare", with_short_steps)
     right, turn = refusals(), Normal.anneal_turn

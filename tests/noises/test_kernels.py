@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import qnorm_cuda as qn
-from qnorm_cuda.methods.tilts import Mixture, TiltFit
+from qnorm_cuda.methods.proposals import Mixture
+from qnorm_cuda.methods.rules.tilting import Sums
 from qnorm_cuda.ops import OPERATORS
 from qnorm_cuda.ops.random import Streams, advance
 from qnorm_cuda.ops.selfcheck import compare_with_twin, example_arguments
@@ -107,7 +108,7 @@ def test_a_fit_finds_a_linear_objectives_tilt_and_forecasts_its_moment(base, hin
     region, counter = region_of(base, hinge), counters(2)
     position = region.draw(counter)
     state = {"tilt": 0 * position, "position": position, "power": power, "counter": counter}
-    sums = {name: per_tile(position) for name in TiltFit.SUMS}
+    sums = {name: per_tile(position) for name in Sums._fields}
 
     def gradient_at(points):
         return slope * (hinge * points >= 0)

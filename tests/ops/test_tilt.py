@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy import stats
 
-from qnorm_cuda.methods.tilts import Mixture
+from qnorm_cuda.methods.proposals import Mixture
 from qnorm_cuda.ops.random import Streams
 from qnorm_cuda.ops.tilt import Tilt
 from qnorm_cuda.perturbations.box import Box

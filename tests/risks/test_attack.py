@@ -8,7 +8,7 @@ from torch import nn
 
 import qnorm_cuda as qn
 from bench.counting import PassCounter
-from qnorm_cuda.methods.attack import method
+from qnorm_cuda.methods.rules import pursuit
 from qnorm_cuda.model import graphs
 
 from ..emulator.graphs import EmulatedRecorder
@@ -82,8 +82,8 @@ def hidden_rival():
 
 def test_it_races_the_rivals_and_a_variant_that_does_not_fails(monkeypatch):
     assert qn.attack(*hidden_rival(), eps=0.1).robust_accuracy == 0
-    ranked = method.rank_rivals
-    monkeypatch.setattr(method, "rank_rivals", lambda *given: [t[:, :1] for t in ranked(*given)])
+    ranked = pursuit.rank_rivals
+    monkeypatch.setattr(pursuit, "rank_rivals", lambda *given: [t[:, :1] for t in ranked(*given)])
     assert qn.attack(*hidden_rival(), eps=0.1).robust_accuracy == 1
 
 

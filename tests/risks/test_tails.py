@@ -13,8 +13,8 @@ import qnorm_cuda as qn
 from bench.counting import PassCounter
 from bench.exact_tails import NOISES, exact_cvar, failing
 from qnorm_cuda.api.binomial import clopper_pearson
-from qnorm_cuda.methods.tails import anneal, method
-from qnorm_cuda.methods.tilts import Mixture
+from qnorm_cuda.methods import annealing, tails
+from qnorm_cuda.methods.proposals import Mixture
 from qnorm_cuda.model import graphs
 
 from ..emulator.graphs import EmulatedRecorder
@@ -25,7 +25,10 @@ from ..pretend.tags import CUDA
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rest on a few draws")
 QUICK = qn.Adaptive(500)
-WAYS_TO_FAIL = {"weighed": math.inf, "annealed": -1}
+
+
+def anneal_always(monkeypatch):
+    monkeypatch.setattr(tails.Trial, "went_badly", lambda trial, *given: trial.effective >= 0)
 
 
 def chances(target, copies=24, **options):
@@ -65,10 +68,10 @@ def test_weights_from_the_wrong_density_fail(monkeypatch):
 
 
 def test_annealing_is_unbiased_and_fails_without_its_last_weight(monkeypatch):
-    monkeypatch.setattr(method, "MOST_ROUGHNESS", -1)
+    anneal_always(monkeypatch)
     target, options = failing("linf", 1e-12, 3, size=120), {"method": qn.Adaptive(800)}
     assert_honest(chances(target, 48, **options), 1e-12, most_error=0.5)
-    monkeypatch.setattr(anneal.SoftFailure, "harvest", lambda chains, steps: chains.estimates)
+    monkeypatch.setattr(annealing.FailureChains, "finish", lambda chains, steps: chains.estimates)
     with pytest.raises(AssertionError):
         assert_honest(chances(target, 48, **options), 1e-12, most_error=0.5)
 
@@ -141,7 +144,9 @@ def test_spatial_transforms_agree_with_plain_draws():
 
 
 @pytest.mark.parametrize("chance", [0.05, 1e-5])
-@pytest.mark.parametrize("step", [torch.Tensor.detach, lambda x: (1e4 * x + 0.5).long().to(x) / 1e4])
+@pytest.mark.parametrize(
+    "step", [torch.Tensor.detach, lambda x: (1e4 * x + 0.5).long().to(x) / 1e4]
+)
 def test_with_no_gradient_it_splits_and_warns(step, chance):
     target = failing("linf", chance, size=24)
     blind = target._replace(model=Wrapped(target.model, lambda model, x: model(step(x))))
@@ -285,11 +290,12 @@ def test_results_are_saved_framed_and_may_be_empty(estimator, tmp_path):
     assert "0 examples" in repr(estimator(model, x[:0], y[:0]))
 
 
-@pytest.mark.parametrize("roughness", WAYS_TO_FAIL.values(), ids=WAYS_TO_FAIL)
-def test_graphs_change_no_bit(roughness, monkeypatch):
+@pytest.mark.parametrize("is_annealed", [False, True])
+def test_graphs_change_no_bit(is_annealed, monkeypatch):
     recorder, target = EmulatedRecorder(), failing("linf", 1e-6, 3, size=60)
     monkeypatch.setitem(graphs.RECORDERS, "cpu", lambda device: recorder)
-    monkeypatch.setattr(method, "MOST_ROUGHNESS", roughness)
+    if is_annealed:
+        anneal_always(monkeypatch)
     found, expected = (
         chances(target, 2, method=qn.Adaptive(700), graphs=on) for on in (True, False)
     )

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import qnorm_cuda as qn
 from bench.exact import linear_modes
-from qnorm_cuda.methods.tilts import Mixture
+from qnorm_cuda.methods.proposals import Mixture
 
 from ..estimators.checks import assert_unbiased
 from ..models import Wrapped, small_problem

@@ -42,7 +42,8 @@ class Climbing(ByClass):
     """
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        margins, peak = self.pursuit.margins, field.value.clone()
+        margins = self.pursuit.margins
+        peak = field.value.to(margins.x, copy=True)
         momentum = field.proposal.clone() if this.age else torch.zeros_like(field.proposal)
         counter, position = margins.streams.take(peak.shape[1]), torch.empty_like(momentum)
         schedule = make_schedule(this.steps, this.age > 0, momentum)
@@ -115,7 +116,8 @@ class Ascending(ByClass):
     """
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        margins, peak = self.pursuit.margins, field.value.clone()
+        margins = self.pursuit.margins
+        peak = field.value.to(margins.x, copy=True)
         position = field.proposal.clone() if this.age else margins.draw(peak.shape[1])
         first, last = stride_at(this.age), stride_at(this.age + this.steps)
         stride = margins.region.stride(first).expand_as(position[:, 0]).contiguous()

@@ -46,7 +46,9 @@ class NormTilting(Tilting):
         log_weights = self.q * log_loss.double() - sums.log_density
         spread = spread_of(log_weights)
         # Less its standard error, or a short fit's luck would pass for a proof.
-        error = spread.nanmedian(1, keepdim=True).values / math.sqrt(len(log_weights))
+        error = spread.nanmedian(1, keepdim=True).values * (
+            luck_of(spread.shape[1]) / math.sqrt(len(log_weights))
+        )
         figures = {"value": finite_mean(forecasts), "level": finite_mean(log_weights) - error}
         return fitted._replace(target=field.target, spread=spread, **figures)
 
@@ -68,7 +70,7 @@ class NormTilting(Tilting):
         self.probe(tilts, position := torch.zeros_like(tilts))
         log_weight = self.q * scores_at(problem, position) - self.probe(tilts, position).log_density
         # One draw's luck must not take the place of a fitted tilt.
-        level = nan_to_lowest(log_weight - 2 * pool.spread[:, :1])
+        level = nan_to_lowest(log_weight - luck_of(len(one[0])) * pool.spread[:, :1])
         finders = torch.zeros_like(level)
         return [proved, blends._replace(proposal=tilts, value=level, level=level, finders=finders)]
 
@@ -77,6 +79,11 @@ class NormTilting(Tilting):
         if not self.problem.task.is_fused:  # a margin says nothing sure about another loss
             objective, gain = log_loss, gain * (aim < 0)
         return self.q * extrapolate(objective.double(), gain)
+
+
+def luck_of(count: int) -> float:
+    """About the largest of so many standard normal draws."""
+    return math.sqrt(2 * math.log(count + 1))
 
 
 def extrapolate(log_loss: Tensor, gain: Tensor) -> Tensor:

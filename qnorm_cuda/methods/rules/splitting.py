@@ -16,7 +16,7 @@ from ...ops.box import lots, pgd_step
 from ...questions.tails import Failure, TailQuestion
 from ..plan import MOVES, Plan, Round, clip
 from ..proposals import Patches, scores_at
-from ..search import Candidates, Rule
+from ..search import Candidates, Rule, best_of
 from .climb import stride_at
 
 ACCEPTANCE = 0.35  # the share of the moves that the step's length is steered to
@@ -51,7 +51,7 @@ class Splitting(Rule):
         latent = ndtri(starts.proposal).to(self.problem.region.new_points(0))
         return starts._replace(proposal=latent, value=score_of(self.problem, latent))
 
-    def contends(self, field: Candidates, this: Round) -> Tensor:
+    def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
         """It raises the level to the median."""
         (last, log_chance, angle), scores = self._passed[-1], field.value
         middle = scores[:, scores.shape[1] // 2, None]
@@ -60,7 +60,7 @@ class Splitting(Rule):
         passes = scores > level
         log_share = passes.double().mean(1, keepdim=True).log()
         self._passed.append(Levels(level, log_chance + log_share, angle))
-        return passes
+        return best_of(field, passes, this.candidates)
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
         level, log_chance, angle = self._passed[-1]

@@ -10,7 +10,7 @@ from ...ops.classes import lead_of
 from ...ops.qnorm import nan_to_lowest
 from ...questions.tails import TailQuestion
 from ..plan import Plan, Round
-from ..search import Candidates
+from ..search import Candidates, best_of
 from .starts import WIDEST, Scouts
 from .tilting import Tilting, spread_of
 
@@ -64,8 +64,9 @@ class TailTilting(Tilting):
             done += steps
         return field
 
-    def contends(self, field: Candidates, this: Round) -> Tensor:
-        return field.value > field.value[:, :1] - (CONTENDING if this.is_last else math.inf)
+    def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
+        lowest = field.value[:, :1] - (CONTENDING if this.is_last else math.inf)
+        return best_of(field, field.value > lowest, this.candidates)
 
     def _leaders(self, logits: Tensor, target: Tensor) -> Tensor:
         """A start with no target keeps to the class that leads there, so modes stay apart."""

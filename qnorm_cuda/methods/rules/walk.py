@@ -1,5 +1,6 @@
 """The step rule that needs no gradient: short Metropolis-Hastings walks in the unit cube."""
 
+import itertools
 import math
 
 import torch
@@ -35,48 +36,38 @@ class Elite:
     def candidates(self) -> Candidates:
         return Candidates.new(self.cube, self.score)._replace(value=self.score)
 
-    @classmethod
-    def of(cls, problem: Problem, *fields: Candidates) -> "Elite":
-        elite = cls(problem)
-        for field in fields:
-            elite.add(field.proposal.contiguous(), field.value.contiguous())
-        return elite
-
 
 class Walking(Rule):
-    """A candidate is a point. The starts are the best of a first look over the whole cube."""
+    """A candidate is a point. The kernels select and merge them at every move, in the elite."""
 
-    def __init__(self, problem: Problem, starts: Candidates, q: float, chains: int) -> None:
-        self.problem, self.starts, self.q = problem, starts, q
-        self.reach = starts.proposal.new_ones(len(problem), chains)
+    keeps_dropped = False
 
-    def start(self, numbers: range, plan: Plan) -> Candidates:
-        return self.starts
-
-    def merged(self, field: Candidates) -> Candidates:
-        """The walks have merged their points at every move."""
-        return field
-
-    def improve(self, field: Candidates, this: Round) -> Candidates:
-        """The survivors share out all the chains, so their steps add up."""
-        elite = Elite.of(self.problem, field)
-        restarts = this.candidates * this.steps // (self.reach.shape[1] * MOVES)
-        walks = Walks(self.problem, elite, self.reach, self.q, [this.candidates] * restarts)
-        self.problem.repeat(Walks.step, walks, restarts)
-        return elite.candidates()
-
-
-class Walks:
-    """`reach` scales each chain's moves, and `starts` says how many points they start from."""
-
-    def __init__(
-        self, problem: Problem, elite: Elite, reach: Tensor, q: float, starts: list[int]
-    ) -> None:
-        self.elite, self.reach, chains = elite, reach, reach.shape[1]
+    def __init__(self, problem: Problem, elite: Elite, q: float, plan: Plan) -> None:
+        self.problem, self.elite, chains = problem, elite, plan.walkers
         cube, score = elite.cube[:, :chains], elite.score[:, :chains]
         counter, self.counter = problem.streams.take(chains), problem.streams.take(chains)
         self.walk = RandomWalk(problem, cube, score, torch.zeros_like(cube), counter)
-        self.power, self.starts = score.new_full([len(problem)], q), counter.new_tensor(starts)
+        self.reach, self.power = cube.new_ones(score.shape), score.new_full([len(problem)], q)
+        survivors = [[each.candidates] * self._restarts(each) for each in plan.rounds]
+        self.starts = counter.new_tensor(list(itertools.chain(*survivors)))
+
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        """The starts are the draws that the elite has seen."""
+        return self.elite.candidates()
+
+    def merged(self, field: Candidates) -> Candidates:
+        return field
+
+    def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
+        return field, field
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        self.problem.repeat(Walking.step, self, self._restarts(this))
+        return field
+
+    def _restarts(self, this: Round) -> int:
+        """The survivors share out all the chains, so their steps add up."""
+        return this.candidates * this.steps // (self.reach.shape[1] * MOVES)
 
     def step(self) -> None:
         """The chains start afresh from the best of the elite, and add to it."""

@@ -91,11 +91,12 @@ class Walked:
         look: FirstLook,
     ) -> "Walked":
         q, start = question.temperature, look.elite.score[:, 0].clone()
-        elite = look.elite.candidates()
         if plan.walkers:
             # For the worst case any pass may be the result, so none is only a search.
             with problem.searching(question.is_mean):
                 (elite,) = search(Walking(problem, look.elite, q, plan), plan)
+        else:
+            elite = look.elite.candidates()
         # Peaks far above the first look are narrow, so a short search has missed others like them.
         weight = (
             CLIMB_WEIGHT

@@ -11,10 +11,10 @@ from ..ops.qnorm import nan_to_lowest
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .pgd import ascend
-from .plan import fewness, tilt_plan
+from .plan import tilt_plan
 from .rules.norm import NormTilting
 from .rules.starts import Scouts
-from .score import TEMPER, Frozen, fits_badly, freeze, score
+from .score import TEMPER, Frozen, covered, fits_badly, freeze, score
 from .search import Candidates, search, unseen
 
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
@@ -49,8 +49,7 @@ class Tilted:
             last, *dropped = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
         found = rule.pooled(last, dropped)
         # Once a fit has settled, all that a step promises is noise.
-        promised = (last.value - last.level)[:, 0].clamp_min(0) / q
-        noise = promised / math.sqrt(plan.rounds[-1].steps)
+        noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
         return cls(question, mixed(found, scouts, q), plan.scoring, next_mode(found) / q, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
@@ -67,9 +66,12 @@ class Tilted:
             return outcome
         outcome = score(problem, question, self.frozen, passes, fits_badly(found, passes))
         # The more the scoring added to what the tilt alone accounts for, the more it left.
-        gain = outcome.log_value - found.level[:, 0] / question.temperature
-        poor_fit = PROMISE_WEIGHT * self.noise + GAIN_WEIGHT * gain / math.sqrt(2 * passes)
-        outcome.diagnostics["headroom"] = poor_fit.fmax(self.missed).nan_to_num(0, 0, 0).relu()
+        gain = outcome.log_value.sub(found.level[:, 0], alpha=1 / question.temperature)
+        poor_fit = (PROMISE_WEIGHT * self.noise).add(
+            gain, alpha=GAIN_WEIGHT / math.sqrt(2 * passes)
+        )
+        room = poor_fit.fmax(self.missed) * (1 - covered(problem.region.coordinates))
+        outcome.diagnostics["headroom"] = room.nan_to_num(0, 0, 0).relu()
         return outcome
 
 
@@ -82,7 +84,7 @@ def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
     # A level is a mean log weight, and uneven weights add to the mass.
     masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
     weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 4).clamp_min(TEMPER)).softmax(1)
-    least = fewness(found.proposal.shape[2] ** 2, 4**2) / 2  # plain draws cover a few coordinates
+    least = covered(found.proposal.shape[2]) / 2
     return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
 
 
@@ -92,9 +94,9 @@ def next_mode(found: Candidates) -> Tensor:
     If the best was a lone find, the next is about as far above it as the modes of the same target
     lie apart (Robson and Whitlock, 1964).
     """
-    is_peer = (found.finders > 0) & (found.level > -math.inf)
-    best = found.at(is_peer.byte().argmax(1, keepdim=True))
-    is_peer &= found.target == best.target
-    middle = found.level.where(is_peer, math.nan).nanmedian(1).values
-    spacing = (best.level[:, 0] - middle) / (is_peer.sum(1) // 2).clamp_min(1)
+    levels = found.level.masked_fill(found.finders == 0, -math.inf)
+    best, place = levels.max(1, keepdim=True)
+    is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
+    middle = levels.where(is_peer, math.nan).nanmedian(1).values
+    spacing = (best[:, 0] - middle) / (is_peer.sum(1) // 2)
     return (unseen(found) * spacing).nan_to_num(0, 0, 0)

@@ -36,6 +36,8 @@ class Frozen(NamedTuple):
     weights: Tensor
 
     def of(self, examples: Tensor) -> "Frozen":
+        if len(examples) == len(self.weights):
+            return self
         return Frozen(self.found.of(examples), self.weights[examples])
 
     def mixture(self, problem: Problem) -> Mixture:
@@ -68,12 +70,18 @@ def score(
         assert isinstance(question, QNorm | Failure)
         return anneal(part, question, frozen.of(rows), passes)
 
-    is_hard = is_hard & (chains_for(passes, problem.region.coordinates) > 0)
+    if not chains_for(passes, problem.region.coordinates):
+        is_hard = torch.zeros_like(is_hard)
     outcome = by_case(problem, (~is_hard, weighed), (is_hard, annealed))
     outcome.diagnostics.setdefault(
         "acceptance", torch.full_like(is_hard, math.nan, dtype=torch.float)
     )
     return outcome
+
+
+def covered(size: int) -> float:
+    """From 1 to 0: how well a few hundred plain draws cover so many coordinates."""
+    return fewness(size**2, 4**2)
 
 
 def fits_badly(found: Candidates, passes: float) -> Tensor:
@@ -83,10 +91,10 @@ def fits_badly(found: Candidates, passes: float) -> Tensor:
     Diaconis, 2018). That is worked out from the spread, as if the target were a narrower Gaussian.
     """
     size = found.proposal.shape[2]
-    narrowing = 1 + found.spread[:, 0] * math.sqrt(2 / size)
-    divergence = size / 2 * (narrowing.log() - 1 + 1 / narrowing)
+    excess = found.spread[:, 0] * math.sqrt(2 / size)  # of its precision over the tilt's
+    divergence = size / 2 * excess.log1p().addcdiv(excess, excess + 1, value=-1)
     # Short chains gain little, and with few coordinates draws also cover modes that chains miss.
-    return divergence > 3 + 500 / passes + 8 * fewness(size**2, 4**2)
+    return divergence > 3 + 500 / passes + 8 * covered(size)
 
 
 def anneal(problem: Problem, question: QNorm | Failure, frozen: Frozen, passes: float) -> Outcome:

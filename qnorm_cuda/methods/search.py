@@ -43,7 +43,12 @@ class Candidates(NamedTuple):
         return cls(proposal, target, lowest, lowest, one, one, one, one)
 
     def joined(self, *others: "Candidates") -> "Candidates":
-        return Candidates(*(torch.cat(each, dim=1) for each in zip(self, *others, strict=True)))
+        fields = self, *others
+        proposal, target = (torch.cat([each[part] for each in fields], dim=1) for part in (0, 1))
+        figures = torch.cat(
+            [figure for part in list(zip(*fields, strict=True))[2:] for figure in part], dim=1
+        )
+        return Candidates(proposal, target, *figures.split(target.shape[1], dim=1))
 
     def at(self, places: Tensor) -> "Candidates":
         """The figures go together, which saves launches, and come back in one dtype."""
@@ -128,28 +133,6 @@ def best_of(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates
     chosen = field.at(places[:count] % contenders)
     chosen = chosen._replace(finders=chosen.finders * is_taken[:, :count])
     return chosen, field._replace(finders=field.finders * ~is_taken[:, : field.value.shape[1]])
-
-
-def merge(field: Candidates, apart: Tensor) -> Candidates:
-    """For a field that is best first, and its (B, K, K) distances, of which 1 or less is a meeting.
-
-    One that meets a better one is counted among the nearest survivor's finders. Those that met are
-    averaged, each weighted by its precision, so that no pass spent on a mode is wasted.
-    """
-    meets = apart <= 1
-    is_gone = meets.tril(-1).any(2)
-    home = apart.masked_fill(is_gone[:, None], math.inf).argmin(2)
-    is_member = home[:, None] == torch.arange(home.shape[1], device=home.device)[:, None]
-    is_used = (field.value > -math.inf)[:, None] & is_member & meets
-    weights = is_used / field.noise[:, None]
-    weights.diagonal(dim1=1, dim2=2).copy_(1 / field.noise)
-    precision = weights.sum(2)
-    proposal = (weights / precision[..., None]) @ field.proposal.double()
-    finders = (is_member * field.finders[:, None]).sum(2)
-    pooled = field._replace(
-        proposal=proposal.to(field.proposal), finders=finders, noise=1 / precision
-    )
-    return pooled.without(is_gone).best()
 
 
 def unseen(found: Candidates) -> Tensor:

@@ -12,7 +12,7 @@ from ...questions.tails import TailQuestion
 from ..plan import Plan, Round
 from ..search import Candidates, best_of
 from .starts import WIDEST, Scouts
-from .tilting import Tilting, spread_of
+from .tilting import Tilting
 
 LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
 CONTENDING = 6  # nats: a mode that is further behind gives up its place in the last round
@@ -37,7 +37,7 @@ class TailTilting(Tilting):
         leaps = max(1, min(2, steps - 1))
         for leap in range(leaps):
             if leap:
-                self.probe(field.proposal, position)
+                position = self.draw(field.proposal)
             found, pull = self.gradient_at(position, field.target)
             if not leap:
                 field = field._replace(target=self._leaders(found.logits, target))
@@ -55,12 +55,13 @@ class TailTilting(Tilting):
         while done < this.steps:
             steps = 2 + (this.age + done) // 2
             steps = steps if done + 2 * steps <= this.steps else this.steps - done
-            field, (_, scores, sums) = self.fitted(field, this.age + done, steps)
+            field, fit = self.fitted(field, this.age + done, steps)
+            losses, sums = fit.traces()
             divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
-            log_weights = nan_to_lowest(field.power * scores - sums.log_density)
+            log_weights = nan_to_lowest(field.power * losses[:, 1] - sums[:, 0])
             # The median is not moved by the few draws that stray into another mode.
             mean = (log_weights.median(0).values + divergence) / field.power
-            field = self._corrected(field._replace(spread=spread_of(log_weights)), mean, divergence)
+            field = self._corrected(field, mean, divergence)
             done += steps
         return field
 

@@ -5,22 +5,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from ...model.problem import Problem, Scores
 from ...model.state import Scratch
+from ...ops.candidates import merge_tilts, summarise_fit
 from ...ops.records import record_fit
 from ...ops.tiles import per_tile_shape
-from ..search import Candidates, Rule, merge
+from ..search import Candidates, Rule
 from .starts import Scouts
 
 # A fit's rate is RATE / (RATE_DELAY + its steps so far). One that falls slowly keeps the tilt
 # restless enough to leave poor local peaks.
 RATE, RATE_DELAY = 10, 15
-TRUST = 1.5  # a careful fit cuts noisy steps to this, times the rate and the tilt's length
-# Two tilts have met if their squared distance is within the first, so that their draws overlap.
-# So have those within as many times their noise, if 1 less their cosine is within the second.
-MEETING, ANGLE = 2, 0.15
 
 
 class Sums(NamedTuple):
@@ -51,8 +47,8 @@ class TiltFit:
     """Fits K tilts an example to exp(power × objective), by stochastic natural-gradient steps.
 
     It works in place, and a step costs K passes. `age` is how many steps the tilts count as having
-    had. `average` is the mean tilt over the second half of the steps, which has less of their noise
-    than the last tilt has (Polyak and Juditsky, 1992).
+    had. Noisy steps are cut to `trust` times the rate and the tilt's length. `average` is the mean
+    tilt over the later steps, which has less of their noise (Polyak and Juditsky, 1992).
     """
 
     def __init__(
@@ -105,39 +101,32 @@ class TiltFit:
         if self.average is not None:
             self.average.lerp_(state.tilt, self._weight[..., None])
 
-    def trace(self) -> "Trace":
-        """Of the second half of the steps. Each filed the sums of the one before it."""
+    def traces(self) -> tuple[Tensor, Tensor]:
+        """Of the later steps, at least two. Each filed the sums of the one before it."""
         torch.sum(self._by_tile, -1, out=self._sum_trace[-1])
-        later = len(self._sum_trace) // 2
-        log_loss, objective = self._loss_trace[later:].unbind(1)
-        return Trace(log_loss, objective, Sums(*self._sum_trace[later:].unbind(1)))
-
-
-class Trace(NamedTuple):
-    """Each is (steps, B, K)."""
-
-    log_loss: Tensor
-    objective: Tensor
-    sums: Sums
+        later = min(len(self._sum_trace) // 2, max(0, len(self._sum_trace) - 2))
+        return self._loss_trace[later:], self._sum_trace[later:]
 
 
 class Tilting(Rule):
     """A candidate is a tilt. Its value and level are logs of its mode's mass."""
 
     def __init__(self, problem: Problem, scouts: Scouts) -> None:
-        self.problem, self.scouts = problem, scouts
+        self.problem, self.scouts, self._scratch = problem, scouts, Scratch()
 
     def merged(self, field: Candidates) -> Candidates:
         if field.value.shape[1] == 1:
             return field
-        field = field.best()
-        tilts, noise = field.proposal.double(), field.noise
-        squares = torch.cdist(tilts, tilts, compute_mode="use_mm_for_euclid_dist").square()
-        apart = squares / (MEETING * (1 + noise[:, None].minimum(noise[..., None])))
-        # In a box, a steep coordinate moves a draw less and less.
-        heading = normalize(tilts.asinh(), dim=2)
-        angle = (1 - heading @ heading.mT) / ANGLE
-        return merge(field, apart.maximum(angle).minimum(squares / MEETING))
+        tilts, figures = field.proposal.double(), torch.stack(field[2:6])
+        heading = tilts.asinh()  # in a box, a steep coordinate moves a draw less and less
+        products, merged = (tilts @ tilts.mT, heading @ heading.mT), torch.empty_like(figures)
+        mixing, homes = (
+            torch.empty_like(products[0]),
+            field.target.new_empty(2, *field.target.shape),
+        )
+        merge_tilts(self.problem.backend, *products, figures, merged, mixing, homes)
+        tilts = (mixing @ tilts).to(field.proposal)
+        return Candidates(tilts, field.target, *merged, field.spread, field.power).best()
 
     def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
         """All that the search found, in order of their proved mass."""
@@ -153,37 +142,37 @@ class Tilting(Rule):
 
     def probe(self, tilt: Tensor, position: Tensor, gradient: Tensor | None = None) -> Sums:
         """A fitting step that learns nothing. It measures each tilt, and redraws `position`."""
-        by_tile, one = Sums.by_tile(tilt), tilt.new_ones(tilt.shape[:2])
-        state = FitState(tilt, position, one, 0 * one, self.problem.streams.take(tilt.shape[1]))
-        gradient = torch.zeros_like(tilt) if gradient is None else gradient
-        self.problem.region.tilt_update(
-            **state._asdict(), **Sums(*by_tile)._asdict(), gradient=gradient
-        )
-        return Sums(*by_tile.sum(-1))
+        return Sums(*self._still_step(tilt, position, gradient).sum(-1))
+
+    def draw(self, tilt: Tensor) -> Tensor:
+        self._still_step(tilt, position := torch.zeros_like(tilt), None)
+        return position
+
+    def _still_step(self, tilt: Tensor, position: Tensor, gradient: Tensor | None) -> Tensor:
+        by_tile, rows = Sums.by_tile(tilt), tilt.shape[:2]
+        power, rate = self._scratch.once(rows, lambda: (tilt.new_ones(rows), tilt.new_zeros(rows)))
+        state = FitState(tilt, position, power, rate, self.problem.streams.take(rows[1]))
+        if gradient is None:
+            gradient = self._scratch.once(tilt.shape, lambda: torch.zeros_like(tilt))
+        sums = Sums(*by_tile)._asdict()
+        self.problem.region.tilt_update(**state._asdict(), **sums, gradient=gradient)
+        return by_tile
 
     def fitted(
-        self, field: Candidates, age: int, steps: int, is_careful: bool = False
-    ) -> tuple[Candidates, Trace]:
+        self, field: Candidates, age: int, steps: int, trust: float = math.inf
+    ) -> tuple[Candidates, TiltFit]:
+        """Its value is a forecast of the mean log weight, and its level is what the draws had."""
         tilt = field.proposal.clone(memory_format=torch.contiguous_format)
-        self.probe(tilt, position := torch.zeros_like(tilt))
         power, targets = field.power.to(tilt).contiguous(), self.scouts.targets(field.target)
-        trust = TRUST if is_careful else math.inf
-        fit = TiltFit(self.problem, tilt, position, power, age, steps, targets, trust, True)
+        fit = TiltFit(self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True)
         self.problem.repeat(TiltFit.step, fit, steps)
-        trace = fit.trace()
+        value, level, spread, step_squares = self.summary(*fit.traces(), power)
+        noise = (step_squares / (1 + steps / 2)).clamp(1e-6, 1e30)
         assert fit.average is not None
-        noise = trace.sums.step_squares.mean(0) / (1 + steps / 2)
-        return field._replace(
-            proposal=fit.average, noise=noise.nan_to_num().clamp(1e-6, 1e30)
-        ), trace
+        figures = value, level, field.finders, noise, spread, field.power
+        return Candidates(fit.average, field.target, *figures), fit
 
-
-def finite_mean(values: Tensor) -> Tensor:
-    """Over the first dimension; -inf where nothing is finite."""
-    finite = values.nan_to_num(math.nan, math.nan, math.nan)
-    return finite.nanmean(0).nan_to_num(-math.inf)
-
-
-def spread_of(log_weights: Tensor) -> Tensor:
-    """From successive differences, which keep a trend from passing for noise."""
-    return (finite_mean(log_weights.diff(dim=0).square()) / 2).clamp_min(0).sqrt()
+    def summary(self, loss_trace: Tensor, sum_trace: Tensor, power: Tensor) -> Tensor:
+        summary = sum_trace.new_empty(4, *power.shape)
+        summarise_fit(self.problem.backend, loss_trace, sum_trace, power, summary)
+        return summary

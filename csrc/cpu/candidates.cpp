@@ -1,0 +1,11 @@
+// The search's work between two rounds.
+#include "math/candidates.h"
+
+#include "cpu/phases.h"
+
+namespace qnorm::cpu {
+
+QNORM_REGISTER_PHASES(cpu, summarise_fit, SummariseFit);
+QNORM_REGISTER_PHASES(cpu, merge_tilts, MergeTilts);
+
+}  // namespace qnorm::cpu

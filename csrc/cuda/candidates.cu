@@ -1,0 +1,11 @@
+// The search's work between two rounds.
+#include "math/candidates.h"
+
+#include "cuda/phases.cuh"
+
+namespace qnorm::cuda {
+
+QNORM_REGISTER_PHASES(cuda, summarise_fit, SummariseFit);
+QNORM_REGISTER_PHASES(cuda, merge_tilts, MergeTilts);
+
+}  // namespace qnorm::cuda

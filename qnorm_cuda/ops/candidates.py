@@ -1,0 +1,86 @@
+"""What the search works out about its tilts between two rounds."""
+
+import math
+from typing import Annotated
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from .operator import Operator
+from .signature import PerRow, Spec
+
+# Two tilts have met if their squared distance is within the first, so that their draws overlap.
+# So have those within as many times their noise, if 1 less their cosine is within the second.
+MEETING, ANGLE = 2, 0.15
+LINEAR_BELOW = -40  # here softplus(margin) is exp(margin), to the last bit
+
+Products = Annotated[Tensor, Spec("B K K")]
+
+
+def finite_mean(values: Tensor) -> Tensor:
+    """Over the first dimension; -inf where nothing is finite."""
+    return values.where(values.isfinite(), math.nan).nanmean(0).nan_to_num(-math.inf)
+
+
+def extrapolate(log_loss: Tensor, gain: Tensor) -> Tensor:
+    """The log-loss after a first-order gain, given that it is the margin that is nearly linear."""
+    loss = log_loss.exp().clamp_min(1e-20)
+    error_rate = -(-loss).expm1()
+    margin = torch.where(log_loss < LINEAR_BELOW, log_loss, loss + error_rate.log())
+    margin = margin + gain * loss / error_rate
+    return torch.where(margin < LINEAR_BELOW, margin, softplus(margin, threshold=40).log())
+
+
+@Operator
+def summarise_fit(
+    loss_trace: Annotated[Tensor, Spec("S 2 B K")],
+    sum_trace: Annotated[Tensor, Spec("S 5 B K", torch.float64)],
+    power: PerRow,
+    summary: Annotated[Tensor, Spec("4 B K", torch.float64, written=True)],
+) -> None:
+    """From some steps of the traces that `record_fit` keeps. What is not finite is left out.
+
+    The summary has the mean log weight that the tilts' next draws would have if the objective were
+    linear; the mean log weight of the draws themselves; its standard deviation, from successive
+    differences so that a trend does not pass for noise; and the mean square of a step.
+    """
+    log_loss, objective = loss_trace.double().unbind(1)
+    log_density, step_squares, _, gain, divergence = sum_trace.unbind(1)
+    log_weights = power * log_loss - log_density
+    summary[0] = finite_mean(power * extrapolate(objective, gain / power) - divergence)
+    summary[1] = finite_mean(log_weights)
+    summary[2] = (finite_mean(log_weights.diff(dim=0).square()) / 2).clamp_min(0).sqrt()
+    summary[3] = finite_mean(step_squares).clamp_min(0)
+
+
+@Operator
+def merge_tilts(
+    products: Products,
+    headings: Products,
+    figures: Annotated[Tensor, Spec("4 B K")],
+    merged: Annotated[Tensor, Spec("4 B K", written=True)],
+    mixing: Annotated[Tensor, Spec("B K K", written=True)],
+    homes: Annotated[Tensor, Spec("2 B K", torch.int64, written=True, is_workspace=True)],
+) -> None:
+    """From the inner products of every two tilts, and of their headings.
+
+    The figures are each one's value, level, finders and noise. One that meets a better one gets a
+    value and level of -inf, and its finders go to the nearest that is left. Row i of `mixing`
+    averages those that met tilt i by their precision, so that no pass spent on a mode is wasted.
+    """
+    value, level, finders, noise = figures
+    lengths, sizes = (each.diagonal(dim1=1, dim2=2) for each in (products, headings))
+    squares = (lengths[..., None] + lengths[:, None] - 2 * products) / MEETING
+    angle = (1 - headings / (sizes[..., None] * sizes[:, None]).sqrt()) / ANGLE
+    apart = (squares / (1 + noise[..., None].minimum(noise[:, None]))).fmax(angle).fmin(squares)
+    apart, places = apart.nan_to_num(1e30, 1e30), torch.arange(value.shape[1], device=value.device)
+    is_tied = (value[:, None] == value[..., None]) & (places < places[:, None])
+    is_gone = ((apart <= 1) & (is_tied | (value[:, None] > value[..., None]))).any(2)
+    home = apart.masked_fill(is_gone[:, None], math.inf).argmin(2).where(is_gone, places)
+    is_member, is_itself = home[:, None] == places[:, None], places == places[:, None]
+    is_used = is_itself | is_member & (apart.mT <= 1) & (value > -math.inf)[:, None]
+    precision = (is_used / noise[:, None]).sum(2)
+    mixing.copy_(is_used / noise[:, None] / precision[..., None])
+    merged[:2] = torch.stack([value, level]).masked_fill(is_gone, -math.inf)
+    merged[2], merged[3] = (is_member * finders[:, None]).sum(2), 1 / precision

@@ -18,7 +18,7 @@ from .proposals import Patches, replicates_for, scores_at, sobol_blocks
 from .rules.walk import Elite, Walking
 from .search import Candidates, search
 
-POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 5  # of the signs in the headroom
+POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 6.5  # of the signs in the headroom
 
 
 def answer(problem: Problem, questions: Sequence[QNorm], passes: int) -> Iterator[Outcome]:
@@ -98,11 +98,8 @@ class Walked:
         else:
             elite = look.elite.candidates()
         # Peaks far above the first look are narrow, so a short search has missed others like them.
-        weight = (
-            CLIMB_WEIGHT
-            * (1 - fewness(q * q, 15**2))
-            / math.sqrt(plan.starts + plan.cost + 2 * plan.scoring)
-        )
+        forwards = plan.starts + plan.cost + 2 * plan.scoring
+        weight = CLIMB_WEIGHT * (1 - fewness(q * q, 15**2)) / math.sqrt(forwards)
         rise = (weight * (elite.value[:, 0] - start)).nan_to_num(0, 0, 0)
         return cls(question, elite, rise, look.evenness(q), plan.scoring)
 

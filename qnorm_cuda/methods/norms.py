@@ -11,14 +11,14 @@ from ..ops.qnorm import nan_to_lowest
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .pgd import ascend
-from .plan import tilt_plan
+from .plan import fewness, tilt_plan
 from .rules.norm import NormTilting
 from .rules.starts import Scouts
 from .score import TEMPER, Frozen, covered, fits_badly, freeze, score
 from .search import Candidates, search, unseen
 
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
-PROMISE_WEIGHT, GAIN_WEIGHT = 0.6, 5  # of the signs of a poor fit: bench/trust.py --calibration
+PROMISE_WEIGHT, GAIN_WEIGHT = 0.5, 4.5  # of the signs of a poor fit: bench/trust.py --calibration
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class Tilted:
         poor_fit = (PROMISE_WEIGHT * self.noise).add(
             gain, alpha=GAIN_WEIGHT / math.sqrt(2 * passes)
         )
-        room = poor_fit.fmax(self.missed) * (1 - covered(problem.region.coordinates))
+        exposed = 1 - covered(problem.region.coordinates) * (1 - fewness(passes**2, 20**2))
+        room = poor_fit.fmax(self.missed) * exposed
         outcome.diagnostics["headroom"] = room.nan_to_num(0, 0, 0).relu()
         return outcome
 

@@ -126,7 +126,7 @@ def walk_plan(forwards: int, q: float) -> Plan:
     after_starts = int(0.7 * steepness(q) * forwards * (1 - fewness(forwards**2, 20**2)))
     walking = after_starts * (1 if q == math.inf else 0.7 - 0.2 * fewness(q * q, 30**2))
     walkers = 2 ** clip(math.log2(1 + walking / 32), 2, 4)
-    if (restarts := int(walking / (MOVES * walkers))) < 2:
+    if (restarts := int(walking / (MOVES * walkers))) < 4:
         return Plan((Round(forwards, 0),), forwards)
     rounds, count = [Round(forwards - after_starts, 0)], walkers
     while restarts:

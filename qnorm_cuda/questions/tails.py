@@ -17,7 +17,7 @@ from ..ops.qnorm import RunningQNorm, nan_to_lowest
 from .qnorm import FEW_DRAWS, relative_error
 from .question import Block, Outcome, Question, Tally
 
-MOST_STDERR = 0.25  # of a few replicates: past it, 1.5 times is within two standard errors
+MOST_STDERR = 1 / 3  # past this a chance is often half as large again as its estimate
 MOST_KEPT = 10**7  # plain draws that `Cvar` may hold for a batch
 
 
@@ -90,14 +90,11 @@ class Failure(TailQuestion):
             sums.add(log_density.neg().where(self.fails(score), -math.inf).flatten(1))
             draws += score[0].numel()
         mean, root_mean_square = sums.log_value.unbind(1)
-        return from_moments(mean, 2 * root_mean_square, draws)
+        return doubted(from_moments(mean, 2 * root_mean_square, draws))
 
     def pool(self, problem: Problem, replicates: Tensor) -> Outcome:
         """From the (B, n) logs of a few independent, unbiased estimates."""
-        outcome = mean_of(replicates)
-        assert outcome.stderr is not None
-        outcome.flags["few_draws"] = ~(outcome.stderr <= MOST_STDERR)
-        return outcome
+        return doubted(mean_of(replicates))
 
     @staticmethod
     def tally(problem: Problem, questions: Sequence[Question], draws: int) -> Tally:
@@ -184,6 +181,12 @@ def from_moments(log_mean: Tensor, log_mean_square: Tensor, draws: int) -> Outco
         {"few_draws": effective < FEW_DRAWS},
         {"effective_draws": effective},
     )
+
+
+def doubted(outcome: Outcome) -> Outcome:
+    assert outcome.stderr is not None
+    outcome.flags["few_draws"] = ~(outcome.stderr <= MOST_STDERR)
+    return outcome
 
 
 class FailureCount:

@@ -7,7 +7,7 @@ import re
 import tomllib
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from ..files import DEEPEST, TOO_DEEP, parse
 from ..messages import UsageError
@@ -28,16 +28,16 @@ def add_setting_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...
     for each in fields(Settings):
         if each.name in leave_out:
             continue
-        kind = TYPES[each.name]
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if kind.choices:
-            how = {"choices": kind.choices}
-        elif kind.type is not bool:
-            how = {
-                "type": fraction if kind.type is float else int,
-                "nargs": "*" if kind.many else None,
-            }
-            how["metavar"] = "X" if kind.type is float else "N"
+        origin, parts = get_origin(each.type), get_args(each.type)
+        how: dict[str, Any] = {"type": int, "metavar": "N"}
+        if each.type is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif origin is Literal:
+            how = {"choices": parts}
+        elif float in (each.type, *parts):
+            how = {"type": fraction, "metavar": "X"}
+        if origin is tuple:
+            how["nargs"] = "*"
         flags = [flag_of(each.name), *ALIASES.get(each.name, ())]
         group.add_argument(*flags, dest=f"set_{each.name}", help=each.metadata["meaning"], **how)
 
@@ -73,7 +73,7 @@ def read_config(path: Path) -> dict[str, Any]:
             )
             raise UsageError(f"{path} has no setting {key!r} to set: --help lists them.{hint}")
         config[name] = value
-        if TYPES[name].type is float and isinstance(value, str):
+        if TYPES[name] in (float, float | None) and isinstance(value, str):
             with contextlib.suppress(argparse.ArgumentTypeError):  # Settings names what is wrong
                 config[name] = fraction(value)
     return config

@@ -1,16 +1,16 @@
 """Examples that are rows of arrays: in memory, in an .npz file, or in two .npy files."""
 
-import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import open_memmap
 from torch import Tensor
 
 from ..messages import UsageError
-from .examples import Example, Examples, checksum, printable, some
+from .examples import Example, Examples, checksum, explained, printable, some
 from .labels import LabelReader, read_labels, to_tensor
 
 INPUT_NAMES = ("x", "images", "image", "inputs", "data", "arr_0")
@@ -32,22 +32,24 @@ class Arrays(Examples):
         x = row if isinstance(row, Tensor) else to_tensor(np.asarray(row), "the inputs")
         return Example(x, None if self._labels is None else self._labels[index])
 
-    def fingerprint(self, indices: Sequence[int]) -> str:
-        return checksum(part for index in indices for part in self.read(index)[:2])
-
 
 class ArrayFile(Arrays):
     """An .npz file, whose checksums NumPy checks as it loads, or an .npy file, which it maps."""
 
     def __init__(self, path: Path, labels: Path | None, split: str, read: LabelReader) -> None:
         self._sums: list[int] = []
-        if path.suffix.lower() == ".npy":
-            x, y = _mapped(path), labels and _mapped(labels)
-        else:
-            with _opened(path) as archive:
-                names = _choose(path, archive.files, split)
-                x, y = archive[names[0]], archive[names[1]] if names[1:] else None
-                self._sums = [archive.zip.getinfo(f"{name}.npy").CRC for name in names]
+        files = f"{path} or {labels}" if labels else path
+        fix = "save numbers or strings with NumPy, and no Python objects, which could run code"
+        with explained(f"{files} is damaged or missing", fix):
+            if path.suffix.lower() == ".npy":
+                x: Any = open_memmap(path, "r")
+                y: Any = labels and open_memmap(labels, "r")
+            else:
+                with np.load(path) as archive:
+                    names = _choose(path, archive.files, split)
+                    x, y = archive[names[0]], archive[names[1]] if names[1:] else None
+                    self._sums = [archive.zip.getinfo(f"{name}.npy").CRC for name in names]
+                    self.has_test_set = bool(_find(archive.files, INPUT_NAMES, "test"))
         super().__init__(np.atleast_1d(x), y, str(path), read)
 
     def fingerprint(self, indices: Sequence[int]) -> str:
@@ -73,52 +75,22 @@ class ArrayFile(Arrays):
                 self._labels = [target.permute(2, 0, 1) for target in targets]
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, MemoryError):
-        raise
-    except Exception as error:  # the zip file, its compression and NumPy each have their own
-        raise UsageError(
-            f"{path} is damaged or missing, or holds Python objects, which could run code "
-            f"({error}): save arrays of numbers or strings with numpy.save or numpy.savez"
-        ) from error
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with _reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        yield archive
-
-
-def _mapped(path: Path) -> np.ndarray:
-    with _reading(path):
-        return np.lib.format.open_memmap(path, "r")
-
-
-def has_both_splits(path: Path) -> bool:
-    """Whether an .npz file has inputs for testing, beside those for training."""
-    with _opened(path) as archive:
-        return bool(_find(archive.files, INPUT_NAMES, ("{}_test", "test_{}")))
-
-
-def _find(names: list[str], wanted: Sequence[str], forms: Sequence[str]) -> list[str]:
-    spelt = set(itertools.starmap(str.format, itertools.product(forms, wanted)))
-    return [name for name in names if name.lower() in spelt]
+def _find(names: list[str], wanted: Sequence[str], split: str) -> list[str]:
+    """The names like x, or with a split like x_test or test_x. The first wanted beats the rest."""
+    stems = {name: re.subn(f"^{split}_|_{split}$", "", name.lower()) for name in names}
+    found = {name: stem for name, (stem, cuts) in stems.items() if cuts == bool(split)}
+    first = [name for name in found if found[name] == wanted[0]]
+    return first or [name for name in found if found[name] in wanted]
 
 
 def _choose(path: Path, names: list[str], split: str) -> list[str]:
     """The inputs' name and the labels'. A split's inputs never get another's labels."""
-    forms = [f"{{}}_{split}", f"{split}_{{}}"]
-    forms = forms if _find(names, INPUT_NAMES, forms) else ["{}"]
-    # The names that the message asks for settle it, whatever else is there.
-    x, y = (
-        _find(names, w[:1], forms) or _find(names, w, forms) for w in (INPUT_NAMES, LABEL_NAMES)
-    )
+    split = split if _find(names, INPUT_NAMES, split) else ""
+    x, y = _find(names, INPUT_NAMES, split), _find(names, LABEL_NAMES, split)
     if len(names) != 1 and not len(x) == len(y) == 1:
+        suffix = split and f"_{split}"
         raise UsageError(
             f"{path} holds the arrays {some(names, 6)}, and it is unclear which to use: name the "
-            f"inputs {forms[0].format('x')} and the labels {forms[0].format('y')}"
+            f"inputs x{suffix} and the labels y{suffix}"
         )
     return names if len(names) == 1 else x + y

@@ -3,7 +3,6 @@
 import argparse
 import pickle
 import re
-import textwrap
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,13 +14,12 @@ from torch import nn
 
 from ..files import check_format
 from ..messages import UsageError
-from .examples import checksum, printable, some
+from .examples import checksum, explained, printable, some
 from .networks import MnistCnn, PreActResNet
 
 FORMAT, VERSION = "qnorm-cuda checkpoint", 2
 OWN_NETWORK, CLASS_NAMES = "own_network", "classes"  # keys that ours have for a user's network
 MNIST_LAYER, RESNET_LAYER = "net.0.weight", "layer1.0.conv1.weight"  # which tell our two networks
-LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its names
 DEEPEST_WEIGHTS = 3  # as in {"state": {"model": {"state_dict": weights}}}
 # Scripts also save their flags, and NumPy's numbers, which NumPy 1 pickled under other names.
 _BUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
@@ -33,11 +31,8 @@ PLAIN_TYPES += [type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"]
 class DamagedCheckpoint(UsageError):
     """A file of weights that is cut short or overwritten, or that never was one."""
 
-    def __init__(self, path: Path, cause: str, fix: str = "choose another file") -> None:
-        super().__init__(
-            f"{path} is damaged, or is not a checkpoint ({cause}): restore it from a copy, or {fix}"
-        )
-        self.cause = cause
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged, or is not a checkpoint ({cause}): restore a copy")
 
 
 def require_intact(path: Path) -> None:
@@ -127,18 +122,12 @@ class Checkpoint:
     def load_into(self, network: nn.Module) -> None:
         state = network.state_dict()
         keys = [key for key in state if not key.endswith("num_batches_tracked")]
-        cause = f"It has {some(list(self._entries))}, and the model has {some(keys)}."
-        if keys and (found := self.weights(keys)):
+        fix = "match the model, or a recipe's data set, --widths and --blocks"
+        with explained(f"{self.path} holds another network", fix):
+            if not (found := keys and self.weights(keys)):
+                raise ValueError(f"it has {some(list(self._entries))}, and the model {some(keys)}")
             state.update(found)  # which keeps the versions of its layers
-            try:
-                network.load_state_dict(state)
-                return
-            except RuntimeError as error:
-                cause = textwrap.shorten(str(error).partition("\n")[2], LONGEST_CAUSE)
-        raise UsageError(
-            f"{self.path} holds another network: match the model, or a recipe's data set, "
-            f"--widths and --blocks. {cause}"
-        )
+            network.load_state_dict(state)
 
     def checksum(self) -> str:
         """Of the state dicts, without what a script keeps beside them, such as the epoch."""
@@ -160,10 +149,6 @@ def _flattened(stored: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
 def _home(name: str) -> str:
     """The state dict that an entry is in."""
     return name[: name.rfind("/") + 1]
-
-
-def load_weights(network: nn.Module, path: Path) -> None:
-    Checkpoint(path).load_into(network)
 
 
 def weights_checksum(path: Path) -> str:

@@ -1,22 +1,24 @@
 """Matching labels, as people write them, with a model's classes."""
 
 import difflib
-import functools
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..messages import UsageError, require_extra
 from .datasets import CLASSES
-from .examples import NUMBER, OTHER_TASKS, Label, LabelCell, printable, quote, some
+from .examples import OTHER_TASKS, Label, LabelCell, printable, quote, some
 from .label_table import read_text
 
+NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|\d(\.\d*)?[eE]\+\d\d")  # 3 may be saved as 3.0 or 3E+00
 SYNSET = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # 1.000 is 1 in English and 1000 in German
 MISSING = re.compile(r"#.*[!?]|#?n/a|<na>|nan|null|[-?]+", re.IGNORECASE)
 LEAST_AGREEING = 900  # names that make a list ImageNet's; lists differ in spelling
+BETTER = 3  # another order of the classes is likelier if it gets over this many times as many right
+ADVICE = "name the model's classes in order with --classes, or give --labels none"
 
 
 def imagenet_classes(subset: str = "imagenet-1k") -> list[str]:
@@ -35,8 +37,10 @@ def read_class_file(path: Path) -> list[str]:
 
 
 def _key(name: str) -> str:
+    """What all the spellings of a name share. A synset stands for any words after it."""
     if NUMBER.fullmatch(name):
         return str(float(name))
+    name = synset[0] if (synset := SYNSET.match(name)) else name
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
@@ -46,22 +50,18 @@ def _words(name: str) -> str:
 
 
 class Classes:
-    """A model's `count` classes. A name may list synonyms between commas, after a synset.
-
-    Labels that are indices count from `first`.
-    """
+    """A model's `count` classes. A name may list synonyms between commas, after a synset."""
 
     def __init__(self, count: int, names: Sequence[str] | None, first: int = 0) -> None:
+        """Labels that are indices count from `first`."""
         if names and len(names) != count:
-            raise UsageError(
-                f"the model has {count} classes, but there are {len(names)} class names: give "
-                "--classes one name for each, in the order of its outputs"
-            )
+            raise UsageError(f"the model has {count} classes, but {len(names)} names: {ADVICE}")
         self.count, self.first, self.notes = count, first, list[str]()
+        self._rename(names or ())
         self.mapping: list[tuple[Label, int]] = []  # of the labels that were known in advance
-        self.names = list(names or ())
         self.by_index: Label | None = None  # a label that was read as an index, if any was
         self._by_name: Label | None = None  # and a number that names another class than that
+        self._assumed = ""  # how the classes were ordered, if nothing told
         self._found: dict[Label, int] = {}
 
     def name(self, index: int) -> str:
@@ -73,13 +73,17 @@ class Classes:
         `meanings` are the names behind a data set's indices, whose order need not be the model's.
         """
         texts = sorted(label for label in labels if isinstance(label, str))
-        _check_thousands(sorted(set(texts) - set(self.names)))
-        if any(SYNSET.match(text) for text in (*texts, *meanings)):
+        if any("." not in text for text in filter(NUMBER.fullmatch, texts)):
+            for text in filter(THOUSANDS.fullmatch, set(texts) - set(self.names)):
+                raise UsageError(f"the label {quote(text)} could be in thousands: drop its point")
+        if self.count in (1000, 1001) and any(map(SYNSET.match, (*texts, *meanings))):
             self._add_synsets()
         if meanings:
             self._follow(meanings)
         if not self.names and not all(map(NUMBER.fullmatch, texts)):
             self._name_after(texts)
+        if self._assumed:
+            self.notes.append(f"The model's classes were taken to be in {self._assumed}.")
         for label in sorted(labels, key=str):
             self.index(label)
         self.mapping = sorted(self._found.items(), key=str)
@@ -89,29 +93,42 @@ class Classes:
             self._found[label] = self._match(label)
         return self._found[label]
 
-    def _follow(self, meanings: Sequence[str]) -> None:
-        """Matches a data set's indices by their names, if the model has them all."""
-        if not self.names and self.count == len(meanings):
-            self.names = list(meanings)
-        elif all(map(self._candidates, meanings)):
-            self._found |= dict(enumerate(map(self._match, meanings)))
-            if any(label != index for label, index in self._found.items()):
-                self.notes.append("The data's classes were matched with the model's by name.")
-        elif not self._keeps_order(meanings):
+    def require_likely_order(self, labels: Sequence[int], predicted: Sequence[int]) -> None:
+        """Refuses an assumed order if the predictions fit another far better, whole or in part."""
+        if not self._assumed:
+            return
+        pairs = Counter(zip(labels, predicted, strict=True))
+        right = sum(n for (label, answer), n in pairs.items() if label == answer)
+        # No order gets more right than each label's commonest answer, or each answer's label.
+        rising = pairs.most_common()[::-1]
+        best = min(sum({pair[side]: n for pair, n in rising}.values()) for side in (0, 1))
+        has_swap = any(n > BETTER * (1 + pairs[a, a] + pairs[b, b]) for (a, b), n in rising)
+        if has_swap or best > max(BETTER * right, len(labels) / 2, 1):
             raise UsageError(
-                f"the data's {len(meanings)} classes ({some(meanings)}) cannot be matched with the "
-                f"model's {self.count}: name those in order with --classes, or give --labels none"
+                f"the model's classes were taken to be in {self._assumed}, but its predictions "
+                f"fit another order: {right} of {len(labels)} are right in this one. To settle "
+                f"it, {ADVICE}"
             )
 
-    def _keeps_order(self, meanings: Sequence[str]) -> bool:
-        """Whether a data set's indices can be the model's, though its names are not all known."""
-        if not self.names:
-            return meanings in CLASSES.values()  # a folder's indices shift if it lacks a class
-        agree = (self._candidates(name) in ([], [index]) for index, name in enumerate(meanings))
-        return self.count == len(meanings) and all(agree)
+    def _follow(self, meanings: Sequence[str]) -> None:
+        """Matches a data set's indices by their names, if the model has them all."""
+        found, is_whole = list(map(self._candidates, meanings)), len(meanings) == self.count
+        if all(found):
+            self._found |= dict(enumerate(map(self._match, meanings)))
+            return
+        is_standard = meanings in CLASSES.values()  # a folder's indices shift if it lacks a class
+        agree = all(each in ([], [index]) for index, each in enumerate(found))
+        if not (agree and (is_whole or (is_standard and not self.names))):
+            raise UsageError(
+                f"the data's {len(meanings)} classes ({some(meanings)}) cannot be matched with the "
+                f"model's {self.count}: {ADVICE}"
+            )
+        self._assumed = "" if is_standard else f"the data set's order ({some(meanings, 10)})"
+        if is_whole and not self.names:
+            self._rename(meanings)
 
     def _name_after(self, texts: list[str]) -> None:
-        """Names the classes after the labels, in sorted order."""
+        """Names the classes after the labels, in sorted order, as torchvision does."""
         names = list({_key(text): text for text in texts}.values())
         words = [name for name in names if not NUMBER.fullmatch(name)]
         fits, has_indices = len(names) == self.count, len(words) < len(names)
@@ -122,67 +139,54 @@ class Classes:
         if not fits:
             raise UsageError(
                 f"the data has {len(names)} labels ({some(names)}), such as {quote(words[0])}, and "
-                f"the model has {self.count} classes without names. Name them in order with "
-                f"--classes, label by index, or give --labels none. Note that {OTHER_TASKS}"
+                f"the model has {self.count} classes without names: {ADVICE}. Also, {OTHER_TASKS}"
             )
         if isinstance(words[0], LabelCell) and names != sorted(names, key=str.casefold):
-            raise UsageError(
-                f"the order of the classes ({some(names, 10)}) depends on their letter case: name "
-                "them in the model's order with --classes"
-            )
-        self.names = list(map(str, names))  # without their places
-        self.notes.append(
-            "The model does not name its classes, so the labels were numbered in sorted order, as "
-            f"torchvision's ImageFolder does: {some(names, 10)}."
-        )
+            raise UsageError(f"the order of {some(names)} depends on their letter case: {ADVICE}")
+        self._assumed = f"sorted order ({some(names, 10)})"
+        self._rename(names)
 
     def _add_synsets(self) -> None:
         """Gives the classes their synsets, if they are ImageNet's, maybe after a background."""
-        if self.count not in (1000, 1001) or any(map(SYNSET.match, self.names)):
-            return
         usual = ["background", *imagenet_classes()][-self.count :]
-        if not self.names:
-            self.notes.append("The model does not name its classes: they were taken as ImageNet's.")
         firsts = ([_key(_words(name)).split(",")[0] for name in ns] for ns in (usual, self.names))
-        if not self.names or sum(map(str.__eq__, *firsts)) > LEAST_AGREEING:
-            self.names = usual
+        if not self.names:
+            self._assumed = "ImageNet's order"
+        elif any(map(SYNSET.match, self.names)) or sum(map(str.__eq__, *firsts)) <= LEAST_AGREEING:
+            return
+        self._rename(usual)
 
-    @functools.cached_property
-    def _tables(self) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
-        """The classes by synset, whole name or first synonym; and by their other synonyms."""
+    def _rename(self, names: Sequence[str]) -> None:
+        """A synset, a whole name or a first synonym goes before any other synonym."""
         main, other = defaultdict(set), defaultdict(set)
-        for index, name in enumerate(self.names):
-            first, *rest = map(_key, _words(name).split(","))
-            synset = SYNSET.match(name)
-            for key in (first, _key(_words(name)), _key(synset[0] if synset else name)):
-                main[key].add(index)
-            for key in rest:
-                other[key].add(index)
-        return dict(main), dict(other)
+        for index, name in enumerate(names):
+            first, *rest = _words(name).split(",")
+            for spelling in (name, _words(name), first):
+                main[_key(spelling)].add(index)
+            for spelling in rest:
+                other[_key(spelling)].add(index)
+        self.names = list(map(str, names))  # without their places
+        self._by_key = {key: main.get(key) or other[key] for key in (*main, *other)}
 
     def _candidates(self, label: str) -> list[int]:
-        main, other = self._tables
-        synset = SYNSET.match(label)
-        key = _key(synset[0] if synset else label)
-        return sorted(main.get(key) or other.get(key) or ())
+        return sorted(self._by_key.get(_key(label), ()))
 
     def _match(self, label: Label) -> int:
         found = self._candidates(label) if isinstance(label, str) else []
-        if len(found) > 1 and len({_key(self.names[index]) for index in found}) == 1:
+        if len({_key(self.names[index]) for index in found}) == 1:
             # Names that differ only in case or spacing are still two names.
             found = [index for index in found if self.names[index] == label] or found
         if len(found) > 1:
             choices = " or ".join(f"{index} ({printable(self.names[index])})" for index in found)
-            raise UsageError(
-                f"the label {quote(label)} could be class {choices}: label it by index"
-            )
-        is_number = NUMBER.fullmatch(str(label)) and float(label).is_integer()
-        if not found and not is_number:
-            raise self._no_class(label)
+            raise UsageError(f"the label {quote(label)} could be class {choices}: give its index")
+        if NUMBER.fullmatch(str(label)) and float(label).is_integer():
+            as_index = [int(float(label)) - self.first]
+            if not found:
+                found, self.by_index = as_index, label
+            elif found != as_index:
+                self._by_name = label
         if not found:
-            found, self.by_index = [int(float(label)) - self.first], label
-        elif is_number and found != [int(float(label)) - self.first]:
-            self._by_name = label
+            raise self._no_class(label)
         if self._by_name is not None and self.by_index is not None:
             raise UsageError(
                 f"the label {quote(self._by_name)} is a class's name, but {quote(self.by_index)} "
@@ -197,22 +201,10 @@ class Classes:
         return found[0]
 
     def _no_class(self, label: Label) -> UsageError:
-        key, keys = _key(str(label)), [key for table in self._tables for key in table]
+        key, keys = _key(str(label)), list(self._by_key)
         near = [k for k in keys if key in k.split()] or difflib.get_close_matches(key, keys)
+        hint = f" (it has {some(near)})" if near else ""
         return UsageError(
             f"the label {quote(label)} is not one of the model's {self.count} classes"
-            f"{f' (it has {some(near)})' if near else ''}. Use a class's name or index, name the "
-            "classes with --classes, or give --labels none to use the model's own predictions. "
-            f"Note that {OTHER_TASKS}"
-        )
-
-
-def _check_thousands(texts: list[str]) -> None:
-    """Refuses a label like 1.000, unless the other numbers show that the point is a decimal one."""
-    numbers = list(filter(NUMBER.fullmatch, texts))
-    unclear = next(filter(THOUSANDS.fullmatch, numbers), None)
-    if unclear and not all("." in number for number in numbers):
-        whole = unclear.partition(".")[0]
-        raise UsageError(
-            f"the label {quote(unclear)} could be {whole} or {whole}000: write it with no point"
+            f"{hint}: correct it, {ADVICE}. Also, {OTHER_TASKS}"
         )

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..files import PathLike
-from ..messages import UsageError, require_choice, require_extra, require_whole
+from ..messages import UsageError, require_choice, require_whole
 from .arrays import LAYOUTS, ArrayFile, Arrays
 from .datasets import CLASSES, load_dataset
 from .examples import Choices, Examples
@@ -18,7 +18,6 @@ from .labels import LabelReader, read_labels, read_targets
 from .loaders import is_dataset, open_loader
 
 NO_LABELS = "none"
-NO_CHOICES = Choices()
 
 
 def open_data(
@@ -27,7 +26,7 @@ def open_data(
     root: PathLike | None,
     split: str,
     has_own_loss: bool = False,
-    choices: Choices = NO_CHOICES,
+    choices: Choices = Examples.choices,
 ) -> Examples:
     """With the user's own loss, numbers are its targets, and are not read as classes."""
     read: LabelReader = read_targets if has_own_loss else read_labels
@@ -46,7 +45,6 @@ def open_data(
         raise UsageError("--label-column and --skip-unlabelled need a table: give --labels")
     examples: Examples
     if path and path.exists() and (path.is_dir() or suffix in SUFFIXES):
-        require_extra("evaluate", "PIL")
         examples = ImageFolder(path, table, labels is None, choices)
     elif path and not (path.exists() and suffix in (".npy", ".npz")):
         raise UsageError(
@@ -60,7 +58,7 @@ def open_data(
     elif is_named:
         images = load_dataset(data, None if root is None else Path(root), train=split == "train")
         examples = Arrays(images.pixels, images.labels, f"{data} ({split} set)")
-        examples.classes = CLASSES[data]
+        examples.classes, examples.has_test_set = CLASSES[data], True
     else:
         examples = _open_object(data, read)
     if choices.layout and not isinstance(examples, ArrayFile):
@@ -72,17 +70,14 @@ def open_data(
 def _open_object(data: Any, read: LabelReader) -> Examples:
     if isinstance(data, Tensor | np.ndarray):
         return Arrays(data, None, "an array")
-    is_pair = isinstance(data, tuple | list) and len(data) == 2
-    # A pair may also be two batches of images, unless the second may be targets.
-    is_pair = is_pair and isinstance(data[0], Tensor | np.ndarray)
-    if is_pair and (read is read_targets or not _is_like(*data)):
-        return Arrays(data[0], data[1], "arrays", read)
+    x, y = data if isinstance(data, tuple | list) and len(data) == 2 else (None, None)
+    if isinstance(x, Tensor | np.ndarray):
+        # A pair may also be two batches of images, unless the second may be targets.
+        is_alike = x.ndim > 2 and x.shape[1:] == getattr(y, "shape", ())[1:]
+        if read is read_targets or not is_alike:
+            return Arrays(x, y, "arrays", read)
     if is_dataset(data) or (isinstance(data, Iterable) and not isinstance(data, Mapping)):
         return open_loader(data, read)
     raise UsageError(
         f"data must be a loader, a data set, (x, y), a path or a name, got {type(data).__name__}"
     )
-
-
-def _is_like(first: Any, second: Any) -> bool:
-    return first.ndim > 2 and first.shape[1:] == getattr(second, "shape", ())[1:]

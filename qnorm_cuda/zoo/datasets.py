@@ -3,7 +3,6 @@
 import gzip
 import math
 import pickle
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..messages import UsageError, require_choice, require_extra
-from .examples import checksum
+from .examples import Choices, checksum, explained
+from .image_folder import ImageFolder
 
 CLASSES = {
     "mnist": tuple("0123456789"),
@@ -28,8 +28,9 @@ SUBFOLDERS = {
     "mnist": ("mnist", "MNIST", "raw"),
     "cifar10": ("cifar10", "CIFAR10", "cifar-10-batches-py", "cifar-10-batches-bin"),
 }
-FORMS = {"mnist": "IDX files, packed or not", "cifar10": "CIFAR batches, Python or binary"}
-PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
+SPLIT_FOLDERS = {True: ("train", "training"), False: ("test", "testing")}
+
+PixelsAndLabels = tuple[np.ndarray, np.ndarray]
 
 
 class Images(NamedTuple):
@@ -57,29 +58,18 @@ def load_dataset(name: str, root: Path | None, train: bool) -> Images:
     """The training or test set in `root`. With None, torchvision downloads it to torch's cache."""
     require_choice("the data set", name, tuple(CLASSES))
     root = _download(name) if root is None else root
+    read_packed = _read_idx if name == "mnist" else _read_batches
     for folder in _likely_folders(name, root):
-        try:
-            packed = _read_idx(folder, train) if name == "mnist" else _read_batches(folder, train)
-            found = packed or _read_class_folders(name, folder, train)
-        except UsageError:
-            raise
-        except Exception as error:  # each decoder has its own ways to fail
-            raise UsageError(
-                f"the {name} files in {folder} are damaged ({error}): fetch them again"
-            ) from error
-        if found:
-            pixels, labels = found
-            if not 0 < len(pixels) == len(labels) or not np.isin(labels, range(10)).all():
-                raise UsageError(
-                    f"{folder} lacks a label from 0 to 9 for each image: fetch it again"
-                )
-            return Images(
-                torch.from_numpy(pixels.copy()), torch.from_numpy(labels.astype(np.int64))
-            )
+        with explained(f"the {name} files in {folder} are damaged", "fetch them again"):
+            if found := read_packed(folder, train) or _read_class_folders(name, folder, train):
+                pixels, labels = found[0].reshape(-1, *SHAPES[name]), found[1].astype(np.int64)
+                if not 0 < len(pixels) == len(labels) or not np.isin(labels, range(10)).all():
+                    raise ValueError("each image needs a label from 0 to 9")
+                return Images(torch.from_numpy(pixels.copy()), torch.from_numpy(labels))
     raise UsageError(
-        f"found no {name} {'training' if train else 'test'} set in {root}. It should hold "
-        f"{FORMS[name]}, or train/<class>/ and test/<class>/ folders. With no folder given, the "
-        "set is downloaded"
+        f"found no {name} {'training' if train else 'test'} set in {root}. It should hold MNIST's "
+        "IDX files, CIFAR's batches, or train/<class>/ and test/<class>/ folders. With no folder "
+        "given, the set is downloaded"
     )
 
 
@@ -96,29 +86,20 @@ def _download(name: str) -> Path:
     from torchvision.datasets import CIFAR10, MNIST
 
     root = Path(torch.hub.get_dir()).parent / "datasets"
-    try:
+    with explained(f"could not download {name}", "give a copy with --data"):
         {"mnist": MNIST, "cifar10": CIFAR10}[name](root, download=True)
-    except (OSError, RuntimeError) as error:
-        raise UsageError(
-            f"could not download {name} ({str(error).splitlines()[0]}): give a copy with --data"
-        ) from error
     return root
 
 
-def _read_idx(folder: Path, train: bool) -> tuple[np.ndarray, np.ndarray] | None:
-    def read(kind: str, dimensions: int) -> np.ndarray | None:
-        pattern = f"{'train' if train else 't10k'}-{kind}[-.]idx{dimensions}-ubyte*"
-        for path in sorted(filter(Path.is_file, folder.glob(pattern))):
-            content = path.read_bytes()
-            content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-            shape = struct.unpack_from(f">{dimensions}I", content, 4)
-            return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
-        return None
+def _read_idx(folder: Path, train: bool) -> PixelsAndLabels | None:
+    def read(path: Path, header: int) -> np.ndarray:
+        content = path.read_bytes()
+        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        return np.frombuffer(content, np.uint8, offset=header)
 
-    pixels, labels = read("images", 3), read("labels", 1)
-    if pixels is None or labels is None:
-        return None
-    return pixels.reshape(len(pixels), *SHAPES["mnist"]), labels
+    patterns = (f"{'train' if train else 't10k'}-{kind}[-.]idx*" for kind in ("images", "labels"))
+    pixels, labels = (sorted(filter(Path.is_file, folder.glob(each))) for each in patterns)
+    return (read(pixels[0], 16), read(labels[0], 8)) if pixels and labels else None
 
 
 class ArrayUnpickler(pickle.Unpickler):
@@ -137,8 +118,8 @@ class ArrayUnpickler(pickle.Unpickler):
         return allowed[name]
 
 
-def _read_batches(folder: Path, train: bool) -> tuple[np.ndarray, np.ndarray] | None:
-    def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _read_batches(folder: Path, train: bool) -> PixelsAndLabels | None:
+    def read(path: Path) -> PixelsAndLabels:
         if path.suffix == ".bin":
             records = np.fromfile(path, np.uint8).reshape(-1, 1 + math.prod(SHAPES["cifar10"]))
             return records[:, 1:], records[:, 0]
@@ -151,34 +132,29 @@ def _read_batches(folder: Path, train: bool) -> tuple[np.ndarray, np.ndarray] | 
     for suffix in ("", ".bin"):
         if (folder / f"{names[0]}{suffix}").is_file():
             pixels, labels = zip(*(read(folder / f"{n}{suffix}") for n in names), strict=True)
-            return np.concatenate(pixels).reshape(-1, *SHAPES["cifar10"]), np.concatenate(labels)
+            return np.concatenate(pixels), np.concatenate(labels)
     return None
 
 
-def _read_class_folders(
-    name: str, folder: Path, train: bool
-) -> tuple[np.ndarray, np.ndarray] | None:
+def _read_class_folders(name: str, folder: Path, train: bool) -> PixelsAndLabels | None:
     """The pictures in <split>/<class>/, in a fixed shuffle so that any prefix mixes the classes."""
-    splits = ("train", "training") if train else ("test", "testing")
-    found = (path for split in splits for path in folder.glob(f"{split}/[!.]*/[!.]*"))
-    files = sorted(path for path in found if path.suffix.lower() in PICTURES)
-    if not files:
+    if not (found := [folder / part for part in SPLIT_FOLDERS[train] if (folder / part).is_dir()]):
         return None
-    if strangers := {file.parent.name.lower() for file in files} - set(CLASSES[name]):
+    images, pixels, labels = ImageFolder(found[0], None, True, Choices()), [], []
+    if strangers := {str(label).lower() for label in images.labels} - set(CLASSES[name]):
         raise UsageError(
             f"{folder} has a class folder {min(strangers)!r}, but the classes of {name} are "
             f"{', '.join(CLASSES[name])}"
         )
-    require_extra("train", "PIL")
-    from PIL import Image
+    for index in fixed_shuffle(images.count).tolist():
+        with explained(f"{found[0] / images.name(index)} is not a {name} image", "remove it"):
+            picture, label, _ = images.read(index)
+            if label is None or picture.size != SHAPES[name][1:]:
+                raise ValueError("it has another size, or is in no class's folder")
+        pixels.append(np.atleast_3d(picture.convert("L") if name == "mnist" else picture))
+        labels.append(CLASSES[name].index(str(label).lower()))
+    return np.stack(pixels).transpose(0, 3, 1, 2), np.array(labels)
 
-    def read(path: Path) -> np.ndarray:
-        with Image.open(path) as image:
-            if image.size != SHAPES[name][1:]:
-                raise ValueError(f"{path} is {image.width}×{image.height}")
-            return np.atleast_3d(np.asarray(image.convert("L" if name == "mnist" else "RGB")))
 
-    order = torch.randperm(len(files), generator=torch.Generator().manual_seed(0), device="cpu")
-    files = [files[position] for position in order.tolist()]
-    labels = [CLASSES[name].index(file.parent.name.lower()) for file in files]
-    return np.stack(list(map(read, files))).transpose(0, 3, 1, 2), np.array(labels)
+def fixed_shuffle(count: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -1,18 +1,21 @@
 """What every kind of data offers: examples that are read one at a time."""
 
 import abc
+import contextlib
 import random
-import re
+import textwrap
 import unicodedata
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..messages import UsageError
+
+LONGEST_CAUSE = 300  # characters of a library's own error, some of which list all its names
 Label = int | str  # an index, or text that is still to be matched with the model's classes
-NUMBER = re.compile(r"-?\d{1,18}(\.0*)?|\d(\.\d*)?[eE]\+\d\d")  # 3 may be saved as 3.0 or 3E+00
 OTHER_TASKS = (
     "each example needs one class label. For several tags, masks or real-valued targets, give "
     "loss= (--loss)"
@@ -62,6 +65,7 @@ class Examples(abc.ABC):
     labels: Collection[Label] = ()  # the distinct ones, where they are known in advance
     classes: Sequence[str] = ()  # the names that its indices stand for, where they are known
     label_source = "the data"
+    has_test_set = False  # whether its source keeps other examples for testing
     choices = Choices()
     notes: Sequence[str] = ()  # what a reader of the results should know about the data
     warnings: Sequence[str] = ()  # what is probably a mistake in it
@@ -70,9 +74,14 @@ class Examples(abc.ABC):
     def read(self, index: int) -> Example | None:
         """One example, or None past the end of a stream. Raises `Unreadable`."""
 
-    @abc.abstractmethod
     def fingerprint(self, indices: Sequence[int]) -> str:
         """A checksum that tells these examples from others, wherever they are kept."""
+        return checksum(part for index in indices for part in self._contents(index))
+
+    def _contents(self, index: int) -> Iterator[object]:
+        with contextlib.suppress(Unreadable):
+            x, y, _ = self.read(index) or Example(None, None)
+            yield from (x.tobytes() if hasattr(x, "tobytes") else x, y)
 
     def name(self, index: int) -> str:
         return str(index)
@@ -81,6 +90,18 @@ class Examples(abc.ABC):
         """The indices of so many examples, drawn from the whole."""
         assert self.count is not None
         return sorted(random.Random(seed).sample(range(self.count), min(limit, self.count)))
+
+
+@contextlib.contextmanager
+def explained(fault: str, fix: str) -> Iterator[None]:
+    """Turns a library's failure into a message. Each decoder and downloader has its own errors."""
+    try:
+        yield
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:
+        cause = textwrap.shorten(str(error), LONGEST_CAUSE) or type(error).__name__
+        raise UsageError(f"{fault} ({cause}): {fix}") from error
 
 
 def checksum(parts: Iterable[object]) -> str:

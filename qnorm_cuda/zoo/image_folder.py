@@ -1,11 +1,11 @@
 """A folder of images, labelled by subfolder, by a table, or not at all."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from ..messages import UsageError
-from .examples import Choices, Example, Examples, checksum, printable, some
+from ..messages import UsageError, require_extra
+from .examples import Choices, Example, Examples, explained, printable, some
 from .label_table import read_label_table
 
 # Some of these cannot be read. They count as images so that they are listed as skipped.
@@ -13,16 +13,19 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".avif", ".bmp", ".gif", ".jp2", ".webp"),
     *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".jxl", ".dng"),
 )
-SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation")
+SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation", "eval", "dev")
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
 
 class ImageFolder(Examples):
     """The images in a folder, or one image. Labels come from `table`, or else `by_subfolder`."""
 
+    count: int
+
     def __init__(
         self, path: Path, table: Path | None, by_subfolder: bool, choices: Choices
     ) -> None:
+        require_extra("evaluate", "PIL")
         self.description = printable(str(path))
         self._root = path if path.is_dir() else path.parent
         found = sorted(_walk(path, "", set()), key=printable) if path.is_dir() else [path.name]
@@ -71,26 +74,20 @@ class ImageFolder(Examples):
     def name(self, index: int) -> str:
         return printable(self._files[index])
 
-    def fingerprint(self, indices: Sequence[int]) -> str:
-        def parts() -> Iterator[object]:
-            for index in indices:
-                yield index, self.name(index), self._labels.get(self._files[index])
-                try:
-                    yield (self._root / self._files[index]).read_bytes()
-                except OSError:
-                    yield b"unreadable"  # it is listed as skipped when its turn comes
-
-        return checksum(parts())
+    def _contents(self, index: int) -> Iterator[object]:
+        yield index, self.name(index), self._labels.get(self._files[index])
+        try:
+            yield (self._root / self._files[index]).read_bytes()
+        except OSError:
+            yield b"unreadable"  # it is listed as skipped when its turn comes
 
 
 def _walk(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
     """The paths of the files under a folder. Links are followed, unless they lead back up."""
     if (here := folder.resolve()) in above:
         return
-    try:
+    with explained(f"could not list {folder}", "make it readable"):
         entries = list(os.scandir(folder))
-    except OSError as error:
-        raise UsageError(f"could not list {folder}: {error.strerror}") from error
     for entry in entries:
         if entry.name.startswith(".") or entry.name.lower() in LITTER:
             continue

@@ -6,20 +6,20 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..messages import UsageError, require_extra
-from .examples import OTHER_TASKS, Choices, LabelCell, printable, quote, some
+from .examples import OTHER_TASKS, Choices, LabelCell, explained, printable, quote, some
 
 # Without case, spaces or punctuation.
 FILE_HEADING = re.compile(r"(file|image|img|photo)?(name|path|file|id)?")
 LABEL_HEADING = re.compile(r"labels?|class(name|id|index)?|category|synset|wnid|target|y")
 SEPARATORS = ",;\t| "
-LONGEST_TITLE = 100  # rows in which the headings are looked for
 
 Row = dict[int, str]  # the cells that are not empty, by their column
 Table = dict[int, Row]  # the rows that are not empty, by their line
+Finder = Callable[[str], list[str]]  # the files that a cell could name
 
 
 def read_text(path: Path) -> str:
@@ -27,33 +27,30 @@ def read_text(path: Path) -> str:
     require_extra("evaluate", "bs4")
     from bs4 import UnicodeDammit
 
-    try:
+    with explained(f"could not read {path}", "correct the path"):
         content = path.expanduser().read_bytes()
-    except OSError as error:
-        raise UsageError(f"could not read {path}: {error.strerror}") from error
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x93NUMPY")):
         raise UsageError(f"{path} is a spreadsheet's or NumPy's own file, not text: save it as CSV")
     return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
-class FileFinder:
+def _finder(files: Sequence[str]) -> Finder:
     """Finds a file by its path, or else by the end of it, in any case, and without its suffix."""
+    exact = {unicodedata.normalize("NFC", file): [file] for file in files}
+    whole, ends = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for path, found in exact.items():
+        whole[path.casefold()] += found
+        for end in _ends(path):
+            ends[end] += found
+            ends[posixpath.splitext(end)[0]] += found
 
-    def __init__(self, files: Sequence[str]) -> None:
-        self._exact = {unicodedata.normalize("NFC", file): [file] for file in files}
-        self._whole: dict[str, list[str]] = defaultdict(list)
-        self._ends: dict[str, list[str]] = defaultdict(list)
-        for path, found in self._exact.items():
-            self._whole[path.casefold()] += found
-            for end in _ends(path):
-                self._ends[end] += found
-                self._ends[posixpath.splitext(end)[0]] += found
-
-    def find(self, cell: str) -> list[str]:
+    def find(cell: str) -> list[str]:
         path = posixpath.normpath(unicodedata.normalize("NFC", cell).replace("\\", "/"))
         # The table may give the path from a folder further up, or from one further down.
-        whole = next((self._whole[end] for end in _ends(path) if end in self._whole), [])
-        return self._exact.get(path) or whole or self._ends.get(path.casefold(), [])
+        longer = next((whole[end] for end in _ends(path) if end in whole), [])
+        return exact.get(path) or longer or ends.get(path.casefold(), [])
+
+    return find
 
 
 def _ends(path: str) -> list[str]:
@@ -65,20 +62,22 @@ def read_label_table(
     path: Path, files: Sequence[str], choices: Choices
 ) -> tuple[dict[str, str], list[str]]:
     """The label of each file that has one, and a warning of any rows that name no file."""
-    finder, text = FileFinder(files), read_text(path)
+    find, text = _finder(files), read_text(path)
 
-    def pairs(table: Table) -> int:
-        return sum(len(row) > 1 and any(map(finder.find, row.values())) for row in table.values())
+    def pairs(table: Table) -> Table:
+        return {n: row for n, row in table.items() if len(row) > 1 and any(map(find, row.values()))}
 
     tables = (_split(path, text, separator) for separator in SEPARATORS if separator in text)
-    table = max(tables, key=pairs, default={})
-    headings, table = _find_headings(table, finder, choices.label_column)
-    file = _file_column(path, headings, table, finder)
-    named = {line: row for line, row in table.items() if finder.find(row.get(file, ""))}
+    table = max(tables, key=lambda table: len(pairs(table)), default={})
+    first_line = min(pairs(table), default=0)
+    above = (row for line, row in table.items() if line < first_line and len(row) > 1)
+    headings = _find_headings(above, choices.label_column)
+    file = _file_column(path, headings, pairs(table), find)
+    named = {line: row for line, row in table.items() if find(row.get(file, ""))}
     column = _label_column(path, headings, named, file, choices.label_column)
     labels: dict[str, str] = {}
     for line, row in named.items():
-        place, found = f"line {line} of {path}", finder.find(row[file])
+        place, found = f"line {line} of {path}", find(row[file])
         if len(found) > 1:
             raise UsageError(f"{place} could be any of {some(found)}: give the file's whole path")
         label = row.get(column)
@@ -87,26 +86,20 @@ def read_label_table(
                 f"{place} labels {found[0]!r} as {label!r}, after {quote(first)}: remove one. "
                 f"Note that {OTHER_TASKS}"
             )
-    first_line = min(named)
     others = ((n, row[file]) for n, row in table.items() if n not in named and file in row)
     absent = [cell for line, cell in others if line > first_line or "." in cell]  # not a title
-    warnings = [printable(f"{path.name} names files that are not there: {some(absent)}.")]
-    warnings = warnings if absent else []
+    lost = [printable(f"Files in {path.name} are not there: {some(absent)}.")] if absent else []
     unlabelled = [name for name in files if name not in labels]
     if unlabelled and not (labels and choices.skip_unlabelled):
         advice = "Correct the table, or give --skip-unlabelled to measure only the others"
-        raise UsageError(
-            " ".join([f"{path} has no label for {some(unlabelled)}.", *warnings, advice])
-        )
-    return labels, warnings
+        raise UsageError(" ".join([f"{path} has no label for {some(unlabelled)}.", *lost, advice]))
+    return labels, lost
 
 
 def _split(path: Path, text: str, separator: str) -> Table:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
+    with explained(f"{path} is not valid CSV", "check its quotes"):
         rows = [(reader.line_num, enumerate(map(str.strip, cells))) for cells in reader]
-    except csv.Error as error:
-        raise UsageError(f"{path} is not valid CSV at line {reader.line_num}: {error}") from error
     return {n: row for n, cells in rows if (row := {c: cell for c, cell in cells if cell})}
 
 
@@ -114,40 +107,34 @@ def _plain(heading: object) -> str:
     return re.sub(r"[\W_]", "", str(heading).casefold())
 
 
-def _find_headings(table: Table, finder: FileFinder, chosen: object) -> tuple[Row, Table]:
-    """The row that heads a column of labels, if there is one, and the rows below it."""
-    for line, row in list(table.items())[:LONGEST_TITLE]:
+def _find_headings(rows: Iterable[Row], chosen: object) -> Row:
+    """The first of these rows that heads a column of labels, if any does."""
+    for row in rows:
         names = list(map(_plain, row.values()))
-        has_label = (isinstance(chosen, str) and _plain(chosen) in names) or any(
-            map(LABEL_HEADING.fullmatch, names)
-        )
-        if has_label and len(row) > 1 and not any(map(finder.find, row.values())):
-            return dict(zip(row, names, strict=True)), {n: r for n, r in table.items() if n > line}
-    return {}, table
+        if (chosen and _plain(chosen) in names) or any(map(LABEL_HEADING.fullmatch, names)):
+            return dict(zip(row, names, strict=True))
+    return {}
 
 
-def _file_column(path: Path, headings: Row, table: Table, finder: FileFinder) -> int:
-    cells: dict[int, set[str]] = defaultdict(set)
-    for row in table.values():
-        for column, cell in row.items():
-            cells[column].update([cell] if len(row) > 1 and finder.find(cell) else [])
+def _file_column(path: Path, headings: Row, rows: Table, find: Finder) -> int:
+    """With no suffixes, a label or a row's number may equal the stem of a file's name."""
+    names = defaultdict(set)
+    for column, cell in (item for row in rows.values() for item in row.items() if find(item[1])):
+        names[column].add(cell)
+    most = max(map(len, names.values()), default=0)
 
     def evidence(column: int) -> tuple[bool, ...]:
-        heading = headings.get(column, "?")
-        has_suffix = any("." in cell for cell in cells[column])
-        return has_suffix, heading == "file", bool(FILE_HEADING.fullmatch(heading))
+        heading, cells = headings.get(column, "?"), names[column]
+        is_headed = bool(FILE_HEADING.fullmatch(heading))
+        return "." in "".join(cells), heading == "file", is_headed, 2 * len(cells) > most
 
-    ranked = sorted(filter(cells.get, cells), key=lambda c: (evidence(c), len(cells[c])))
-    # With no suffixes, a label or a row's number may equal the stem of a file's name.
-    if len(ranked) > 1 and not evidence(best := ranked[-1])[0]:
-        rivals = [c for c in ranked[:-1] if evidence(c) == evidence(best)]
-        ranked = [] if any(2 * len(cells[c]) > len(cells[best]) for c in rivals) else ranked
-    if not ranked:
+    ranked = sorted(names, key=evidence, reverse=True)
+    if not ranked or (ranked[1:] and evidence(ranked[0]) == evidence(ranked[1])):
         raise UsageError(
             f"{path} has no one column that names the folder's images, with labels beside it: "
             "correct the table or the folder, or head the columns `file` and `label`"
         )
-    return ranked[-1]
+    return ranked[0]
 
 
 def _label_column(path: Path, headings: Row, rows: Table, file: int, chosen: object) -> int:

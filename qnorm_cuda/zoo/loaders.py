@@ -16,7 +16,7 @@ from torch.utils import data
 
 from ..messages import UsageError
 from .arrays import INPUT_NAMES, LABEL_NAMES
-from .examples import Example, Examples, Unreadable, checksum, printable
+from .examples import Example, Examples, Unreadable, explained, printable
 from .labels import LabelReader
 
 IMAGE_FOLDER = "torchvision.datasets.folder.ImageFolder"
@@ -88,7 +88,7 @@ class IndexedDataset(Examples):
 
     def fingerprint(self, indices: Sequence[int]) -> str:
         spread = indices[:: max(1, len(indices) // HEAD)]
-        return f"{self.count}-{checksum(_contents(self, spread))}"
+        return f"{self.count}-{super().fingerprint(spread)}"
 
 
 class Stream(Examples):
@@ -125,21 +125,12 @@ class Stream(Examples):
         return sorted(self._kept)
 
     def fingerprint(self, indices: Sequence[int]) -> str:
-        return checksum(_contents(self, sorted(self._kept)[:HEAD]))
+        return super().fingerprint(sorted(self._kept)[:HEAD])
 
 
 def _is_image_folder(dataset: object) -> bool:
     """Whether it is torchvision's ImageFolder, which is too slow to import just to ask."""
     return f"{type(dataset).__module__}.{type(dataset).__name__}" == IMAGE_FOLDER
-
-
-def _contents(examples: Examples, indices: Iterable[int]) -> Iterator[object]:
-    for index in indices:
-        try:
-            x, y, _ = examples.read(index) or Example(None, None)
-        except Unreadable:
-            continue
-        yield from (x.tobytes() if hasattr(x, "tobytes") else x, y)
 
 
 def _example(item: Any, row: int, read: LabelReader) -> Example:
@@ -152,11 +143,8 @@ def _unbatched(batches: Iterable[Any], read: LabelReader) -> Iterator[Example]:
     """Each is a copy, since a loader may refill its buffer, and a view would hold its batch."""
     first = 0
     for x, y, beside in map(_split, batches):
-        try:
+        with explained(f"a batch's x is a {type(x).__name__}", "give (x, y), x or a dict"):
             count = len(x := x if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu"))
-        except (TypeError, ValueError, RuntimeError):
-            kind = type(x).__name__
-            raise UsageError(f"a batch must be (x, y), x or a dict, but x is a {kind}") from None
         rows = {k: copy.deepcopy(t) for k, t in beside.items() if np.shape(t)[:1] == (count,)}
         for row, label in enumerate([None] * count if y is None else read(y, count, first)):
             yield Example(x[row].clone(), label, {key: t[row] for key, t in rows.items()})

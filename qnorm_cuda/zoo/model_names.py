@@ -15,10 +15,10 @@ from torch import nn
 from ..api import LossFunction, without_collectives
 from ..files import PathLike
 from ..messages import UsageError, require_count, require_extra
-from .checkpoints import CLASS_NAMES, LONGEST_CAUSE, Checkpoint, load_network
+from .checkpoints import CLASS_NAMES, Checkpoint, load_network
 from .classifier import Classifier
 from .datasets import CLASSES, SHAPES
-from .examples import printable
+from .examples import explained, printable
 from .hubs import HUBS, named_classes
 from .networks import MnistCnn, place
 
@@ -35,12 +35,10 @@ def open_model(
     weights: PathLike | None = None,
 ) -> Classifier:
     """The classifier for a name, which goes to `device`, or an object, which stays where it is."""
-    if isinstance(model, str | os.PathLike):
-        classifier = _load(os.fspath(model), device)
-    else:
-        classifier = _wrap(model, None)
+    is_named = isinstance(model, str | os.PathLike)
+    classifier = _load(os.fspath(model), device) if is_named else _wrap(model, None)
     if weights is not None:
-        if not isinstance(model, str | os.PathLike) or not isinstance(classifier.bare, nn.Module):
+        if not is_named or not isinstance(classifier.bare, nn.Module):
             raise UsageError("weights are loaded only into a module that is given by its name")
         checkpoint = Checkpoint(Path(weights))
         checkpoint.load_into(classifier.bare)
@@ -64,32 +62,22 @@ def _load(name: str, device: torch.device) -> Classifier:
         dataset = "mnist" if isinstance(network, MnistCnn) else "cifar10"
         classes = Checkpoint(path).ours.get(CLASS_NAMES, CLASSES[dataset])
         return Classifier(printable(name), network, None, SHAPES[dataset], classes)
-    if path.is_dir():
+    if source.endswith(".py") or not FACTORY.fullmatch(name):
         raise UsageError(
-            f"{name} is a folder: name a checkpoint file in it, or use hf:{name} or timm:{name}"
+            f"there is no checkpoint {name}, and a model must be {FORMS}. A library's folder is "
+            "given as hf:FOLDER or timm:FOLDER, and a function in mine.py as mine:function"
         )
-    if source.endswith(".py"):
-        module = Path(source).stem
-        raise UsageError(f"name a module, not its file: run in its folder, with {module}:{rest}")
-    if FACTORY.fullmatch(name):
-        classifier = _wrap(_call_factory(source, rest), name)
-        if isinstance(classifier.network, nn.Module):
-            classifier.network.to(device)
-        return classifier
-    raise UsageError(f"there is no file {name}, and a model must be {FORMS}")
+    made = _imported(name, f"A model must be {FORMS}")
+    classifier = _wrap(made() if callable(made) and not isinstance(made, nn.Module) else made, name)
+    if isinstance(classifier.network, nn.Module):
+        classifier.network.to(device)
+    return classifier
 
 
 def _from_hub(source: str, name: str, device: torch.device) -> Classifier:
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            network, transform, classes = HUBS[source](name)
-    except UsageError:
-        raise
-    except Exception as error:  # each library, and each of its downloaders, has its own errors
-        cause = " ".join(str(error).split())[:LONGEST_CAUSE].rstrip(".") or type(error).__name__
-        raise UsageError(
-            f"could not load {source}:{name}. Check the name and the connection. {cause}"
-        ) from error
+    fault, fix = f"could not load {source}:{name}", "check the name and the connection"
+    with explained(fault, fix), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        network, transform, classes = HUBS[source](name)
     classifier = _wrap((network.eval(), transform), f"{source}:{name}")
     assert isinstance(classifier.network, nn.Module)
     _place_if_it_runs(classifier.network.to(device), classifier.shape or USUAL_SHAPE, device)
@@ -109,8 +97,7 @@ def _place_if_it_runs(network: nn.Module, shape: tuple[int, ...], device: torch.
 def open_loss(loss: Any) -> LossFunction | None:
     """The user's loss, which may be given by its name."""
     if isinstance(loss, str) and FACTORY.fullmatch(loss):
-        module, _, name = loss.partition(":")
-        loss = _imported(module, name, "A loss must be package.module:function")
+        loss = _imported(loss, "A loss must be package.module:function")
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
         raise UsageError(
             "the loss must be a function (outputs, y) -> one value an example, or its name as "
@@ -119,25 +106,17 @@ def open_loss(loss: Any) -> LossFunction | None:
     return loss
 
 
-def _call_factory(module_name: str, function: str) -> Any:
-    factory = _imported(module_name, function, f"A model must be {FORMS}")
-    return factory if isinstance(factory, nn.Module) or not callable(factory) else factory()
-
-
-def _imported(module_name: str, name: str, advice: str) -> Any:
-    """Errors in the user's own code keep their tracebacks."""
+def _imported(name: str, advice: str) -> Any:
+    """What package.module:name stands for. Errors in the user's own code keep their tracebacks."""
+    module, _, attribute = name.partition(":")
     try:
-        module = importlib.import_module(module_name)
+        found = importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise UsageError(
-            f"there is no module {module_name!r} here or on PYTHONPATH. {advice}"
-        ) from None
-    try:
-        return operator.attrgetter(name)(module)
-    except AttributeError:
-        raise UsageError(f"the module {module_name} has no {name!r}") from None
+        raise UsageError(f"there is no module {module!r} here or on PYTHONPATH. {advice}") from None
+    with explained(f"the module {module} has no {attribute!r}", "correct the name"):
+        return operator.attrgetter(attribute)(found)
 
 
 def _wrap(model: Any, name: str | None) -> Classifier:

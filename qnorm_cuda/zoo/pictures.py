@@ -1,5 +1,6 @@
 """From an image file, as people save them, to what a viewer would show, in 8-bit RGB."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -15,6 +16,7 @@ FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF", "WEBP
 FEWER_BITS = 1 / 4  # of white: a 16-bit picture that stays under it may have 8 to 14 bits
 PHOTOMETRIC = TiffImagePlugin.PHOTOMETRIC_INTERPRETATION
 TOO_LARGE = f"over the limit of {MOST_PIXELS // 10**6} megapixels: shrink it"
+RESCALE = "rescale it, or save it with 8 bits"
 
 
 def read_picture(path: Path) -> Image.Image:
@@ -25,56 +27,42 @@ def read_picture(path: Path) -> Image.Image:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             picture = Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
         with picture:
-            _check_size(*picture.size)
-            is_deep = ";16" in str(picture.tile) and picture.format in ("PNG", "TIFF")
-            # Pillow inverts a TIFF file whose 0 is white only if it has 8 bits or fewer.
-            tags = getattr(picture, "tag_v2", {})
-            is_inverted = picture.mode[0] in "IF" and tags.get(PHOTOMETRIC) == 0
-            rgb = to_rgb(ImageOps.exif_transpose(picture))
-        if is_deep and 0 < np.asarray(rgb).max() <= 256 * FEWER_BITS:
-            raise Unreadable(
-                "it has 16 bits, but its values would fit in 14: rescale it, or save it with 8 bits"
-            )
-        return ImageOps.invert(rgb) if is_inverted else rgb
+            width, height = picture.size
+            if width * height > MOST_PIXELS:
+                raise Unreadable(f"{width}×{height} is {TOO_LARGE}")
+            if max(picture.size) > MOST_ASPECT * min(picture.size):
+                raise Unreadable(f"it is over {MOST_ASPECT} times as long as wide: crop it")
+            return to_rgb(picture, upright=True)
     except Unreadable:
         raise
     except Image.DecompressionBombError:
         raise Unreadable(TOO_LARGE) from None
     except UnidentifiedImageError:
-        if not path.stat().st_size:
-            raise Unreadable("the file is empty") from None
-        raise Unreadable("damaged, or in a format that is not read: save it as PNG") from None
+        raise Unreadable("empty, damaged, or in a format that is not read: use PNG") from None
     except Exception as error:  # each decoder has its own ways to fail
-        cause = getattr(error, "strerror", None) or f"damaged ({error})"
-        raise Unreadable(cause) from error
+        raise Unreadable(getattr(error, "strerror", None) or f"damaged ({error})") from error
     finally:
         TiffImagePlugin.READ_LIBTIFF = usual
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
-        raise Unreadable(f"{width}×{height} is {TOO_LARGE}")
-    if max(width, height) > MOST_ASPECT * min(width, height):
-        raise Unreadable(f"{width}×{height} is over {MOST_ASPECT} times as long as wide: crop it")
-
-
-def to_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode[0] in "IF":
-        picture = _to_eight_bits(picture)
+def to_rgb(picture: Image.Image, upright: bool = False) -> Image.Image:
+    """With `upright`, it is turned as its EXIF orientation says."""
+    # Pillow brings 16-bit colour to 8 bits as it decodes, and only the file's layout tells.
+    is_deep = re.search(r";16[BLN]", str(getattr(picture, "tile", ""))) or picture.mode[0] == "I"
+    # It inverts a TIFF file whose 0 is white only if that has 8 bits or fewer.
+    is_inverted = getattr(picture, "tag_v2", {}).get(PHOTOMETRIC) == 0
+    picture = ImageOps.exif_transpose(picture) if upright else picture
+    if picture.mode[0] in "IF":  # its own conversion would clip these
+        values, white = np.asarray(picture, np.float32), 1 if picture.mode == "F" else 65535
+        least, most = values.min(), values.max()
+        if not 0 <= least <= most <= white or 0 < most <= white / 257:
+            raise Unreadable(f"its values run from {least:g} to {most:g}, not {white}: {RESCALE}")
+        picture = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        picture = ImageOps.invert(picture) if is_inverted else picture
+    if is_deep and 0 < np.asarray(picture.convert("RGB")).max() <= 256 * FEWER_BITS:
+        raise Unreadable(f"it has 16 bits, but its values would fit in 14: {RESCALE}")
     if picture.has_transparency_data:
         # The colour under a transparent pixel is arbitrary, and no viewer shows it.
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        white_page = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white_page, picture.convert("RGBA"))
     return picture.convert("RGB")
-
-
-def _to_eight_bits(picture: Image.Image) -> Image.Image:
-    """A 16-bit or float picture scaled to 8 bits. Pillow's own conversion would clip it."""
-    values, white = np.asarray(picture, np.float32), 1 if picture.mode == "F" else 65535
-    least, most = values.min(), values.max()
-    if not 0 <= least <= most <= white or 0 < most <= white / 257:
-        raise Unreadable(
-            f"its values run from {least:g} to {most:g}, in a form whose white is {white}: "
-            "rescale it, or save it with 8 bits"
-        )
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

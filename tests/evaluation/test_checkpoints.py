@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.zoo.checkpoints import load_network, load_weights, weights_checksum
+from qnorm_cuda.zoo.checkpoints import Checkpoint, load_network, weights_checksum
 from qnorm_cuda.zoo.examples import checksum
 from qnorm_cuda.zoo.model_names import open_model
 from qnorm_cuda.zoo.networks import PreActResNet
@@ -28,7 +28,7 @@ def prefixed(prefix, weights=WEIGHTS):
 
 def loaded(path):
     """The weights that a network gets, which must be those of a network built from the file."""
-    load_weights(network := PreActResNet((2,), 1), path)
+    Checkpoint(path).load_into(network := PreActResNet((2,), 1))
     built = open_model(path, None, torch.device("cpu")).network
     torch.testing.assert_close(built.state_dict(), network.state_dict())
     return network.state_dict()
@@ -60,7 +60,7 @@ def test_any_wrappers_and_keys_give_the_same_weights(tmp_path_factory, wrappers,
     for key in keys:
         stored = {key: stored, "epoch": 3}
     torch.save(stored, path := tmp_path_factory.getbasetemp() / "wrapped.pth")
-    load_weights(fresh, path)
+    Checkpoint(path).load_into(fresh)
     torch.testing.assert_close(fresh.state_dict(), saved.state_dict())
     assert weights_checksum(path) == checksum(saved.state_dict().values())
 
@@ -94,7 +94,7 @@ def test_a_larger_or_smaller_network_is_another_one(tmp_path, widths, blocks):
     for saved, other in (networks, networks[::-1]):
         torch.save(saved.state_dict(), tmp_path / "a.pth")
         with pytest.raises(UsageError, match="holds another network"):
-            load_weights(other, tmp_path / "a.pth")
+            Checkpoint(tmp_path / "a.pth").load_into(other)
 
 
 def test_files_without_checksums_still_load(tmp_path):

@@ -139,7 +139,8 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize(
-    "row", [[1, 1, 0], [0, 0, 0], [torch.nan, 0, 1], [2, -1, 0], [3.2, 0.1, 7], 0.5, torch.nan]
+    "row",
+    [[1, 1, 0], [0, 0, 0], [torch.nan, 0, 1], [2, -1, 0], [3.2, 0.1, 7], [1, 2, 0], 0.5, torch.nan],
 )
 def test_a_label_that_is_no_one_class_is_named_with_its_row(source, row):
     y = torch.eye(3)[Y] if isinstance(row, list) else Y.float()
@@ -206,6 +207,7 @@ def test_without_labels_the_prediction_is_the_label(tmp_path, prefix, labels):
         (["a.png", "red/b.png"], "images outside them: 'a.png'"),
         (["train/a.png", "Val/b.png", "more/c.png"], "split into 'Val', 'train'"),
         (["test/red/a.png", "test/green/b.png"], "split into 'test'"),
+        (["train/red/a.png", "eval/red/b.png"], "split into 'eval', 'train'"),
     ],
 )
 def test_a_folder_that_cannot_be_labelled(tmp_path, names, cause):

@@ -1,6 +1,7 @@
 """Label tables, and matching labels with a model's classes."""
 
 import csv
+import random
 import tempfile
 import unicodedata
 from pathlib import Path
@@ -128,6 +129,20 @@ def test_labels_may_equal_the_stems_of_files(tmp_path):
             read(tmp_path, content, list(expected))
 
 
+def test_two_columns_of_files_are_refused_unless_one_is_headed(tmp_path):
+    files, rows = ["a.png", "b.png"], "a.png,b.png,3\nb.png,a.png,4\n"
+    with pytest.raises(UsageError, match="no one column"):
+        read(tmp_path, f"query,match,label\n{rows}".encode(), files)
+    labels, _ = read(tmp_path, f"file,match,label\n{rows}".encode(), files)
+    assert labels == {"a.png": "3", "b.png": "4"}
+
+
+def test_a_row_for_a_missing_file_is_not_taken_for_the_headings(tmp_path):
+    content = b"a.png,n\ngone.png,y\nb.png,y\n"
+    labels, (absent,) = read(tmp_path, content, ["a.png", "b.png"], skip_unlabelled=True)
+    assert (labels, "'gone.png'" in absent) == ({"a.png": "n", "b.png": "y"}, True)
+
+
 def table_indices(folder, cells, count, names=None):
     files = [f"{number}.png" for number in range(len(cells))]
     rows = "".join(f"{file};{cell}\n" for file, cell in zip(files, cells, strict=True))
@@ -196,6 +211,45 @@ def test_unnamed_classes_are_sorted_only_if_all_are_there():
     assert indices(12, None, ["10", "2"]) == [10, 2]
     with pytest.raises(UsageError, match=r"2 labels .* 3 classes without names"):
         indices(3, None, ["dog", "cat"])
+
+
+def sorted_classes(count, are_named=False):
+    names = [f"class {number:03}" for number in range(count)]
+    classes = Classes(count, names if are_named else None)
+    classes.learn(names)
+    return classes
+
+
+@given(order=st.integers(2, 30).flatmap(lambda n: st.permutations(range(n))), data=st.data())
+def test_sorted_order_stands_only_if_it_is_the_models(order, data):
+    labels = list(range(len(order))) * data.draw(st.integers(4, 20))
+    predicted = [order[label] for label in labels]
+    sorted_classes(len(order), are_named=True).require_likely_order(labels, predicted)
+    if predicted == labels:
+        sorted_classes(len(order)).require_likely_order(labels, predicted)
+    else:
+        with pytest.raises(UsageError, match=r"sorted order.*fit another order.*--classes"):
+            sorted_classes(len(order)).require_likely_order(labels, predicted)
+
+
+@pytest.mark.parametrize(("count", "examples"), [(2, 200), (10, 64), (10, 5000), (999, 5000)])
+@pytest.mark.parametrize("accuracy", [0.4, 0.9])
+def test_a_poor_or_constant_model_is_not_taken_for_another_order(count, examples, accuracy):
+    draw = random.Random(0)
+    labels = [number % count for number in range(examples)]
+    predicted = [y if draw.random() < accuracy else draw.randrange(count) for y in labels]
+    classes = sorted_classes(count)
+    assert classes.require_likely_order(labels, predicted) is None
+    assert classes.require_likely_order(labels, [0] * examples) is None
+
+
+@pytest.mark.parametrize("source", ["synsets", "a data set"])
+def test_other_assumed_orders_are_checked_on_one_example_of_each_class(source):
+    classes = Classes(1000 if source == "synsets" else 3, None)
+    classes.learn(*(["n01440764"],) if source == "synsets" else ([], ["ant", "bee", "cat"]))
+    classes.require_likely_order([0, 1, 2], [0, 1, 2])
+    with pytest.raises(UsageError, match="0 of 3 are right"):
+        classes.require_likely_order([0, 1, 2], [2, 0, 1])
 
 
 def test_a_name_that_is_a_number_is_a_name():

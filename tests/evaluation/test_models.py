@@ -187,8 +187,8 @@ def test_a_missing_library_names_its_install_command(monkeypatch, name, command)
         ("no_such.module:build", "no module 'no_such.module'"),
         ("tests.evaluation.helpers:build", "has no 'build'"),
         ("tests.evaluation.helpers:COLOURS", "must give a module"),
-        ("models/mine.py:build", "with mine:build"),
-        (".", "is a folder"),
+        ("models/mine.py:build", "in mine.py as mine:function"),
+        (".", "folder is given as hf:FOLDER"),
     ],
 )
 def test_a_bad_name_says_what_is_wrong(name, cause):

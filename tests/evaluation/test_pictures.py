@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image, ImageFile
 
 from qnorm_cuda.zoo.examples import Unreadable
-from qnorm_cuda.zoo.pictures import read_picture
+from qnorm_cuda.zoo.pictures import read_picture, to_rgb
 
 # Few colours, so that a palette holds them, and no symmetry, so that any turn shows.
 RGB = np.random.default_rng(0).choice(np.uint8([0, 90, 255]), (6, 8, 3))
@@ -100,6 +100,11 @@ def test_fewer_bits_in_a_file_of_sixteen_are_not_taken_for_a_dark_picture(tmp_pa
     for name in ("grey.png", "rgb.png"):
         with pytest.raises(Unreadable, match="would fit in 14"):
             read_picture(tmp_path / name)
+
+
+def test_a_data_sets_own_picture_of_twelve_bits_is_not_taken_for_a_dark_one():
+    with pytest.raises(Unreadable, match="would fit in 14"):
+        to_rgb(Image.fromarray(GREY[..., 0].astype(np.uint16) * 16))
 
 
 def test_transparency_is_laid_on_white(tmp_path):

@@ -149,6 +149,28 @@ def test_a_run_of_version_1_resumes(data, tmp_path):
     assert load_network(FROZEN / "checkpoint.pth").linear.in_features == 2
 
 
+@pytest.mark.parametrize(("version", "step"), [(1, 5), (1, 8), (2, 5)])
+@pytest.mark.filterwarnings("always::qnorm_cuda.QNormWarning")
+def test_a_run_never_mixes_two_searches(data, tmp_path, monkeypatch, capsys, version, step):
+    """Version 1 had another search at this budget. Step 8 is the last."""
+    run, flags = tmp_path / "run", ("--budget", 30)
+    with monkeypatch.context() as patch:
+        patch.setattr("qnorm_cuda.workflows.training.trainer.VERSION", version)
+        before_step(patch, step - 1, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+        assert train(data, run, *flags) == 128 + signal.SIGTERM
+    before, is_mixed = contents(run), (version, step) == (1, 5)
+    steps = []
+    before_step(monkeypatch, 0, steps.append)
+    assert train(data, run, *flags) == 0
+    assert ("another search" in capsys.readouterr().err) == is_mixed
+    assert bool(steps) == is_mixed  # whether it took the first step again
+    del before[".lock"]
+    kept = [contents(path) for path in run.iterdir() if path.is_dir()]
+    assert kept == [before] * is_mixed
+    assert train(data, tmp_path / "alone", *flags) == 0
+    assert_same_run(run, tmp_path / "alone")
+
+
 def test_the_authors_checkpoints_load(tmp_path):
     network = PreActResNet((2, 3, 4), blocks=2)
     weights = {f"module.{name}": value for name, value in network.state_dict().items()}
@@ -163,7 +185,7 @@ def test_the_authors_checkpoints_load(tmp_path):
     [
         (torch.nn.Linear(1, 1), "could run code"),
         (torch.nn.Linear(1, 1).state_dict(), "package.module:function"),
-        ({"format": "qnorm-cuda checkpoint", "version": 2}, "upgrade qnorm_cuda"),
+        ({"format": "qnorm-cuda checkpoint", "version": 3}, "upgrade qnorm_cuda"),
         (b"PK\x03\x04 cut short", "is damaged"),
     ],
 )

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from ...api import OutputKind, describe, mc, predict, with_logits
 from ...messages import UsageError, without_warnings
-from ...zoo.arrays import has_both_splits
 from ...zoo.class_names import read_class_file
-from ...zoo.classifier import Classifier, require_unit_scale
+from ...zoo.classifier import require_unit_scale
 from ...zoo.data_names import NO_LABELS, open_data
-from ...zoo.datasets import CLASSES, Images
+from ...zoo.datasets import CLASSES, Images, fixed_shuffle
 from ...zoo.examples import Choices, checksum, some
 from ...zoo.model_names import open_loss, open_model
 from ..feed import Feed
@@ -69,7 +68,15 @@ def open_own(
     )
     if data in CLASSES and root is None:
         ranks.on_first(lambda: open_data(data, None, None, "test"))  # so that one rank downloads
-    feeds = _open_feeds(classifier, data, labels, root, settings, scoring, choices)
+
+    def open_feed(source: str | Path, part: str, more: int = 0) -> Feed:
+        examples = open_data(source, labels, root, part, scoring.loss is not None, choices)
+        return Feed(classifier, examples, settings.limit and settings.limit + more, settings.seed)
+
+    sources: Sequence[str | Path] = split_folders(data, labels) or [data]
+    feeds = [open_feed(sources[0], "train", settings.validation)]
+    if sources[1:] or feeds[0].examples.has_test_set:
+        feeds.append(open_feed(sources[-1], "test"))
     sample = feeds[0].sample()
     x = torch.stack(sample.inputs[:2])
     if labels == NO_LABELS or sample.labels[0] is None:
@@ -101,29 +108,6 @@ def open_own(
     return OwnNetwork(classifier.name, network, bare, scoring, identity, learnt), splits
 
 
-def _open_feeds(
-    classifier: Classifier,
-    data: str,
-    labels: str | None,
-    root: Path | None,
-    settings: Settings,
-    scoring: Scoring,
-    choices: Choices,
-) -> list[Feed]:
-    """The training set, and then the test set if the data has one."""
-
-    def feed(source: str | Path, part: str, more: int = 0) -> Feed:
-        examples = open_data(source, labels, root, part, scoring.loss is not None, choices)
-        return Feed(classifier, examples, settings.limit and settings.limit + more, settings.seed)
-
-    if folders := split_folders(data, labels):
-        train = feed(folders[0], "train", settings.validation)
-        return [train, *(feed(folder, "test") for folder in folders[1:])]
-    train, path = feed(data, "train", settings.validation), Path(data).expanduser()
-    has_test = data in CLASSES or (path.suffix.lower() == ".npz" and has_both_splits(path))
-    return [train, feed(data, "test")] if has_test else [train]
-
-
 def split_folders(data: str, labels: str | None) -> list[Path]:
     """The folder for training and any for testing, if the data is split in that way."""
     path = Path(data).expanduser()
@@ -153,8 +137,7 @@ def _read_all(feed: Feed, targets: Targets, ranks: Ranks) -> Images:
     if any(part.pixels.is_floating_point() for part in parts):
         parts = [Images(*part.examples()) for part in parts]
     images = Images(*map(torch.cat, zip(*parts, strict=True)))
-    generator = torch.Generator().manual_seed(0)
-    return images.take(torch.randperm(len(images.labels), generator=generator, device="cpu"))
+    return images.take(fixed_shuffle(len(images.labels)))
 
 
 def _as_bytes(x: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 from tqdm.auto import tqdm
 
 from ...api import GraphChoice, is_out_of_memory
-from ...files import write_atomically
+from ...files import write_atomically, writing
 from ...messages import UsageError
-from ...zoo.checkpoints import DamagedCheckpoint, load_weights, read_checkpoint, weights_checksum
-from ..folders import require_same
+from ...zoo.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ..folders import SETTINGS, require_same
 from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
 from ..wording import csv_text
@@ -26,7 +26,8 @@ FORMAT, VERSION = "qnorm-cuda training run", 1
 CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
 SOURCES = ("training_images", "initial_weights", "own_network")  # stored beside the settings
 SAVE_EVERY = 60.0  # seconds
-START_AGAIN = "remove it to train from the start"
+START_AGAIN = "or remove it to train from the start"
+LEAST_SEARCHING_BUDGET = 30  # from here, checkpoints of version 1 were trained by another search
 COLLAPSED = (
     "The network has collapsed: it ends by giving the same class for every input. Start a new run "
     "with a lower --lr or --eps, or a longer --warmup or --ramp."
@@ -45,17 +46,19 @@ def train(
     own: OwnNetwork | None = None,
 ) -> Path:
     """Trains, or goes on from what `folder` holds. Returns the trained model's file."""
-    sources = (splits.train.fingerprint(), init and weights_checksum(init), own and own.identity)
+    initial = init and Checkpoint(init)
+    sources = (splits.train.fingerprint(), initial and initial.checksum(), own and own.identity)
     identity = asdict(settings) | dict(zip(SOURCES, sources, strict=True))
     identity = {k: v for k, v in identity.items() if not (own and k in OF_THE_PAPERS_NETWORKS)}
     with ranks.claim(folder, FORMAT, VERSION, identity):
         if any(ranks.gather(is_finished(folder, ranks))):
             return folder / MODEL
         trainer = Trainer(settings, splits, ranks, graphs, own)
+        ranks.on_first(lambda: keep_apart_another_search(folder, trainer))
         if any(ranks.gather((folder / CHECKPOINT).exists())):
-            resume_from(folder / CHECKPOINT, trainer)
-        elif init:
-            load_weights(trainer.bare, init)
+            trainer.resume(saved_state(folder / CHECKPOINT, settings))
+        elif initial:
+            initial.load_into(trainer.bare)
         try:
             run_steps(trainer, folder, save_every)
         except (RuntimeError, MemoryError) as error:
@@ -80,23 +83,42 @@ def is_finished(folder: Path, ranks: Ranks) -> bool:
         read_checkpoint(folder / MODEL)
     except DamagedCheckpoint as damage:
         if not (folder / CHECKPOINT).exists():
-            raise DamagedCheckpoint(folder / MODEL, damage.cause, START_AGAIN) from damage
-        ranks.warn(
-            f"{folder / MODEL} is damaged ({damage.cause}): rebuilding it from {CHECKPOINT}."
-        )
+            raise UsageError(f"{damage}, {START_AGAIN}") from damage
+        ranks.warn(f"{folder / MODEL} is damaged: rebuilding it from {CHECKPOINT}.")
         return False
     return True
 
 
-def resume_from(path: Path, trainer: Trainer) -> None:
+def saved_state(path: Path, settings: Settings) -> dict[str, Any]:
     try:
-        checkpoint = read_checkpoint(path)
+        if "progress" not in (checkpoint := read_checkpoint(path)):
+            raise DamagedCheckpoint(path, "it holds only weights")
     except DamagedCheckpoint as damage:
-        raise DamagedCheckpoint(path, damage.cause, START_AGAIN) from damage
-    if "progress" not in checkpoint:
-        raise DamagedCheckpoint(path, "it holds only weights", START_AGAIN)
-    require_same(checkpoint.get("settings", {}), asdict(trainer.settings), path)
-    trainer.resume(checkpoint)
+        raise UsageError(f"{damage}, {START_AGAIN}") from damage
+    require_same(checkpoint.get("settings", {}), asdict(settings), path)
+    return checkpoint
+
+
+def keep_apart_another_search(folder: Path, trainer: Trainer) -> None:
+    """Moves an unfinished run into a subfolder, if today's search would not be the one it had."""
+    settings, path = trainer.settings, folder / CHECKPOINT
+    has_tilts = settings.objective == "adaptive" and settings.perturbation == "linf"
+    if not (has_tilts and settings.budget >= LEAST_SEARCHING_BUDGET and path.exists()):
+        return
+    checkpoint = saved_state(path, settings)
+    if checkpoint["version"] > 1 or (step := checkpoint["progress"]["step"]) == trainer.total_steps:
+        return
+    with writing(kept := folder / f"earlier-search-step-{step}"):
+        kept.mkdir(exist_ok=True)
+        write_atomically(kept / SETTINGS, (folder / SETTINGS).read_bytes())
+        write_metrics(kept / METRICS, checkpoint["progress"]["metrics"])
+        (folder / METRICS).unlink(missing_ok=True)
+        path.replace(kept / CHECKPOINT)  # last, so that a stop halfway is harmless
+    trainer.ranks.warn(
+        f"An earlier release began {folder} with another search, so it is trained from the start. "
+        f"The earlier files are in {kept}. To build on those weights instead, start a run in a "
+        f"new folder with --init {kept / CHECKPOINT}."
+    )
 
 
 def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:

@@ -1,10 +1,9 @@
 """Everything that decides a run's weights. Each field is also a flag and a key of config files."""
 
 import sys
-import typing
 from dataclasses import dataclass, field, fields
 from types import UnionType
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from ...api import Paper
 from ...messages import UsageError, require_choice, require_count, require_positive, require_whole
@@ -12,10 +11,10 @@ from ...messages import UsageError, require_choice, require_count, require_posit
 # Each limit is far above any published recipe, and refuses at once what would never finish.
 MOST = dict.fromkeys(("epochs", "budget", "m", "L", "steps"), 10**6)
 MOST |= {"widths": 16_384, "blocks": 1000, "seed": 2**64 - 1}
+LEAST = {"budget": 2, "validation": 0, "seed": 0}  # other whole numbers start at 1
 MOST_OF_OTHERS = 2**63 - 1  # a limit or a batch size past the data's size costs nothing
 MOST_PASSES, MOST_STAGES, MOST_WEIGHTS = 10**7, 64, 2 * 10**9
 OF_THE_PAPERS_NETWORKS = ("dataset", "widths", "blocks")
-LARGEST_FLOAT = sys.float_info.max
 
 
 def setting(default: object, meaning: str) -> Any:
@@ -58,14 +57,10 @@ class Settings:
     seed: int = setting(0, "fixes the weights, the order and the noise")
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            object.__setattr__(self, each.name, TYPES[each.name].read(getattr(self, each.name)))
-        for name in ("blocks", "limit", "m", "L", "steps", "epochs", "batch_size", "chunk"):
-            if (value := getattr(self, name)) is not None:
-                require_whole(name, value, 1)
-        require_whole("budget", self.budget, 2)
+        for name, kind in TYPES.items():
+            object.__setattr__(self, name, _read(name, kind, getattr(self, name)))
         require_whole("m", self.m, 2 if self.objective == "ps" else 1)
-        require_whole("the least of widths", min(self.widths, default=None), 1)
+        require_whole("the number of widths", len(self.widths), 1)
         for name in ("q", "lr", "rho"):
             if (value := getattr(self, name)) is not None:
                 require_positive(name, value)
@@ -129,44 +124,24 @@ class Settings:
         return Paper(samples, steps).evaluations * (1 if self.perturbation == "linf" else 0.5)
 
 
-@dataclass(frozen=True)
-class SettingType:
-    """The values that a setting's annotation allows. No setting is negative."""
-
-    name: str
-    type: type
-    choices: tuple[str, ...] = ()
-    many: bool = False
-    optional: bool = False
-
-    @classmethod
-    def of(cls, name: str, annotation: Any) -> "SettingType":
-        origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
-        if origin is Literal:
-            return cls(name, str, choices=parts)
-        base = parts[0] if parts else annotation
-        return cls(name, base, many=origin is tuple, optional=origin is UnionType)
-
-    def read(self, value: Any) -> Any:
-        if value is None and self.optional:
-            return None
-        if self.many != isinstance(value, list | tuple):
-            wanted = "a list" if self.many else "one value"
-            raise UsageError(f"{self.name} must be {wanted}, got {value!r}")
-        return tuple(map(self._read_one, value)) if self.many else self._read_one(value)
-
-    def _read_one(self, value: Any) -> Any:
-        if self.choices:
-            require_choice(self.name, value, self.choices)
-        elif self.type is int:
-            require_count(self.name, value, 0, MOST.get(self.name, MOST_OF_OTHERS))
-        elif self.type is bool and not isinstance(value, bool):
-            raise UsageError(f"{self.name} must be true or false, got {value!r}")
-        elif self.type is float and not (
-            type(value) in (int, float) and 0 <= value <= LARGEST_FLOAT
-        ):
-            raise UsageError(f"{self.name} must be a finite number of at least 0, got {value!r}")
-        return self.type(value)
+TYPES: dict[str, Any] = {each.name: each.type for each in fields(Settings)}
 
 
-TYPES = {each.name: SettingType.of(each.name, each.type) for each in fields(Settings)}
+def _read(name: str, kind: Any, value: Any) -> Any:
+    """A value as the type that its setting is annotated with. No setting is negative."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if value is None else _read(name, parts[0], value)
+    if origin is tuple:
+        if not isinstance(value, list | tuple):
+            raise UsageError(f"{name} must be a list, got {value!r}")
+        return tuple(_read(name, parts[0], each) for each in value)
+    if origin is Literal:
+        require_choice(name, value, parts)
+    elif kind is int:
+        require_count(name, value, LEAST.get(name, 1), MOST.get(name, MOST_OF_OTHERS))
+    elif kind is bool and not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, got {value!r}")
+    elif kind is float and not (type(value) in (int, float) and 0 <= value <= sys.float_info.max):
+        raise UsageError(f"{name} must be a finite number of at least 0, got {value!r}")
+    return value if origin else kind(value)

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
-from ...api import GraphChoice, is_out_of_memory
+from ...api import GraphChoice, is_out_of_memory, progress_bar
 from ...files import write_atomically, writing
 from ...messages import UsageError
 from ...zoo.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint
@@ -123,7 +122,7 @@ def keep_apart_another_search(folder: Path, trainer: Trainer) -> None:
 
 def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:
     progress, ranks = trainer.progress, trainer.ranks
-    bar = tqdm(
+    bar = progress_bar(
         desc="training",
         initial=progress.step,
         total=trainer.total_steps,
@@ -140,7 +139,7 @@ def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:
             progress.seconds = time.monotonic() - began
             if ends_epoch := progress.step % trainer.batches.per_epoch == 0:
                 row = trainer.end_epoch()
-                with tqdm.external_write_mode():
+                with bar.external_write_mode():
                     ranks.say(", ".join(f"{name} {value:.4g}" for name, value in row.items()))
             # A signal or a clock on one rank must reach them all at the same step.
             stop, is_due = ranks.most([signals.number, time.monotonic() - saved >= save_every])

@@ -55,7 +55,9 @@ class Classes:
     def __init__(self, count: int, names: Sequence[str] | None, first: int = 0) -> None:
         """Labels that are indices count from `first`."""
         if names and len(names) != count:
-            raise UsageError(f"the model has {count} classes, but {len(names)} names: {ADVICE}")
+            raise UsageError(
+                f"the model has {count} classes, but there are {len(names)} class names: {ADVICE}"
+            )
         self.count, self.first, self.notes = count, first, list[str]()
         self._rename(names or ())
         self.mapping: list[tuple[Label, int]] = []  # of the labels that were known in advance

@@ -15,6 +15,7 @@ from .examples import OTHER_TASKS, Choices, LabelCell, explained, printable, quo
 # Without case, spaces or punctuation.
 FILE_HEADING = re.compile(r"(file|image|img|photo)?(name|path|file|id)?")
 LABEL_HEADING = re.compile(r"labels?|class(name|id|index)?|category|synset|wnid|target|y")
+SUFFIX = re.compile(r"\.[A-Za-z]\w{2,3}$")
 SEPARATORS = ",;\t| "
 
 Row = dict[int, str]  # the cells that are not empty, by their column
@@ -118,18 +119,20 @@ def _find_headings(rows: Iterable[Row], chosen: object) -> Row:
 
 def _file_column(path: Path, headings: Row, rows: Table, find: Finder) -> int:
     """With no suffixes, a label or a row's number may equal the stem of a file's name."""
+    headed = {column for column, heading in headings.items() if FILE_HEADING.fullmatch(heading)}
     names = defaultdict(set)
-    for column, cell in (item for row in rows.values() for item in row.items() if find(item[1])):
-        names[column].add(cell)
+    for column, cell in (item for row in rows.values() for item in row.items()):
+        if find(cell) or (column in headed and SUFFIX.search(cell)):  # even if it is misnamed
+            names[column].add(cell)
     most = max(map(len, names.values()), default=0)
 
     def evidence(column: int) -> tuple[bool, ...]:
-        heading, cells = headings.get(column, "?"), names[column]
-        is_headed = bool(FILE_HEADING.fullmatch(heading))
-        return "." in "".join(cells), heading == "file", is_headed, 2 * len(cells) > most
+        has_suffix, has_many = any(map(SUFFIX.search, names[column])), 2 * len(names[column]) > most
+        return has_suffix, headings.get(column) == "file", column in headed, has_many
 
     ranked = sorted(names, key=evidence, reverse=True)
-    if not ranked or (ranked[1:] and evidence(ranked[0]) == evidence(ranked[1])):
+    is_tied = ranked[1:] and evidence(ranked[0]) == evidence(ranked[1])
+    if not ranked or is_tied or not any(map(find, names[ranked[0]])):
         raise UsageError(
             f"{path} has no one column that names the folder's images, with labels beside it: "
             "correct the table or the folder, or head the columns `file` and `label`"

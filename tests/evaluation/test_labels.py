@@ -137,6 +137,15 @@ def test_two_columns_of_files_are_refused_unless_one_is_headed(tmp_path):
     assert labels == {"a.png": "3", "b.png": "4"}
 
 
+@pytest.mark.parametrize("counter", ["", "id"])
+def test_row_numbers_do_not_stand_in_for_misnamed_files(tmp_path, counter):
+    content = f"{counter},file,label\n0,1.jpg,cat\n1,0.jpg,dog\n"
+    with pytest.raises(UsageError, match="no one column"):
+        read(tmp_path, content.encode(), ["0.png", "1.png"])
+    labels, _ = read(tmp_path, content.encode(), ["0.jpg", "1.jpg"])
+    assert labels == {"1.jpg": "cat", "0.jpg": "dog"}
+
+
 def test_a_row_for_a_missing_file_is_not_taken_for_the_headings(tmp_path):
     content = b"a.png,n\ngone.png,y\nb.png,y\n"
     labels, (absent,) = read(tmp_path, content, ["a.png", "b.png"], skip_unlabelled=True)

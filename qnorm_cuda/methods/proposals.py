@@ -74,15 +74,39 @@ class Mixture:
             )
             yield Block(*(each.view(len(problem), replicates, -1) for each in found))
 
+    def stratified(self, problem: Problem, draws: int) -> Iterator[Block]:
+        """Twice as many are drawn and put in order of their density, and every other is scored.
+
+        In a tail only a narrow band of densities carries weight, so this halves much of the
+        variance at no cost in passes. It is Neyman's double sampling (1938).
+        """
+        block = max(BLOCK, *problem.stacks(draws))
+        for done in range(0, draws, block):
+            count = min(block, draws - done)
+            component, counter = self._allotted(problem, 2 * count)
+            drawn = self._stacked(problem, component, counter)
+            order = torch.cat([self.log_density(each) for each in drawn], dim=1).argsort(dim=1)
+            is_even = lots(problem.backend, problem.streams.take(1)) < 0.5
+            chosen = order[:, ::2].where(is_even, order[:, 1::2])
+            counter = counter.take_along_dim(chosen[..., None], dim=1)
+            found = self._scored(problem, component.gather(1, chosen), counter, 0 * chosen, 1)
+            yield Block(*(each[:, None] for each in found))
+
     def parts(self, problem: Problem, draws: int) -> Iterator[tuple[Tensor, Tensor]]:
         """(B, K) scores of draws, and each component's (B, M, K) part of their log-density."""
-        turns = torch.arange(draws, device=problem.device)
-        component = self.allot(problem.streams.take(1), turns, draws)
-        for chosen in component.split(problem.stacks(draws), dim=1):
-            counter = problem.streams.take(chosen.shape[1])
-            position = self.draw(chosen.contiguous(), counter, torch.zeros_like(counter[..., 0]), 1)
+        for position in self._stacked(problem, *self._allotted(problem, draws)):
             by_tile, log_weights = self.densities(position, Scratch())
             yield problem(position).log_loss, by_tile.sum(-1) + log_weights[..., None]
+
+    def _allotted(self, problem: Problem, draws: int) -> tuple[Tensor, Tensor]:
+        """The components and counters of independent draws."""
+        turns = torch.arange(draws, device=problem.device)
+        return self.allot(problem.streams.take(1), turns, draws), problem.streams.take(draws)
+
+    def _stacked(self, problem: Problem, component: Tensor, counter: Tensor) -> Iterator[Tensor]:
+        sizes = problem.stacks(component.shape[1])
+        for chosen, stream in zip(component.split(sizes, 1), counter.split(sizes, 1), strict=True):
+            yield self.draw(chosen.contiguous(), stream.contiguous(), 0 * chosen, 1)
 
     def _scored(
         self, problem: Problem, component: Tensor, counter: Tensor, point: Tensor, points: int

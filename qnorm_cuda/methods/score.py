@@ -64,7 +64,9 @@ def score(
     """By importance sampling, or by annealing for the examples that their tilts fit badly."""
 
     def weighed(part: Problem, rows: Tensor) -> Outcome:
-        return question.weigh(part, frozen.of(rows).mixture(part).blocks(part, int(2 * passes)))
+        mixture = frozen.of(rows).mixture(part)
+        draw = mixture.blocks if isinstance(question, QNorm) else mixture.stratified
+        return question.weigh(part, draw(part, int(2 * passes)))
 
     def annealed(part: Problem, rows: Tensor) -> Outcome:
         assert isinstance(question, QNorm | Failure)

@@ -19,7 +19,7 @@ from .rules.norm import NormTilting
 from .rules.splitting import CubeAscending, Levels, Splitting, patches_around, through_levels
 from .rules.starts import Scouts
 from .rules.tail import TailTilting
-from .score import TEMPER, Frozen, fits_badly, freeze, score
+from .score import TEMPER, Frozen, freeze, score
 from .search import Candidates, search, unseen
 
 LEAST_BUDGET = 20
@@ -92,8 +92,10 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
             if isinstance(question, Failure):
                 trial = Trial.of(problem, question, found, 2 * spare)
                 found, frozen = trial.found, freeze(trial.found, trial.weights, plain_weight)
-                is_hard = is_rare & trial.went_badly(last, left)
-                is_narrow = is_hard & (trial.hit_rate < 0.1) & (size <= FEW_PARAMETERS)
+                # Chains beat only very uneven draws, but patches beat any that seldom fail.
+                is_hard = is_rare & trial.went_badly(FEW_DRAWS / 2)
+                is_narrow = is_rare & trial.went_badly(FEW_DRAWS) & (trial.hit_rate < 0.1)
+                is_narrow &= size <= FEW_PARAMETERS
             else:
                 frozen = freeze(found, (found.level / TEMPER).softmax(1), plain_weight)
                 frozen = with_far_losses(scouts, frozen, spare)
@@ -135,13 +137,15 @@ class Trial:
         found: The candidates that were tried, with what they proved as their level.
         weights: (B, M) for their mixture.
         hit_rate: (B,) the share of the draws that failed.
-        effective: (B,) how many draws carried their weight.
+        effective: (B,) how many would have carried their weight, had they come from that mixture.
+        forecast: (B,) the leader's log-chance, as the search had it.
     """
 
     found: Candidates
     weights: Tensor
     hit_rate: Tensor
     effective: Tensor
+    forecast: Tensor
     draws: int
 
     @classmethod
@@ -163,13 +167,15 @@ class Trial:
         )
         found = found._replace(level=measured.where(trust > 0.5, forecast))
         hit_rate = log_weights.isfinite().double().mean(1)
-        return cls(found, before.lerp(after, trust), hit_rate, effective, draws)
+        weights = before.lerp(after, trust)
+        well_spent = weights.minimum(frozen.weights[:, :-1]).sum(1).clamp_min(0.25)
+        effective = effective + (effective - 1).relu() * (1 / well_spent - 1)
+        return cls(found, weights, hit_rate, effective, forecast[:, 0], draws)
 
-    def went_badly(self, last: Candidates, passes: float) -> Tensor:
-        """(B,): whether far fewer draws counted than would at a flat boundary as far away."""
-        usual = self.draws / (1 + (-math.pi * last.level[:, 0]).sqrt()).clamp_max(30)
-        is_few = self.effective < 2 * FEW_DRAWS
-        return (self.effective < usual / 4) | is_few & fits_badly(last, passes)
+    def went_badly(self, few: float) -> Tensor:
+        """(B,): whether few draws counted, and far fewer than at a flat boundary as far away."""
+        nats = -self.forecast.clamp(-300, 0)
+        return self.effective < (self.draws / 4 / (1 + (math.pi * nats).sqrt())).clamp_max(few)
 
 
 def with_far_losses(scouts: Scouts, frozen: Frozen, passes: int) -> Frozen:

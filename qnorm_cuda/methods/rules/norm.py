@@ -11,9 +11,7 @@ from ..plan import Plan, Round, fewness
 from ..proposals import scores_at
 from ..search import Candidates
 from .starts import WIDEST, Scouts
-from .tilting import Tilting
-
-TRUST = 1.5  # in the last round, as `TiltFit` takes it
+from .tilting import TRUST, Tilting
 
 
 class NormTilting(Tilting):
@@ -28,7 +26,7 @@ class NormTilting(Tilting):
         position, target, finders = self.scouts.starts(numbers, plan.starts)
         (found, pull), size = self.gradient_at(position, target), position.shape[2]
         # On a large input one gradient is mostly noise, so the first step is gentler.
-        longest = self.problem.region.first_lean * math.sqrt(size) * fewness(size, 3e4) + 3 * WIDEST
+        longest = self.problem.region.first_lean * math.sqrt(size) * fewness(size, 3e4) + 2 * WIDEST
         tilt = pull * (longest / pull.norm(dim=2, keepdim=True)).clamp_max(self.q)
         field = Candidates.new(tilt, target)._replace(finders=finders)
         if steps := plan.rounds[0].steps - 1:

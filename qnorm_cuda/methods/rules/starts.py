@@ -7,7 +7,7 @@ from ...model.problem import Problem
 from ...model.rivals import rank_rivals
 from ...ops.qnorm import nan_to_lowest
 
-WIDEST = 4  # the last start's noise is this many times the perturbation's
+WIDEST = 5  # the last start's noise is this many times the perturbation's
 
 
 class Scouts:
@@ -52,7 +52,7 @@ class Scouts:
             later = number - aimed
             # Later starts take turns: with no target, and at the three nearest classes.
             rank = number if later < 0 else later // 2 % min(aims, 3)
-            width = WIDEST ** (max(0, later) / max(1, total - aimed))
+            width = 1 + (WIDEST - 1) * max(0, later) / max(1, total - aimed)
             rows.append(
                 (rank, later < 0, later >= 0 and later % 2 == 0, width, 1 + (number < sure))
             )

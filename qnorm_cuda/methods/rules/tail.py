@@ -9,12 +9,13 @@ from ...model.problem import Problem
 from ...ops.classes import lead_of
 from ...ops.qnorm import nan_to_lowest
 from ...questions.tails import TailQuestion
-from ..plan import Plan, Round
+from ..plan import HALVING, Plan, Round
 from ..search import Candidates, best_of
 from .starts import WIDEST, Scouts
-from .tilting import Tilting
+from .tilting import TRUST, Tilting
 
 LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
+MOST_NATS = 1000  # a tilt that leans further reaches only chances that round to 0
 CONTENDING = 6  # nats: a mode that is further behind gives up its place in the last round
 
 
@@ -25,6 +26,7 @@ class TailTilting(Tilting):
         super().__init__(problem, scouts)
         self.question = question
         self.level = question.level(scouts.scores)
+        self._left_behind: list[Candidates] = []
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
         """Its first steps go straight to where the tangent plane reaches the tail.
@@ -47,7 +49,14 @@ class TailTilting(Tilting):
             field = field._replace(proposal=tilt, power=power)
             field = self._corrected(field, found.objective + sums.gain, sums.divergence)
             length = field.proposal.norm(dim=2).double().clamp_min(1)
-        return self.improve(field, Round(len(numbers), steps - leaps))
+            if not leap:
+                first = field
+        field = self.improve(field, Round(len(numbers), steps - leaps))
+        # Half of a tilt's draws may lie on another mode's slope, and lead it away from its own.
+        stayed = torch.cosine_similarity(first.proposal, field.proposal, dim=2) > 0.5
+        left = first.without(stayed)._replace(finders=0 * finders).joined(*self._left_behind)
+        self._left_behind = [self.merged(left).first(HALVING)]
+        return field
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
         """Fits at one power and then corrects it, in spells that grow longer."""
@@ -55,7 +64,7 @@ class TailTilting(Tilting):
         while done < this.steps:
             steps = 2 + (this.age + done) // 2
             steps = steps if done + 2 * steps <= this.steps else this.steps - done
-            field, fit = self.fitted(field, this.age + done, steps)
+            field, fit = self.fitted(field, this.age + done, steps, TRUST)
             losses, sums = fit.traces()
             divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
             log_weights = nan_to_lowest(field.power * losses[:, 1] - sums[:, 0])
@@ -64,6 +73,9 @@ class TailTilting(Tilting):
             field = self._corrected(field, mean, divergence)
             done += steps
         return field
+
+    def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
+        return super().pooled(last, dropped + self._left_behind)
 
     def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
         lowest = field.value[:, :1] - (CONTENDING if this.is_last else math.inf)
@@ -84,6 +96,7 @@ class TailTilting(Tilting):
         variance = ((nudged - divergence) / ((nudge**2 - 1) / 2)).clamp_min(1e-6)
         step = (self.question.shortfall(power, mean, divergence) / variance).nan_to_num(0)
         scale = (1 + step).clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
+        scale = scale.fmin((MOST_NATS / divergence.relu()).sqrt())
         # Where plain draws reach the tail, or no tilt can, the scale must stop somewhere.
         scale = scale.where(((variance > 1e-2) | (scale > 1)) & (power < 1e30), 1)
         excess = power * (mean - self.level)

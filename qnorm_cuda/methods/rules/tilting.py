@@ -17,6 +17,7 @@ from .starts import Scouts
 # A fit's rate is RATE / (RATE_DELAY + its steps so far). One that falls slowly keeps the tilt
 # restless enough to leave poor local peaks.
 RATE, RATE_DELAY = 10, 15
+TRUST = 1.5  # of a careful fit, as `TiltFit` takes it
 
 
 class Sums(NamedTuple):
@@ -126,7 +127,9 @@ class Tilting(Rule):
         )
         merge_tilts(self.problem.backend, *products, figures, merged, mixing, homes)
         tilts = (mixing @ tilts).to(field.proposal)
-        return Candidates(tilts, field.target, *merged, field.spread, field.power).best()
+        value, level, finders, noise = merged
+        pooled = field._replace(value=value, level=level, finders=finders, noise=noise)
+        return pooled._replace(proposal=tilts).best()
 
     def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
         """All that the search found, in order of their proved mass."""

@@ -1,9 +1,9 @@
 """`failure_probability` and `ps_hmc` on targets with several modes and exact answers.
 
-    python -m bench.many_modes [chances] [norms]
+    python -m bench.many_modes [--calibration]
 
-Nothing was tuned on these. Each reads two standardised sums of its inputs, so its answer is an
-integral in a plane.
+Nothing was tuned on any but those of --calibration. Each reads two standardised sums of its inputs,
+so its answer is an integral in a plane.
 """
 
 import math
@@ -100,7 +100,7 @@ def sum_of_uniforms(count: int, at: Tensor) -> Tensor:
     return torch.tensor(np.interp(at.numpy(), places, density, 0, 0)).log()
 
 
-TARGETS = {
+TUNED_ON = {
     "triangle": Target(lambda a, b: [largest(*faces(a, b, 3, 4.2, 0.1))], 40),
     "pentagon of classes": Target(lambda a, b: faces(a, b, 5, 4.6, 0.05), 200),
     "hyperbola": Target(lambda a, b: [a * b - 11], 60),
@@ -117,12 +117,37 @@ TARGETS = {
     "two-sided classes": Target(lambda a, b: [a.abs() - 4.7, 3 * (b.abs() - 4.6)], 160),
     "pooled four times": Target(lambda a, b: [largest(a - 4.5, -b - 4.6)], 160, planes=4),
 }
+HELD_OUT = {
+    "hexagon": Target(lambda a, b: [largest(*faces(a, b, 6, 4.4, 0.04))], 90),
+    "square of classes": Target(
+        lambda a, b: [(1 + 2 * n) * m for n, m in enumerate(faces(a, b, 4, 5, -0.1))], 400
+    ),
+    "difference of squares": Target(lambda a, b: [a * a - 0.7 * b * b - 19], 56),
+    "trefoil": Target(lambda a, b: [a**3 - 3 * a * b * b - 95], 110),
+    "outside a diamond": Target(lambda a, b: [a.abs() + b.abs() - 6.6], 44),
+    "three discs": Target(
+        lambda a, b: [
+            largest(*(1.5 - (a - u).hypot(b - v) for u, v in ((6, 0), (-3, 5), (-2, -5.6))))
+        ],
+        140,
+    ),
+    "hinge on the far side": Target(lambda a, b: [0.5 * b - 3.5 + 6 * (-a - 3.3).relu()], 240),
+    "exponential on the far side": Target(lambda a, b: [a - 6 + (-1.2 * a - 3).exp()], 70),
+    "cosh": Target(lambda a, b: [(0.6 * a).cosh() + 0.3 * b - 8], 180),
+    "a step and a ramp": Target(
+        lambda a, b: [largest(4 * (2 * (a - 4.3)).tanh(), 0.7 * (b - 4.5))], 52
+    ),
+    "two bowls": Target(lambda a, b: [a.abs() - 4 - 0.3 * b * b], 128),
+    "a pooled and a plain class": Target(
+        lambda a, b: [a - 4.7, 2 * (b.abs() - 4.8)], 120, planes=3
+    ),
+}
 
 
-def chances() -> None:
+def chances(targets: dict[str, Target]) -> None:
     print("| Target | Inputs | ℓ∞ | Gaussian | ℓ2 | Flagged | 1.5× off with no flag |")
     errors, missed, flagged = [], [], []
-    for name, target in TARGETS.items():
+    for name, target in targets.items():
         for noise in NOISES:
             problem, options = target.call(noise)
             found = qn.failure_probability(*problem, **options, seed=7, batch_size=2048)
@@ -138,10 +163,10 @@ def chances() -> None:
     print(f"{miss.mean():.1%} are 1.5× off with no flag")
 
 
-def norms() -> None:
+def norms(targets: dict[str, Target]) -> None:
     for q in (1, 10, 100):
         errors, flags = [], []
-        for target in (each for each in TARGETS.values() if each.planes == 1):
+        for target in (each for each in targets.values() if each.planes == 1):
             for noise in NOISES:
                 problem, options = target.call(noise)
                 found = qn.ps_hmc(*problem, q, **options, seed=7)
@@ -158,5 +183,6 @@ def norms() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", qn.QNormWarning)
-    for part in sys.argv[1:] or ("chances", "norms"):
-        {"chances": chances, "norms": norms}[part]()
+    chosen = TUNED_ON if "--calibration" in sys.argv else HELD_OUT
+    chances(chosen)
+    norms(chosen)

@@ -122,7 +122,7 @@ def light_field(x: Tensor, u: Tensor) -> Tensor:
 
 def with_and_without_gradients(data: Path, out: Path) -> None:
     print("a smooth field on MNIST at q = 100: mean Z from ps_hmc and ps_mh, at their defaults")
-    for parameters in (4, 9, 16, 36, 100):
+    for parameters in (4, 9, 16):
         settings = {"q": 100, "perturbation": qn.Transform(light_field, parameters), "seed": 1}
         found = [
             on_mnist(data, out, f"{parameters} {f.__name__}", functools.partial(f, **settings))

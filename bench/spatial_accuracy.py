@@ -1,4 +1,4 @@
-"""ps_mh and mc against enumeration, on CIFAR-10 images and a trained network.
+"""ps_mh and mc against enumeration, on CIFAR-10 images and the network `cnn-a-cifar`.
 
     python -m bench.spatial_accuracy DATA OUT
 
@@ -16,9 +16,9 @@ from torch import Tensor
 
 import qnorm_cuda as qn
 
-from . import networks
 from .enumeration import log_z, looked_up, loss_table
 from .store import remembered
+from .suite import load_case
 from .trust import describe
 
 IMAGES, ANGLES = 8, 120
@@ -41,7 +41,8 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", qn.QNormWarning)
-    model, x, y = networks.load("cifar10", arguments.data)
+    case = load_case("cnn-a-cifar", arguments.data)
+    model, x, y = case.model, case.x, case.y
     keep = functools.partial(remembered, arguments.out)
     tables = torch.stack(
         [

@@ -76,7 +76,7 @@ struct MergeTilts {
     const int64_t both = one * count + other, own = one * (count + 1), its = other * (count + 1);
     const T squares = (dots[own] + dots[its] - 2 * dots[both]) / T(kMeeting);
     const T angle = (1 - turns[both] / std::sqrt(turns[own] * turns[its])) / T(kAngle);
-    const T noisy = larger(angle, squares / (1 + smaller(noise[one], noise[other])));
+    const T noisy = larger(angle, squares / (1 + larger(noise[one], noise[other])));
     return smaller(smaller(noisy, squares), T(1e30));
   }
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
-from ..api import Estimate, Options, Paper, mc, pgd, ps_hmc
+from ..api import Adaptive, Estimate, Options, Paper, mc, pgd, progress_bar, ps_hmc
 from ..messages import UsageError, require_extra, without_warnings
 from ..workflows.ranks import best_device
 from ..zoo.digits import packaged_digits
@@ -17,6 +16,7 @@ from .common import count
 EPS = 0.3
 POWERS = (1, 10, 100, 1000)
 HELD_OUT = 500
+AS_COSTLY = Adaptive(budget=2000)  # as the published estimator, so that the two compare fairly
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     options: Options = {"seed": 0, "progress": True}
     with without_warnings("flags"):  # the table counts these
         curves = {
-            "ps_hmc": ps_hmc(model, x, y, POWERS, eps=EPS, **options),
+            "ps_hmc": ps_hmc(model, x, y, POWERS, eps=EPS, method=AS_COSTLY, **options),
             "as published": ps_hmc(model, x, y, POWERS, eps=EPS, method=Paper(), **options),
             "Monte Carlo": mc(model, x, y, POWERS, eps=EPS, **options),
         }
@@ -63,7 +63,7 @@ def train(images: Tensor, labels: Tensor, epochs: int) -> nn.Module:
     model = MnistCnn().to(images.device)
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-3)
     batches = [batch for _ in range(epochs) for batch in torch.randperm(len(images)).split(128)]
-    for batch in tqdm(batches, desc="training", unit=" steps"):
+    for batch in progress_bar(batches, desc="training", unit=" steps"):
         optimiser.zero_grad()
         nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimiser.step()

@@ -14,7 +14,7 @@ from .pgd import ascend
 from .plan import fewness, tilt_plan
 from .rules.norm import NormTilting
 from .rules.starts import Scouts
-from .score import TEMPER, Frozen, covered, fits_badly, freeze, score
+from .score import Frozen, covered, fits_badly, freeze, score
 from .search import Candidates, search, unseen
 
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
@@ -50,7 +50,8 @@ class Tilted:
         found = rule.pooled(last, dropped)
         # Once a fit has settled, all that a step promises is noise.
         noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
-        return cls(question, mixed(found, scouts, q), plan.scoring, next_mode(found) / q, noise)
+        missed = next_mode(found, [last, *dropped][-1]) / q
+        return cls(question, mixed(found, scouts, q), plan.scoring, missed, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
         missed, noise = self.missed[examples], self.noise[examples]
@@ -81,23 +82,21 @@ def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
     spread, draws = found.spread[:, :1].nan_to_num(0, 0), scouts.scores.shape[1]
     # Where the plain draws did just as well as a tilt, they get a twentieth of its weight.
     plain = (q * nan_to_lowest(scouts.scores).double()).logsumexp(1, keepdim=True)
-    plain -= math.log(draws) + TEMPER * math.log(20)
+    plain -= math.log(draws) + math.log(20)
     # A level is a mean log weight, and uneven weights add to the mass.
     masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
-    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 4).clamp_min(TEMPER)).softmax(1)
+    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 4).clamp_min(1)).softmax(1)
     least = covered(found.proposal.shape[2]) / 2
     return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
 
 
-def next_mode(found: Candidates) -> Tensor:
+def next_mode(found: Candidates, starts: Candidates) -> Tensor:
     """(B,) nats by which a mode that no start found may beat the best one.
 
     If the best was a lone find, the next is about as far above it as the modes of the same target
-    lie apart (Robson and Whitlock, 1964).
+    lie apart (Robson and Whitlock, 1964). Those are where the `starts` promised to end.
     """
-    levels = found.level.masked_fill(found.finders == 0, -math.inf)
-    best, place = levels.max(1, keepdim=True)
-    is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
-    middle = levels.where(is_peer, math.nan).nanmedian(1).values
-    spacing = (best[:, 0] - middle) / (is_peer.sum(1) // 2)
-    return (unseen(found) * spacing).nan_to_num(0, 0, 0)
+    is_peer = (starts.target == found.target[:, :1]) & (starts.value > -math.inf)
+    middle = starts.value.where(is_peer, math.nan).nanmedian(1).values
+    gaps = is_peer.sum(1) // 2  # one alone says too little
+    return (unseen(found) * (found.level[:, 0] - middle) / gaps).where(gaps > 1, 0)

@@ -77,7 +77,7 @@ def width_for(size: int) -> int:
 def halving(passes: float, first_steps: int, size: int, finalists: int = 1) -> Plan:
     """It costs at most `passes`. Later rounds cost alike, but the last costs twice as much."""
     first = Round(clip(FIRST_SHARE * passes / first_steps, 1, math.inf), first_steps)
-    counts = [first.candidates]
+    counts = [min(first.candidates, HALVING * width_for(size))]
     while (count := round(counts[-1] / HALVING)) > finalists:
         counts.append(count)
     rounds = [first]

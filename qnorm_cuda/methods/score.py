@@ -23,7 +23,6 @@ from .plan import chains_for, clip, fewness
 from .proposals import Mixture
 from .search import Candidates
 
-TEMPER = 1.5  # mixture weights are the masses to the power of 1 over this, as those are uncertain
 LEAST_WEIGHT = 1e-3  # of the largest. A component costs time at every draw
 STAGES = 3  # of a chain's path, each with its own step size
 SLACK = 12  # nats that a steep chain's moves may err by in all, for each nat of spread

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..messages import require_count
 from ..model.backward import NoGradient
 from ..model.problem import Problem
+from ..model.record import share
 from ..questions.qnorm import FEW_DRAWS
 from ..questions.question import Block, Outcome
 from ..questions.tails import Failure, TailQuestion, mean_of, with_plain_draws
@@ -19,12 +20,13 @@ from .rules.norm import NormTilting
 from .rules.splitting import CubeAscending, Levels, Splitting, patches_around, through_levels
 from .rules.starts import Scouts
 from .rules.tail import TailTilting
-from .score import TEMPER, Frozen, freeze, score
+from .score import Frozen, freeze, score
 from .search import Candidates, search, unseen
 
 LEAST_BUDGET = 20
 PLAIN_SHARE, MOST_PLAIN_DRAWS = 0.075, 3000
 TRIAL_SHARE = 0.07  # of the passes, to try the candidates out
+TEMPER = 1.5  # mixture weights are the modes' chances to the power of 1 over this
 FEW_PARAMETERS = 16  # up to here, patches can cover what a search found
 MOST_UNSEEN = 1 / 3  # if so much is missing, the truth is half as large again
 
@@ -83,7 +85,8 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
     rule, left = TailTilting(problem, scouts, question), int(plan.scoring)
     # Where plain draws reach the tail, they are the safest proposal.
     reached = (~(scouts.scores <= rule.level)).sum(1)
-    plain_weight = (10 * reached[:, None].double() / scouts.scores.shape[1]).clamp(0.01, 0.3)
+    often = share(reached[:, None], scouts.scores.shape[1])
+    plain_weight = (10 * often).clamp(0.01, 0.3).maximum(often)
     is_rare = reached < 3
     try:
         with problem.searching():
@@ -95,7 +98,7 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
                 # Chains beat only very uneven draws, but patches beat any that seldom fail.
                 is_hard = is_rare & trial.went_badly(FEW_DRAWS / 2)
                 is_narrow = is_rare & trial.went_badly(FEW_DRAWS) & (trial.hit_rate < 0.1)
-                is_narrow &= size <= FEW_PARAMETERS
+                is_narrow &= size <= FEW_PARAMETERS and left >= 2 * LEAST_BUDGET
             else:
                 frozen = freeze(found, (found.level / TEMPER).softmax(1), plain_weight)
                 frozen = with_far_losses(scouts, frozen, spare)
@@ -119,10 +122,10 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
     )
 
 
-def with_unseen(outcome: Outcome, share: Tensor) -> Outcome:
-    outcome.flags["unseen"], outcome.diagnostics["unseen"] = share > MOST_UNSEEN, share.double()
+def with_unseen(outcome: Outcome, part: Tensor) -> Outcome:
+    outcome.flags["unseen"], outcome.diagnostics["unseen"] = part > MOST_UNSEEN, part.double()
     outcome.diagnostics.setdefault(
-        "acceptance", torch.full_like(share, math.nan, dtype=torch.float)
+        "acceptance", torch.full_like(part, math.nan, dtype=torch.float)
     )
     return outcome
 

@@ -11,7 +11,8 @@ from .operator import Operator
 from .signature import PerRow, Spec
 
 # Two tilts have met if their squared distance is within the first, so that their draws overlap.
-# So have those within as many times their noise, if 1 less their cosine is within the second.
+# So have those within as many times the noisier one's noise, if 1 less their cosine is within
+# the second.
 MEETING, ANGLE = 2, 0.15
 LINEAR_BELOW = -40  # here softplus(margin) is exp(margin), to the last bit
 
@@ -73,7 +74,7 @@ def merge_tilts(
     lengths, sizes = (each.diagonal(dim1=1, dim2=2) for each in (products, headings))
     squares = (lengths[..., None] + lengths[:, None] - 2 * products) / MEETING
     angle = (1 - headings / (sizes[..., None] * sizes[:, None]).sqrt()) / ANGLE
-    apart = (squares / (1 + noise[..., None].minimum(noise[:, None]))).fmax(angle).fmin(squares)
+    apart = (squares / (1 + noise[..., None].maximum(noise[:, None]))).fmax(angle).fmin(squares)
     apart, places = apart.nan_to_num(1e30, 1e30), torch.arange(value.shape[1], device=value.device)
     is_tied = (value[:, None] == value[..., None]) & (places < places[:, None])
     is_gone = ((apart <= 1) & (is_tied | (value[:, None] > value[..., None]))).any(2)

@@ -109,6 +109,7 @@ def test_pgd_keeps_the_best_iterate_and_restarts_help():
     once = qn.pgd(
         lambda x: seen.append(bumps(x).detach()) or bumps(x), x, y, eps=0.3, steps=9, seed=0
     )
+    seen = [seen[0], *seen[-10:]]  # the clean input and the iterates, without the model's check
     torch.testing.assert_close(once.value, torch.nn.functional.softplus(torch.stack(seen).amax(0)))
     assert (seen[-1] < torch.stack(seen).amax(0)).any()
     often = qn.pgd(bumps, x, y, eps=0.3, steps=9, restarts=11, seed=0)

@@ -14,7 +14,7 @@ from qnorm_cuda.model.state import Fresh
 
 from ..emulator.graphs import EmulatedRecorder
 from ..models import Wrapped, quick, small_problem
-from .checks import assert_same
+from .checks import assert_same, score_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)", "ignore:.*bfloat16")
 
@@ -54,7 +54,8 @@ def test_a_replay_gives_the_same_bits_and_our_code_allocates_nothing(estimator, 
     assert [line for tape in recorder.tapes for line in tape.allocations] == []
 
 
-def test_a_forgiving_chain_replays_too(recorder):
+def test_a_lone_chain_replays_too(recorder, monkeypatch):
+    score_by(monkeypatch, chains=1)
     model = torch.nn.Sequential(torch.nn.Linear(5000, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
     problem = model, torch.rand(2, 5000), torch.arange(2), 1000
     assert_identical(*(qn.ps_hmc(*problem, graphs=each, seed=0) for each in (True, False)))

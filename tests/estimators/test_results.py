@@ -7,6 +7,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import qnorm_cuda as qn
 from bench.counting import PassCounter
+from qnorm_cuda.methods import plan
 
 from ..models import small_problem
 from .checks import assert_same
@@ -94,14 +95,11 @@ class PeakMemory(TorchDispatchMode):
 @pytest.mark.parametrize(
     "run",
     [
-        lambda problem, n: qn.ps_hmc(*problem, 100, method=qn.Adaptive(200 + 2 * n)),
-        lambda problem, n: qn.ps_hmc(*problem, 1, method=qn.Adaptive(200 + 2 * n)),
         lambda problem, n: qn.mc(*problem, [1, 10], m=n),
         lambda problem, n: qn.ps_hmc(*problem, 10, method=qn.Paper(m=n, L=1)),
         lambda problem, n: qn.pgd(*problem, steps=n),
-        lambda problem, n: qn.ps_mh(*problem, 100, method=qn.Adaptive(300 + n)),
     ],
-    ids=["annealed", "adaptive", "mc", "paper", "pgd", "mh"],
+    ids=["mc", "paper", "pgd"],
 )
 def test_memory_does_not_grow_with_the_work(run):
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3000, 4))
@@ -110,5 +108,18 @@ def test_memory_does_not_grow_with_the_work(run):
     for work in (10, 1000):
         with PeakMemory() as memory:
             run(problem, work)
+        peaks.append(memory.peak)
+    assert 48_000 < peaks[1] < 1.02 * peaks[0]
+
+
+@pytest.mark.parametrize(("estimator", "q"), [(qn.ps_hmc, 1), (qn.ps_hmc, 100), (qn.ps_mh, 100)])
+def test_memory_does_not_grow_once_the_search_is_as_wide_as_it_gets(estimator, q, monkeypatch):
+    monkeypatch.setattr(plan, "MOST_HELD", 1)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3000, 4))
+    problem = model, torch.rand(2, 3, 25, 40), torch.arange(2)
+    peaks = []
+    for budget in (2500, 6000):
+        with PeakMemory() as memory:
+            estimator(*problem, q, method=qn.Adaptive(budget), seed=0)
         peaks.append(memory.peak)
     assert 48_000 < peaks[1] < 1.02 * peaks[0]

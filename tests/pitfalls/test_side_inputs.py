@@ -161,7 +161,7 @@ def test_no_masked_coordinate_ever_moves(name, varies, batch_size):
     mask = torch.rand([n if keep else 1 for n, keep in zip(x.shape, varies, strict=True)]) < 0.5
 
     def checked(given, clean, free):
-        assert ((given - clean).abs() <= 0.1001 * free).all()
+        assert torch.equal(given[~free], clean[~free])
         return model(given)
 
     extra = {"clean": x, "free": mask.expand_as(x)}

@@ -242,6 +242,15 @@ def test_the_budget_holds_and_passes_are_counted(estimator, budget, classes, exa
     assert not found.log_value.isnan().any()
 
 
+@pytest.mark.parametrize("budget", [20, 40, 80, 150])
+def test_a_failure_out_of_reach_keeps_to_a_small_budget(budget):
+    x, y, options = torch.zeros(4, 2), torch.zeros(4), {"eps": 1, "bounds": None, "seed": 0}
+    method = qn.Adaptive(budget)
+    found = qn.failure_probability(lambda x: x.sum(1) - 16, x, y, method=method, **options)
+    assert found.flags["no_failure"].all()
+    assert found.passes <= budget
+
+
 def test_batching_changes_nothing_though_examples_take_different_ways():
     target = failing("linf", 1e-4, size=24)
     model, x, y = target.copies(4)

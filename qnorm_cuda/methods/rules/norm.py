@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...model.problem import Problem
 from ...ops.qnorm import nan_to_lowest
-from ..plan import Plan, Round, fewness
+from ..plan import HALVING, Plan, Round, fewness
 from ..proposals import scores_at
 from ..search import Candidates
 from .starts import WIDEST, Scouts
@@ -32,9 +32,10 @@ class NormTilting(Tilting):
         if steps := plan.rounds[0].steps - 1:
             return self.improve(field, Round(len(numbers), steps, age=1))
         sums = self.probe(tilt, position, self.q * found.gradient)
+        sums = sums._replace(log_density=sums.divergence)  # the start is no draw of this tilt
         traces = torch.stack([found.log_loss, found.objective])[None], torch.stack(sums)[None]
-        value, level, _, _ = self.summary(*traces, torch.full_like(found.log_loss, self.q))
-        return field._replace(value=self._foreseen(value, level, target))
+        value, level, _, noise = self.summary(*traces, torch.full_like(found.log_loss, self.q))
+        return field._replace(value=self._foreseen(value, level, target), noise=noise + 1e-12)
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
         aim, age, trust = field.target, this.age, math.inf
@@ -44,7 +45,7 @@ class NormTilting(Tilting):
         fitted, _ = self.fitted(aimed, age, this.steps, trust)
         # What luck may have added is taken off, or a short fit's would pass for a proof.
         count, draws = aim.shape[1], max(2, this.steps / 2)
-        luck = luck_of(count) / math.sqrt(count * draws)
+        luck = luck_of(HALVING * count) / math.sqrt(count * draws)
         level = fitted.level.sub(fitted.spread.norm(dim=1, keepdim=True), alpha=luck)
         value = self._foreseen(fitted.value, fitted.level, aim)
         return fitted._replace(target=field.target, value=value, level=level)
@@ -59,18 +60,21 @@ class NormTilting(Tilting):
         proved = proved._replace(value=proved.level, finders=torch.zeros_like(proved.level))
         if plan.blended < 2:
             return [proved]
-        places = (pool.finders == 0).byte().argsort(dim=1, stable=True)
+        places = pool.finders.sign().argsort(dim=1, descending=True, stable=True)
         one, other = places[
             :, torch.triu_indices(plan.blended, plan.blended, 1, device=problem.device)
         ].unbind(1)
         blends = pool.at(one)
         tilts = blends.proposal.lerp(pool.proposal.take_along_dim(other[..., None], dim=1), 0.5)
-        position = self.draw(tilts)
-        log_weight = self.q * scores_at(problem, position) - self.probe(tilts, position).log_density
+        scores = scores_at(problem, position := self.draw(tilts))
+        log_weight = self.q * scores - self.probe(tilts, position).log_density
         # One draw's luck must not take the place of a fitted tilt.
-        level = nan_to_lowest(log_weight - luck_of(len(one[0])) * pool.spread[:, :1])
-        finders = torch.zeros_like(level)
-        return [proved, blends._replace(proposal=tilts, value=level, level=level, finders=finders)]
+        level = nan_to_lowest(log_weight.sub(pool.spread[:, :1], alpha=luck_of(one.shape[1])))
+        noise = (
+            blends.noise + torch.nn.functional.pairwise_distance(tilts, blends.proposal).square()
+        )
+        blends = blends._replace(proposal=tilts, finders=torch.zeros_like(level), noise=noise)
+        return [proved, blends._replace(value=level, level=level)]
 
     def _foreseen(self, forecast: Tensor, level: Tensor, aim: Tensor) -> Tensor:
         """A class's margin says nothing sure about another loss than cross-entropy."""

@@ -170,7 +170,7 @@ class Tilting(Rule):
         fit = TiltFit(self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True)
         self.problem.repeat(TiltFit.step, fit, steps)
         value, level, spread, step_squares = self.summary(*fit.traces(), power)
-        noise = (step_squares / (1 + steps / 2)).clamp(1e-6, 1e30)
+        noise = (step_squares / (1 + steps / 2)).clamp(1e-12, 1e30)
         assert fit.average is not None
         figures = value, level, field.finders, noise, spread, field.power
         return Candidates(fit.average, field.target, *figures), fit

@@ -37,6 +37,7 @@ def test_a_closed_pipe_ends_a_command_quietly(monkeypatch):
 def test_demo(tmp_path, capsys, monkeypatch):
     pytest.importorskip("mlxtend")
     monkeypatch.setattr(demo, "Paper", functools.partial(demo.Paper, m=10, L=5))
+    monkeypatch.setattr(demo, "AS_COSTLY", demo.Adaptive())
     plot = tmp_path / "curve.png"
     assert main(["demo", "--examples", "1", "--epochs", "1", "--plot", str(plot)]) == 0
     printed = capsys.readouterr().out

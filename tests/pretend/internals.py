@@ -95,7 +95,7 @@ def short_demo():
         HELD_OUT=50,
         packaged_digits=lambda: [tensor[:434] for tensor in packaged_digits()],
         Paper=functools.partial(qn.Paper, m=4, L=1),
-        ps_hmc=functools.partial(qn.ps_hmc, method=qn.Adaptive(6)),
+        AS_COSTLY=qn.Adaptive(6),
         mc=functools.partial(qn.mc, m=8),
         pgd=functools.partial(qn.pgd, steps=3),
     )

@@ -12,7 +12,7 @@ from ...questions.tails import TailQuestion
 from ..plan import HALVING, Plan, Round
 from ..search import Candidates, best_of
 from .starts import WIDEST, Scouts
-from .tilting import TRUST, Tilting
+from .tilting import TRUST, HeadingFit, Tilting
 
 LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
 MOST_NATS = 1000  # a tilt that leans further reaches only chances that round to 0
@@ -21,6 +21,8 @@ CONTENDING = 6  # nats: a mode that is further behind gives up its place in the 
 
 class TailTilting(Tilting):
     """A candidate's value is Chernoff's bound on the log-chance of its mode."""
+
+    kind_of_fit = HeadingFit
 
     def __init__(self, problem: Problem, scouts: Scouts, question: TailQuestion) -> None:
         super().__init__(problem, scouts)
@@ -64,7 +66,7 @@ class TailTilting(Tilting):
         while done < this.steps:
             steps = 2 + (this.age + done) // 2
             steps = steps if done + 2 * steps <= this.steps else this.steps - done
-            field, fit = self.fitted(field, this.age + done, steps, TRUST)
+            field, fit = self.fitted(field, this.age + done, steps, TRUST / 3)
             losses, sums = fit.traces()
             divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
             log_weights = nan_to_lowest(field.power * losses[:, 1] - sums[:, 0])

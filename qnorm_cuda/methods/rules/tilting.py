@@ -1,7 +1,7 @@
 """Fitting tilts: the part of the step rule that Z_q and the tails share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -109,8 +109,28 @@ class TiltFit:
         return self._loss_trace[later:], self._sum_trace[later:]
 
 
+class HeadingFit(TiltFit):
+    """Its tilts keep their lengths, and their powers give way instead.
+
+    At a fixed power, a tilt on a convex score runs away, or falls back to nothing.
+    """
+
+    def __init__(self, problem: Problem, tilt: Tensor, *others: Any) -> None:
+        super().__init__(problem, tilt, *others)
+        self._length = tilt.norm(dim=2)
+
+    def step(self) -> None:
+        super().step()
+        tilt, growth = self.state.tilt, self._scratch("growth", self._length)
+        torch.div(self._length, torch.linalg.vector_norm(tilt, dim=2, out=growth), out=growth)
+        tilt.mul_(growth.nan_to_num_(1, 1)[..., None])
+        self.state.power.mul_(growth)
+
+
 class Tilting(Rule):
     """A candidate is a tilt. Its value and level are logs of its mode's mass."""
+
+    kind_of_fit: ClassVar[type[TiltFit]] = TiltFit
 
     def __init__(self, problem: Problem, scouts: Scouts) -> None:
         self.problem, self.scouts, self._scratch = problem, scouts, Scratch()
@@ -166,13 +186,13 @@ class Tilting(Rule):
     ) -> tuple[Candidates, TiltFit]:
         """Its value is a forecast of the mean log weight, and its level is what the draws had."""
         tilt = field.proposal.clone(memory_format=torch.contiguous_format)
-        power, targets = field.power.to(tilt).contiguous(), self.scouts.targets(field.target)
-        fit = TiltFit(self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True)
-        self.problem.repeat(TiltFit.step, fit, steps)
+        power, targets = field.power.to(tilt, copy=True).contiguous(), self.scouts.targets(field.target)
+        fit = self.kind_of_fit(self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True)
+        self.problem.repeat(type(fit).step, fit, steps)
         value, level, spread, step_squares = self.summary(*fit.traces(), power)
         noise = (step_squares / (1 + steps / 2)).clamp(1e-12, 1e30)
         assert fit.average is not None
-        figures = value, level, field.finders, noise, spread, field.power
+        figures = value, level, field.finders, noise, spread, power.double()
         return Candidates(fit.average, field.target, *figures), fit
 
     def summary(self, loss_trace: Tensor, sum_trace: Tensor, power: Tensor) -> Tensor:

@@ -80,9 +80,8 @@ class Mixture:
         In a tail only a narrow band of densities carries weight, so this halves much of the
         variance at no cost in passes. It is Neyman's double sampling (1938).
         """
-        block = max(BLOCK, *problem.stacks(draws))
-        for done in range(0, draws, block):
-            count = min(block, draws - done)
+        for done in range(0, draws, BLOCK):  # the blocks shape the draws, so no batch may size them
+            count = min(BLOCK, draws - done)
             component, counter = self._allotted(problem, 2 * count)
             drawn = self._stacked(problem, component, counter)
             order = torch.cat([self.log_density(each) for each in drawn], dim=1).argsort(dim=1)

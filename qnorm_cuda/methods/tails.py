@@ -105,8 +105,10 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
                 is_hard = is_narrow = torch.zeros_like(is_rare)
     except NoGradient:
         problem.gradients.give_up()
-        return with_unseen(by_splitting(problem, question, left), torch.zeros_like(reached))
-    is_masked = problem.gradients.were_unusable
+        unspent = passes - plan.starts  # the first call of the starts was all that ran
+        return with_unseen(by_splitting(problem, question, unspent), torch.zeros_like(reached))
+    # With too few passes left to split, even tilts that found nothing give an unbiased answer.
+    is_masked = problem.gradients.were_unusable & (left >= LEAST_BUDGET / 2)
     is_tilted = ~(is_masked | is_narrow)
     outcome = by_case(
         problem,

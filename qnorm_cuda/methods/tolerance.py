@@ -81,7 +81,8 @@ def until_settled(
             record(going, found.score(part, found.scoring), part.meter.passes)
         # A loss that is 0 or infinite both times has no error, and has gained nothing.
         now, last_scoring = value[going], max(found.scoring, min(spare, LAST_SCORING))
-        error = stderr[going].where(now.isfinite(), 0) * math.sqrt(found.scoring / last_scoring)
+        shrink = math.sqrt(found.scoring / last_scoring) if last_scoring else 1
+        error = stderr[going].where(now.isfinite(), 0) * shrink
         gain = (now - before - error).where(now != before, 0)  # NaN in the first round
         # The headroom is usually at least twice what is really missing.
         is_settled = gain.maximum(error).maximum(headroom[going] / 2) <= tolerance

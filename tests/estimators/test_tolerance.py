@@ -62,3 +62,10 @@ def test_what_spends_a_fixed_budget_refuses_a_tolerance():
         qn.QNormLoss(10, method=method)
     with pytest.raises(ValueError, match="fixed budget"):
         qn.failure_probability(*small_problem(), method=method)
+
+
+def test_a_walk_to_the_worst_case_may_leave_no_pass_to_score_with():
+    model, x, y = small_problem(examples=2)
+    found = qn.ps_mh(model, x, y, math.inf, method=qn.Adaptive(60, tolerance=1e-4), seed=0)
+    assert found.value.isfinite().all()
+    assert found.passes <= 60

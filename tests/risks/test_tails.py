@@ -326,3 +326,25 @@ def test_on_a_gpu_it_agrees_with_the_cpu(estimator, options, gpu):
     found = estimator(model.to(gpu), x, y, **options)
     assert found.log_value.device == CUDA
     torch.testing.assert_close(found.value.cpu(), expected.value, rtol=0.05, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::qnorm_cuda.QNormWarning")
+@pytest.mark.parametrize("estimator", [qn.failure_probability, qn.cvar])
+@pytest.mark.parametrize("step", [torch.Tensor.detach, lambda x: (1e4 * x).long() / 1e4 + 0 * x])
+@pytest.mark.parametrize("size", [3, 24])
+def test_the_least_budgets_serve_a_model_with_no_gradient(estimator, step, size):
+    target = failing("linf", 0.05, size=size)
+    blind = target._replace(model=Wrapped(target.model, lambda model, x: model(step(x))))
+    for budget in (20, 30):
+        found = estimator(*blind.copies(2), **target.options, method=qn.Adaptive(budget), seed=0)
+        assert not as_measured(found).isnan().any()
+
+
+def test_calls_of_thousands_of_rows_change_no_draw():
+    model, x, y = small_problem(examples=1)
+    few, many = (
+        qn.cvar(model, x, y, eps=0.1, method=qn.Adaptive(700), seed=0, batch_size=rows)
+        for rows in (64, 4096)
+    )
+    torch.testing.assert_close(few.stderr, many.stderr, rtol=1e-2, atol=0)
+    torch.testing.assert_close(few.value, many.value, rtol=1e-6, atol=0)

@@ -92,11 +92,9 @@ class Adaptive(TrainingMethod):
         if count < 3:  # too few draws to share among several modes
             mixture = one_tilt(problem, question.temperature, steps=self.budget - count)
         else:
-            scouts, passes = scouted(problem, self.budget - CLEAN_PASSES)
-            mixture = Tilted.find(scouts, question, passes).frozen.mixture(problem)
-        point = torch.arange(count, device=problem.device).repeat(len(problem), 1)
-        component = mixture.allot(problem.streams.take(1), point, count)
-        points = mixture.draw(component, problem.streams.take(count), torch.zeros_like(point), 1)
+            mixture = tilted(problem, question, self.budget - CLEAN_PASSES).frozen.mixture(problem)
+        component, counter = mixture.allotted(problem, count)
+        points = mixture.draw(component, counter, torch.zeros_like(component), 1)
         return Draws(problem.inputs_at(points), mixture.log_density(points).to(points))
 
 
@@ -104,6 +102,12 @@ def scouted(problem: Problem, passes: float) -> tuple[Scouts, float]:
     """Also the passes that they leave."""
     draws = scouts_for(passes, problem.region.coordinates)
     return Scouts(problem, draws), passes - draws / 2
+
+
+def tilted(problem: Problem, question: QNorm, passes: int, earlier: Tilted | None = None) -> Tilted:
+    """A search with scouts of its own."""
+    scouts, left = scouted(problem, passes)
+    return Tilted.find(scouts, question, left, earlier)
 
 
 def by_tilts(problem: Problem, questions: Sequence[QNorm], budget: int) -> Iterator[Outcome]:
@@ -121,10 +125,6 @@ def by_tilts(problem: Problem, questions: Sequence[QNorm], budget: int) -> Itera
 def in_rounds(
     problem: Problem, questions: Sequence[QNorm], budget: int, tolerance: float
 ) -> Iterator[Outcome]:
-    def tilted(part: Problem, question: QNorm, passes: int, earlier: Tilted | None) -> Tilted:
-        scouts, left = scouted(part, passes)
-        return Tilted.find(scouts, question, left, earlier)
-
     checked, passes = problem.meter.passes, budget - CLEAN_PASSES
     for question in questions:
         if problem.uses_gradient:

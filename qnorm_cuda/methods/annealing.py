@@ -61,18 +61,15 @@ class Chains:
 
     def __init__(self, problem: Problem, mixture: Mixture, count: int, q: float) -> None:
         self.problem, self.mixture, self.scratch = problem, mixture, Scratch()
-        turns = torch.arange(count, device=problem.device)
-        self.component = component = mixture.allot(problem.streams.take(1), turns, count)
-        tilt = mixture.tilts.take_along_dim(component[..., None], dim=1)
+        component, counter = mixture.allotted(problem, count)
+        self.component, tilt = component, mixture.tilts.take_along_dim(component[..., None], dim=1)
         *by_row, self.last_weight, self._proposal_weight = tilt.new_zeros(10, *component.shape)
         self.spread, self.slack, self.floor = tilt.new_zeros(3, *component.shape)
         accepted, self._counted = component.new_zeros(2, *component.shape)
+        by_coordinate = *tilt.new_zeros(7, *tilt.shape), tilt
+        by_tile = tilt.new_zeros(2, *per_tile_shape(tilt), dtype=torch.float64)
         self.state = state = AnnealState._make(
-            [
-                *(*tilt.new_zeros(7, *tilt.shape), tilt, *by_row, accepted),
-                *tilt.new_zeros(2, *per_tile_shape(tilt), dtype=torch.float64),
-                problem.streams.take(count),
-            ]
+            [*by_coordinate, *by_row, accepted, *by_tile, counter]
         )
         self.estimates = torch.zeros_like(component, dtype=torch.float64)
         self.floor.fill_(-math.inf)

@@ -83,13 +83,7 @@ class Walked:
     scoring: float
 
     @classmethod
-    def find(
-        cls,
-        problem: Problem,
-        question: QNorm,
-        plan: Plan,
-        look: FirstLook,
-    ) -> "Walked":
+    def find(cls, problem: Problem, question: QNorm, plan: Plan, look: FirstLook) -> "Walked":
         q, start = question.temperature, look.elite.score[:, 0].clone()
         if plan.walkers:
             # For the worst case any pass may be the result, so none is only a search.

@@ -35,10 +35,8 @@ class MonteCarlo(TrainingMethod):
         tally = questions[0].tally(problem, questions, self.m)
         correct = problem.x.new_zeros(len(problem), dtype=torch.int64)
         for stack, times in problem.model.batching.stacks(self.m, len(problem)):
-            counter, hits = (
-                problem.streams.take(stack, times),
-                correct.new_zeros(len(problem), stack),
-            )
+            counter = problem.streams.take(stack, times)
+            hits = correct.new_zeros(len(problem), stack)
             problem.repeat(PlainDraws.step, PlainDraws(problem, counter, tally, hits), times)
             correct += hits.sum(1)
         outcomes = tally.outcomes(self.m)

@@ -46,11 +46,11 @@ class Tilted:
         rule = NormTilting(problem, scouts, q)
         # For the worst case any pass may be the result, so none is only a search.
         with problem.searching(question.is_mean):
-            last, *dropped = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
-        found = rule.pooled(last, dropped)
+            rounds = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
+        found, last = rule.pooled(*rounds), rounds[0]
         # Once a fit has settled, all that a step promises is noise.
         noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
-        missed = next_mode(found, [last, *dropped][-1]) / q
+        missed = next_mode(found, rounds[-1]) / q
         return cls(question, mixed(found, scouts, q), plan.scoring, missed, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
@@ -68,9 +68,8 @@ class Tilted:
         outcome = score(problem, question, self.frozen, passes, fits_badly(found, passes))
         # The more the scoring added to what the tilt alone accounts for, the more it left.
         gain = outcome.log_value.sub(found.level[:, 0], alpha=1 / question.temperature)
-        poor_fit = (PROMISE_WEIGHT * self.noise).add(
-            gain, alpha=GAIN_WEIGHT / math.sqrt(2 * passes)
-        )
+        weight = GAIN_WEIGHT / math.sqrt(2 * passes)
+        poor_fit = (PROMISE_WEIGHT * self.noise).add(gain, alpha=weight)
         exposed = 1 - covered(problem.region.coordinates) * (1 - fewness(passes**2, 20**2))
         room = poor_fit.fmax(self.missed) * exposed
         outcome.diagnostics["headroom"] = room.nan_to_num(0, 0, 0).relu()

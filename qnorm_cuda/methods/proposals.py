@@ -40,6 +40,11 @@ class Mixture:
         quantiles = (turn + lots(self.region.backend, counter)) / turns
         return torch.searchsorted(self.weights.cumsum(1)[:, :-1].contiguous(), quantiles)
 
+    def allotted(self, problem: Problem, draws: int) -> tuple[Tensor, Tensor]:
+        """The components and counters of independent draws."""
+        turns = torch.arange(draws, device=problem.device)
+        return self.allot(problem.streams.take(1), turns, draws), problem.streams.take(draws)
+
     def draw(self, component: Tensor, counter: Tensor, point: Tensor, points: int) -> Tensor:
         """Rows that share a counter are the points of one random lattice of `points`."""
         position = self.region.new_points(component.shape[1])
@@ -69,9 +74,8 @@ class Mixture:
             stream = 2 * (offsets + block // points).flatten()
             point = (block % points).repeat(len(problem), replicates)
             component = self.allot(later_streams(first, stream), point, points)
-            found = self._scored(
-                problem, component, later_streams(first, stream + 1), point, points
-            )
+            counter = later_streams(first, stream + 1)
+            found = self._scored(problem, component, counter, point, points)
             yield Block(*(each.view(len(problem), replicates, -1) for each in found))
 
     def stratified(self, problem: Problem, draws: int) -> Iterator[Block]:
@@ -82,7 +86,7 @@ class Mixture:
         """
         for done in range(0, draws, BLOCK):  # the blocks shape the draws, so no batch may size them
             count = min(BLOCK, draws - done)
-            component, counter = self._allotted(problem, 2 * count)
+            component, counter = self.allotted(problem, 2 * count)
             drawn = self._stacked(problem, component, counter)
             order = torch.cat([self.log_density(each) for each in drawn], dim=1).argsort(dim=1)
             is_even = lots(problem.backend, problem.streams.take(1)) < 0.5
@@ -93,14 +97,9 @@ class Mixture:
 
     def parts(self, problem: Problem, draws: int) -> Iterator[tuple[Tensor, Tensor]]:
         """(B, K) scores of draws, and each component's (B, M, K) part of their log-density."""
-        for position in self._stacked(problem, *self._allotted(problem, draws)):
+        for position in self._stacked(problem, *self.allotted(problem, draws)):
             by_tile, log_weights = self.densities(position, Scratch())
             yield problem(position).log_loss, by_tile.sum(-1) + log_weights[..., None]
-
-    def _allotted(self, problem: Problem, draws: int) -> tuple[Tensor, Tensor]:
-        """The components and counters of independent draws."""
-        turns = torch.arange(draws, device=problem.device)
-        return self.allot(problem.streams.take(1), turns, draws), problem.streams.take(draws)
 
     def _stacked(self, problem: Problem, component: Tensor, counter: Tensor) -> Iterator[Tensor]:
         sizes = problem.stacks(component.shape[1])
@@ -114,12 +113,9 @@ class Mixture:
         found, done = [], 0
         for stack, times in problem.model.batching.stacks(component.shape[1], len(problem)):
             # With the stacks in front, each is a view that a kernel can take.
+            these = (t.narrow(1, done, stack * times) for t in (component, counter, point))
             components, counters, places = (
-                t.narrow(1, done, stack * times)
-                .unflatten(1, (times, -1))
-                .transpose(0, 1)
-                .contiguous()
-                for t in (component, counter, point)
+                t.unflatten(1, (times, -1)).transpose(0, 1).contiguous() for t in these
             )
             scores = problem.x.new_empty(components.shape)
             log_density, scratch = torch.empty_like(scores, dtype=torch.float64), Scratch()

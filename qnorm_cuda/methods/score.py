@@ -73,10 +73,13 @@ def score(
 
     if not chains_for(passes, problem.region.coordinates):
         is_hard = torch.zeros_like(is_hard)
-    outcome = by_case(problem, (~is_hard, weighed), (is_hard, annealed))
-    outcome.diagnostics.setdefault(
-        "acceptance", torch.full_like(is_hard, math.nan, dtype=torch.float)
-    )
+    return with_acceptance(by_case(problem, (~is_hard, weighed), (is_hard, annealed)))
+
+
+def with_acceptance(outcome: Outcome) -> Outcome:
+    """Every batch reports one, so it is NaN where no chain ran."""
+    blank = torch.full_like(outcome.log_value, math.nan, dtype=torch.float)
+    outcome.diagnostics.setdefault("acceptance", blank)
     return outcome
 
 

@@ -43,12 +43,9 @@ class Candidates(NamedTuple):
         return cls(proposal, target, lowest, lowest, one, one, one, one)
 
     def joined(self, *others: "Candidates") -> "Candidates":
-        fields = self, *others
-        proposal, target = (torch.cat([each[part] for each in fields], dim=1) for part in (0, 1))
-        figures = torch.cat(
-            [figure for part in list(zip(*fields, strict=True))[2:] for figure in part], dim=1
-        )
-        return Candidates(proposal, target, *figures.split(target.shape[1], dim=1))
+        proposals, targets, *figures = zip(self, *others, strict=True)
+        target, together = torch.cat(targets, dim=1), torch.cat(sum(figures, ()), dim=1)
+        return Candidates(torch.cat(proposals, dim=1), target, *together.split(target.shape[1], 1))
 
     def at(self, places: Tensor) -> "Candidates":
         """The figures go together, which saves launches, and come back in one dtype."""

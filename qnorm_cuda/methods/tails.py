@@ -20,7 +20,7 @@ from .rules.norm import NormTilting
 from .rules.splitting import CubeAscending, Levels, Splitting, patches_around, through_levels
 from .rules.starts import Scouts
 from .rules.tail import TailTilting
-from .score import Frozen, freeze, score
+from .score import Frozen, freeze, score, with_acceptance
 from .search import Candidates, search, unseen
 
 LEAST_BUDGET = 20
@@ -56,10 +56,8 @@ class RareEvents(Method[TailQuestion]):
         (question,) = questions
         scored = question.scored(problem)
         draws = clip(2 * PLAIN_SHARE * self.budget, 8, MOST_PLAIN_DRAWS)
-        scouts, passes = (
-            Scouts(scored, draws, for_tail=True),
-            int(self.budget - OVERHEAD - draws / 2),
-        )
+        scouts = Scouts(scored, draws, for_tail=True)
+        passes = int(self.budget - OVERHEAD - draws / 2)
         if problem.uses_gradient:
             outcome = by_tilts(scouts, question, passes)
             outcome.flags["no_gradient"] = scored.lacks_gradient()
@@ -76,11 +74,8 @@ class RareEvents(Method[TailQuestion]):
 
 def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
     """Each example's way of scoring is chosen before any scored draw, so it stays unbiased."""
-    problem, size, spare = (
-        scouts.problem,
-        scouts.problem.region.coordinates,
-        int(TRIAL_SHARE * passes) + 1,
-    )
+    problem, spare = scouts.problem, int(TRIAL_SHARE * passes) + 1
+    size = problem.region.coordinates
     plan = tilt_plan(passes - spare, size, scouts.aims.shape[1])
     rule, left = TailTilting(problem, scouts, question), int(plan.scoring)
     # Where plain draws reach the tail, they are the safest proposal.
@@ -90,8 +85,7 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
     is_rare = reached < 3
     try:
         with problem.searching():
-            last, *dropped = search(rule, plan)
-            found = rule.pooled(last, dropped)
+            found = rule.pooled(*search(rule, plan))
             if isinstance(question, Failure):
                 trial = Trial.of(problem, question, found, 2 * spare)
                 found, frozen = trial.found, freeze(trial.found, trial.weights, plain_weight)
@@ -100,7 +94,7 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
                 is_narrow = is_rare & trial.went_badly(FEW_DRAWS) & (trial.hit_rate < 0.1)
                 is_narrow &= size <= FEW_PARAMETERS and left >= 2 * LEAST_BUDGET
             else:
-                frozen = freeze(found, (found.level / TEMPER).softmax(1), plain_weight)
+                frozen = freeze(found, tempered(found.level), plain_weight)
                 frozen = with_far_losses(scouts, frozen, spare)
                 is_hard = is_narrow = torch.zeros_like(is_rare)
     except NoGradient:
@@ -109,27 +103,25 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
         return with_unseen(by_splitting(problem, question, unspent), torch.zeros_like(reached))
     # With too few passes left to split, even tilts that found nothing give an unbiased answer.
     is_masked = problem.gradients.were_unusable & (left >= LEAST_BUDGET / 2)
-    is_tilted = ~(is_masked | is_narrow)
+    is_narrow, is_tilted = is_narrow & ~is_masked, ~(is_masked | is_narrow)
     outcome = by_case(
         problem,
         (is_tilted, lambda part, rows: score(part, question, frozen.of(rows), left, is_hard[rows])),
-        (
-            is_narrow & ~is_masked,
-            lambda part, rows: by_splitting(part, question, left, scouts.aims[rows]),
-        ),
+        (is_narrow, lambda part, rows: by_splitting(part, question, left, scouts.aims[rows])),
         (is_masked, lambda part, rows: by_splitting(part, question, left)),
     )
-    return with_unseen(
-        outcome, unseen(found) * (is_rare & is_tilted & (outcome.log_value > -math.inf))
-    )
+    rests_on_search = is_rare & is_tilted & (outcome.log_value > -math.inf)
+    return with_unseen(outcome, unseen(found) * rests_on_search)
+
+
+def tempered(level: Tensor) -> Tensor:
+    """Mixture weights from the modes' log-chances."""
+    return (level / TEMPER).softmax(1).nan_to_num(0)
 
 
 def with_unseen(outcome: Outcome, part: Tensor) -> Outcome:
     outcome.flags["unseen"], outcome.diagnostics["unseen"] = part > MOST_UNSEEN, part.double()
-    outcome.diagnostics.setdefault(
-        "acceptance", torch.full_like(part, math.nan, dtype=torch.float)
-    )
-    return outcome
+    return with_acceptance(outcome)
 
 
 @dataclass(frozen=True)
@@ -167,12 +159,9 @@ class Trial:
         effective = mean_of(log_weights).diagnostics["effective_draws"]
         found, trust = frozen.found.first(-1), (effective / (effective + FEW_DRAWS))[:, None]
         forecast = found.level.where(frozen.weights[:, :-1] > 0, -math.inf)
-        before, after = (
-            (level / TEMPER).softmax(1).nan_to_num(0) for level in (forecast, measured)
-        )
         found = found._replace(level=measured.where(trust > 0.5, forecast))
         hit_rate = log_weights.isfinite().double().mean(1)
-        weights = before.lerp(after, trust)
+        weights = tempered(forecast).lerp(tempered(measured), trust)
         well_spent = weights.minimum(frozen.weights[:, :-1]).sum(1).clamp_min(0.25)
         effective = effective + (effective - 1).relu() * (1 / well_spent - 1)
         return cls(found, weights, hit_rate, effective, forecast[:, 0], draws)

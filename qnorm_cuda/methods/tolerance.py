@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Protocol, Self, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,24 +11,13 @@ from ..messages import UsageError
 from ..model.problem import Problem
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
+from .gradient_free import Walked
+from .norms import Tilted
 
 FIRST_ROUND, GROWTH = 80, 1.5
 LAST_SCORING = 110  # the least that an example gets once it has met the tolerance
 
-
-class Found(Protocol):
-    """What a search has frozen, and the passes that it left for scoring."""
-
-    @property
-    def scoring(self) -> float: ...
-
-    def of(self, examples: Tensor) -> Self: ...
-
-    def score(self, problem: Problem, passes: float) -> Outcome:
-        """From fresh draws at each call, with "headroom" among its diagnostics."""
-
-
-F = TypeVar("F", bound=Found)
+Found = TypeVar("Found", Tilted, Walked)  # what a search has frozen
 
 
 def round_sizes(passes: int) -> list[int]:
@@ -44,7 +33,7 @@ def round_sizes(passes: int) -> list[int]:
 def until_settled(
     problem: Problem,
     question: QNorm,
-    search: Callable[[Problem, QNorm, int, F | None], F],
+    search: Callable[[Problem, QNorm, int, Found | None], Found],
     passes: int,
     tolerance: float,
 ) -> tuple[Outcome, Tensor]:

@@ -116,8 +116,9 @@ class Cvar(TailQuestion):
         return normal.pdf(normal.inv_cdf(self.alpha)) / self.alpha
 
     def level(self, scores: Tensor) -> Tensor:
-        mean, spread = mean_and_spread(scores)
-        return mean + self.depth * spread
+        finite = scores.double().where(scores.isfinite(), math.nan)
+        mean = finite.nanmean(1, keepdim=True)
+        return mean + self.depth * (finite - mean).square().nanmean(1, keepdim=True).sqrt()
 
     def next_level(self, last: Tensor, offered: Tensor, log_chance: Tensor) -> Tensor:
         return offered.where(log_chance > math.log(self.alpha / 2), last)
@@ -157,13 +158,6 @@ class Cvar(TailQuestion):
         (question,) = questions
         assert isinstance(question, Cvar)
         return LargestLosses(problem, question, draws)
-
-
-def mean_and_spread(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each (B, 1), over the finite ones among (B, K) scores."""
-    finite = scores.double().where(scores.isfinite(), math.nan)
-    mean = finite.nanmean(1, keepdim=True)
-    return mean, (finite - mean).square().nanmean(1, keepdim=True).sqrt()
 
 
 def mean_of(log_terms: Tensor, draws: int | None = None) -> Outcome:

@@ -61,18 +61,15 @@ class NormTilting(Tilting):
         if plan.blended < 2:
             return [proved]
         places = pool.finders.sign().argsort(dim=1, descending=True, stable=True)
-        one, other = places[
-            :, torch.triu_indices(plan.blended, plan.blended, 1, device=problem.device)
-        ].unbind(1)
+        pairs = torch.triu_indices(plan.blended, plan.blended, 1, device=problem.device)
+        one, other = places[:, pairs].unbind(1)
         blends = pool.at(one)
         tilts = blends.proposal.lerp(pool.proposal.take_along_dim(other[..., None], dim=1), 0.5)
         scores = scores_at(problem, position := self.draw(tilts))
         log_weight = self.q * scores - self.probe(tilts, position).log_density
         # One draw's luck must not take the place of a fitted tilt.
         level = nan_to_lowest(log_weight.sub(pool.spread[:, :1], alpha=luck_of(one.shape[1])))
-        noise = (
-            blends.noise + torch.nn.functional.pairwise_distance(tilts, blends.proposal).square()
-        )
+        noise = blends.noise + torch.pairwise_distance(tilts, blends.proposal).square()
         blends = blends._replace(proposal=tilts, finders=torch.zeros_like(level), noise=noise)
         return [proved, blends._replace(value=level, level=level)]
 

@@ -81,10 +81,8 @@ class CubeAscending(Rule):
         self.problem, self.aims = problem, aims
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
-        problem, turns = (
-            self.problem,
-            torch.arange(numbers.start, numbers.stop, device=self.aims.device),
-        )
+        problem = self.problem
+        turns = torch.arange(numbers.start, numbers.stop, device=problem.device)
         cube = lots(problem.backend, problem.streams.take(len(numbers)), problem.region.coordinates)
         target = self.aims[:, turns % self.aims.shape[1]]
         return self.improve(Candidates.new(cube.view(*target.shape, -1), target), plan.rounds[0])
@@ -129,11 +127,10 @@ def through_levels(problem: Problem, question: Failure, way: Levels, forwards: i
         level, angle = way.level.gather(1, place), way.angle.gather(1, place)
         # Copies of those above the level, by systematic resampling.
         totals = (crowd.value > level).cumsum(1).double()
-        turns = torch.arange(count, device=level.device) + lots(
-            problem.backend, problem.streams.take(1)
-        )
+        lot = lots(problem.backend, problem.streams.take(1))
+        quantiles = (torch.arange(count, device=lot.device) + lot) / count
         crowd = crowd.at(
-            torch.searchsorted(totals, turns / count * totals[:, -1:]).clamp_max(count - 1)
+            torch.searchsorted(totals, quantiles * totals[:, -1:]).clamp_max(count - 1)
         )
         log_chance = log_chance + (totals[:, -1:] / count).log()
         for _ in range(MOVES):

@@ -53,9 +53,8 @@ class Scouts:
             # Later starts take turns: with no target, and at the three nearest classes.
             rank = number if later < 0 else later // 2 % min(aims, 3)
             width = 1 + (WIDEST - 1) * max(0, later) / max(1, total - aimed)
-            rows.append(
-                (rank, later < 0, later >= 0 and later % 2 == 0, width, 1 + (number < sure))
-            )
+            has_no_target = later >= 0 and later % 2 == 0
+            rows.append((rank, later < 0, has_no_target, width, 1 + (number < sure)))
         rank, is_scouted, is_free, width, finders = self.scores.new_tensor(rows).T
         scouted = self._counter.take_along_dim(self._best[:, rank.long(), None], dim=1)
         counter = scouted.where(is_scouted[:, None] > 0, problem.streams.take(len(numbers)))

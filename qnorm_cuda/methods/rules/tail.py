@@ -74,8 +74,8 @@ class TailTilting(Tilting):
             done += steps
         return field
 
-    def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
-        return super().pooled(last, dropped + self._left_behind)
+    def pooled(self, last: Candidates, *dropped: Candidates) -> Candidates:
+        return super().pooled(last, *dropped, *self._left_behind)
 
     def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
         lowest = field.value[:, :1] - (CONTENDING if this.is_last else math.inf)

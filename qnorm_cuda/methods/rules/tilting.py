@@ -121,17 +121,15 @@ class Tilting(Rule):
         tilts, figures = field.proposal.double(), torch.stack(field[2:6])
         heading = tilts.asinh()  # in a box, a steep coordinate moves a draw less and less
         products, merged = (tilts @ tilts.mT, heading @ heading.mT), torch.empty_like(figures)
-        mixing, homes = (
-            torch.empty_like(products[0]),
-            field.target.new_empty(2, *field.target.shape),
-        )
+        mixing = torch.empty_like(products[0])
+        homes = field.target.new_empty(2, *field.target.shape)
         merge_tilts(self.problem.backend, *products, figures, merged, mixing, homes)
         tilts = (mixing @ tilts).to(field.proposal)
         value, level, finders, noise = merged
         pooled = field._replace(value=value, level=level, finders=finders, noise=noise)
         return pooled._replace(proposal=tilts).best()
 
-    def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
+    def pooled(self, last: Candidates, *dropped: Candidates) -> Candidates:
         """All that the search found, in order of their proved mass."""
         found = last.joined(*dropped)
         spread = found.spread.fmax(last.spread[:, :1])  # a short fit can miss most of it

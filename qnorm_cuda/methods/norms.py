@@ -50,7 +50,8 @@ class Tilted:
         found, last = rule.pooled(*rounds), rounds[0]
         # Once a fit has settled, all that a step promises is noise.
         noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
-        missed = next_mode(found, rounds[-1]) / q
+        # The scoring's own draws find a mode that is within the log of their number.
+        missed = (next_mode(found) - math.log(2 * plan.scoring)) / q
         return cls(question, mixed(found, scouts, q), plan.scoring, missed, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
@@ -89,13 +90,14 @@ def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
     return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
 
 
-def next_mode(found: Candidates, starts: Candidates) -> Tensor:
+def next_mode(found: Candidates) -> Tensor:
     """(B,) nats by which a mode that no start found may beat the best one.
 
     If the best was a lone find, the next is about as far above it as the modes of the same target
-    lie apart (Robson and Whitlock, 1964). Those are where the `starts` promised to end.
+    lie apart (Robson and Whitlock, 1964).
     """
-    is_peer = (starts.target == found.target[:, :1]) & (starts.value > -math.inf)
-    middle = starts.value.where(is_peer, math.nan).nanmedian(1).values
-    gaps = is_peer.sum(1) // 2  # one alone says too little
-    return (unseen(found) * (found.level[:, 0] - middle) / gaps).where(gaps > 1, 0)
+    levels = found.level.masked_fill(found.finders == 0, -math.inf)
+    best, place = levels.max(1, keepdim=True)
+    is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
+    middle = levels.where(is_peer, math.nan).nanmedian(1).values
+    return (unseen(found) * (best[:, 0] - middle) / (is_peer.sum(1) // 2)).nan_to_num(0, 0, 0)

@@ -55,8 +55,8 @@ class Splitting(Rule):
         """It raises the level to the median."""
         (last, log_chance, angle), scores = self._passed[-1], field.value
         middle = scores[:, scores.shape[1] // 2, None]
-        middle = middle.where(scores[:, :1] > middle, last)  # a plateau would leave none above it
         level = self.question.next_level(last, middle, log_chance)
+        level = level.where(scores[:, :1] > level, last)  # a plateau would leave none above it
         passes = scores > level
         log_share = passes.double().mean(1, keepdim=True).log()
         self._passed.append(Levels(level, log_chance + log_share, angle))

@@ -15,6 +15,7 @@ from .starts import WIDEST, Scouts
 from .tilting import TRUST, HeadingFit, Tilting
 
 LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
+TT=TRUST
 MOST_NATS = 1000  # a tilt that leans further reaches only chances that round to 0
 CONTENDING = 6  # nats: a mode that is further behind gives up its place in the last round
 
@@ -66,7 +67,7 @@ class TailTilting(Tilting):
         while done < this.steps:
             steps = 2 + (this.age + done) // 2
             steps = steps if done + 2 * steps <= this.steps else this.steps - done
-            field, fit = self.fitted(field, this.age + done, steps, TRUST / 3)
+            field, fit = self.fitted(field, this.age + done, steps, TT)
             losses, sums = fit.traces()
             divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
             log_weights = nan_to_lowest(field.power * losses[:, 1] - sums[:, 0])
@@ -96,14 +97,20 @@ class TailTilting(Tilting):
         nudged = self.probe(nudge * tilt, torch.zeros_like(tilt)).divergence
         # Of the log-density, which is also how fast power × mean grows with the scale.
         variance = ((nudged - divergence) / ((nudge**2 - 1) / 2)).clamp_min(1e-6)
+        # Against the walls of a box a tilt gains ever less: this goes from 1 towards 0.
+        freedom = (variance / (2 * divergence)).nan_to_num(1).clamp(0.1, 1)
         step = (self.question.shortfall(power, mean, divergence) / variance).nan_to_num(0)
-        scale = (1 + step).clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
+        scale = (step * freedom).clamp_min(-0.99).log1p().div(freedom).exp()
+        scale = scale.clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
         scale = scale.fmin((MOST_NATS / divergence.relu()).sqrt())
         # Where plain draws reach the tail, or no tilt can, the scale must stop somewhere.
         scale = scale.where(((variance > 1e-2) | (scale > 1)) & (power < 1e30), 1)
         excess = power * (mean - self.level)
         reach = (-excess / variance).clamp_min(-1)
-        bound = nan_to_lowest(excess - divergence + reach * (excess + variance * reach / 2))
+        # The rest of the way costs as for a Gaussian, or against a wall as for a gamma.
+        at_wall = -(-reach.clamp(0, 0.999)).log1p() - reach.clamp(0, 0.999)
+        rest = (reach.square() / 2).lerp(at_wall.maximum(reach.square() / 2), 1 - freedom)
+        bound = nan_to_lowest(excess - divergence + reach * (excess + variance * reach) - variance * rest)
         return field._replace(
             proposal=tilt * scale[..., None].to(tilt),
             power=power * scale,

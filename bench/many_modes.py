@@ -84,10 +84,13 @@ class Target(NamedTuple):
         return -math.expm1(self.planes * math.log1p(-one))
 
     def log_z(self, noise: str, q: float) -> float:
+        """NaN where the mass lies beyond the grid."""
         margins, log_mass = self.plane(noise, reach=24)
         margin = torch.stack(margins).logsumexp(0)
         log_loss = torch.nn.functional.softplus(margin).log().where(margin > -40, margin)
-        return (q * log_loss + log_mass).logsumexp((0, 1)).item() / q
+        terms = q * log_loss + log_mass
+        is_inside = terms[50:-50, 50:-50].max() > terms.max() - 1e-9
+        return terms.logsumexp((0, 1)).item() / q if is_inside else math.nan
 
 
 def sum_of_uniforms(count: int, at: Tensor) -> Tensor:
@@ -102,45 +105,27 @@ def sum_of_uniforms(count: int, at: Tensor) -> Tensor:
 
 TUNED_ON = {
     "triangle": Target(lambda a, b: [largest(*faces(a, b, 3, 4.2, 0.1))], 40),
-    "pentagon of classes": Target(lambda a, b: faces(a, b, 5, 4.6, 0.05), 200),
-    "hyperbola": Target(lambda a, b: [a * b - 11], 60),
-    "four hyperbolas": Target(lambda a, b: [(a * b).abs() - 10], 120),
-    "two discs": Target(
-        lambda a, b: [largest(1 - (a - 5).hypot(b - 1), 1.4 - (a + 3.3).hypot(b + 4.4))], 80
-    ),
     "cubic on the far side": Target(lambda a, b: [a - 6.5 + 0.08 * (-b).relu() ** 3], 100),
+    "exponential on the far side": Target(lambda a, b: [a - 6 + (-1.2 * a - 3).exp()], 70),
+    "trefoil": Target(lambda a, b: [a**3 - 3 * a * b * b - 95], 110),
     "waves": Target(lambda a, b: [a - 4.8 + 0.8 * (2.5 * b).sin()], 48),
-    "saddle": Target(lambda a, b: [b - 7 + 0.4 * (a - 0.1) ** 2], 64),
-    "outside an ellipse": Target(lambda a, b: [a * a / 20 + b * b / 25 - 1], 50),
     "two corners": Target(lambda a, b: [torch.minimum(a.abs() - 3, b - 2.5)], 72),
     "unequal slopes": Target(lambda a, b: [largest(0.2 * (a - 4.6), -15 * (b + 4.4))], 300),
-    "two-sided classes": Target(lambda a, b: [a.abs() - 4.7, 3 * (b.abs() - 4.6)], 160),
     "pooled four times": Target(lambda a, b: [largest(a - 4.5, -b - 4.6)], 160, planes=4),
 }
 HELD_OUT = {
-    "hexagon": Target(lambda a, b: [largest(*faces(a, b, 6, 4.4, 0.04))], 90),
-    "square of classes": Target(
-        lambda a, b: [(1 + 2 * n) * m for n, m in enumerate(faces(a, b, 4, 5, -0.1))], 400
-    ),
-    "difference of squares": Target(lambda a, b: [a * a - 0.7 * b * b - 19], 56),
-    "trefoil": Target(lambda a, b: [a**3 - 3 * a * b * b - 95], 110),
-    "outside a diamond": Target(lambda a, b: [a.abs() + b.abs() - 6.6], 44),
-    "three discs": Target(
-        lambda a, b: [
-            largest(*(1.5 - (a - u).hypot(b - v) for u, v in ((6, 0), (-3, 5), (-2, -5.6))))
-        ],
-        140,
-    ),
-    "hinge on the far side": Target(lambda a, b: [0.5 * b - 3.5 + 6 * (-a - 3.3).relu()], 240),
-    "exponential on the far side": Target(lambda a, b: [a - 6 + (-1.2 * a - 3).exp()], 70),
-    "cosh": Target(lambda a, b: [(0.6 * a).cosh() + 0.3 * b - 8], 180),
-    "a step and a ramp": Target(
-        lambda a, b: [largest(4 * (2 * (a - 4.3)).tanh(), 0.7 * (b - 4.5))], 52
-    ),
-    "two bowls": Target(lambda a, b: [a.abs() - 4 - 0.3 * b * b], 128),
-    "a pooled and a plain class": Target(
-        lambda a, b: [a - 4.7, 2 * (b.abs() - 4.8)], 120, planes=3
-    ),
+    "heptagon": Target(lambda a, b: [largest(*faces(a, b, 7, 4.7, 0.03))], 84),
+    "triangle of classes": Target(lambda a, b: faces(3 * a, 3 * b, 3, 16, -0.3), 500),
+    "fourth powers": Target(lambda a, b: [(a**4 + b**4) / 100 - 5], 66),
+    "slanted hyperbola": Target(lambda a, b: [a * (a + b) - 26], 96),
+    "softened maximum": Target(lambda a, b: [torch.logaddexp(3 * a, -2.5 * b + 2) - 14], 44),
+    "two ovals": Target(lambda a, b: [1.6 - (a.abs() - 6).hypot(0.7 * b + 0.1 * a)], 150),
+    "quadratic on the far side": Target(lambda a, b: [a - 7 + 2 * (-b - 2.5).relu() ** 2], 220),
+    "a cliff and a slope": Target(lambda a, b: [largest(9 * (a + b - 6), -0.5 * a - 2.2)], 58),
+    "sinh": Target(lambda a, b: [(0.7 * a).sinh().abs() + 0.5 * b - 13], 130),
+    "two wedges": Target(lambda a, b: [b.abs() - 4 - 0.6 * a.abs()], 76),
+    "classes that change places": Target(lambda a, b: [0.3 * a - 1.6, 5 * b.abs() - 24], 320),
+    "pooled five times": Target(lambda a, b: [a.abs() + 0.5 * b - 5.4], 200, planes=5),
 }
 
 
@@ -168,14 +153,16 @@ def norms(targets: dict[str, Target]) -> None:
         errors, flags = [], []
         for target in (each for each in targets.values() if each.planes == 1):
             for noise in NOISES:
+                if math.isnan(exact := target.log_z(noise, q)):
+                    continue
                 problem, options = target.call(noise)
                 found = qn.ps_hmc(*problem, q, **options, seed=7)
-                errors.append(found.log_value - target.log_z(noise, q))
+                errors.append(found.log_value - exact)
                 flags.append(found.flagged)
         error, flagged = torch.cat(errors), torch.cat(flags)
         low = error < math.log(0.9)
         print(
-            f"q = {q}: median error of log Z_q {error.abs().median():.4f}; "
+            f"q = {q}: median error of log Z_q {error.abs().nanmedian():.4f}; "
             f"{low.double().mean():.1%} are 10% low, {(low & ~flagged).double().mean():.1%} with "
             f"no flag; {flagged[error.abs() < 0.03].double().mean():.1%} of those within 3% flagged"
         )

@@ -7,5 +7,6 @@ namespace qnorm::cpu {
 
 QNORM_REGISTER_PHASES(cpu, summarise_fit, SummariseFit);
 QNORM_REGISTER_PHASES(cpu, merge_tilts, MergeTilts);
+QNORM_REGISTER_PHASES(cpu, aim_tilts, AimTilts);
 
 }  // namespace qnorm::cpu

@@ -7,5 +7,6 @@ namespace qnorm::cuda {
 
 QNORM_REGISTER_PHASES(cuda, summarise_fit, SummariseFit);
 QNORM_REGISTER_PHASES(cuda, merge_tilts, MergeTilts);
+QNORM_REGISTER_PHASES(cuda, aim_tilts, AimTilts);
 
 }  // namespace qnorm::cuda

@@ -7,6 +7,7 @@
 namespace qnorm {
 
 constexpr double kMeeting = 2, kAngle = 0.15, kLinearBelow = -40;
+constexpr double kNudge = 1.1, kLargestCorrection = 3, kMostNats = 1000;
 
 struct FiniteMean {
   double sum = 0, count = 0;
@@ -123,6 +124,40 @@ struct MergeTilts {
       out[2 * rows] = found_by;
       out[3 * rows] = 1 / precision;
     });
+  }
+};
+
+template <class T>
+struct AimTilts {
+  int64_t examples, draws;
+  const T* measured;
+  T* aimed;
+  QNORM_ARGUMENTS(measured, aimed);
+  QNORM_EACH_ROW(examples, draws);
+
+  QNORM_INLINE static double or_zero(double value) { return value == value ? value : 0; }
+
+  QNORM_INLINE void run_row(int64_t row) const {
+    const int64_t rows = examples * draws;
+    const double divergence = measured[row], nudged = measured[rows + row];
+    const double shortfall = measured[2 * rows + row], excess = measured[3 * rows + row];
+    const double variance = larger((nudged - divergence) / ((kNudge * kNudge - 1) / 2), 1e-6);
+    const double nats = larger(divergence, 1e-30), freedom = clamp(variance / (2 * nats), 0.1, 1.0);
+    const double step = clamp(or_zero(shortfall / variance) * freedom, -0.99, kLargestCorrection);
+    double scale = clamp(exp(log(1 + step) / freedom), 1 / kLargestCorrection, kLargestCorrection);
+    scale = smaller(scale, std::sqrt(kMostNats / nats));
+    scale = variance > 1e-2 || scale > 1 ? scale : 1;
+
+    const double reach = clamp(or_zero(-excess / variance), -1.0, 1e15);
+    const double ahead = clamp(reach, 0.0, 0.999), in_the_open = reach * reach / 2;
+    const double at_wall = larger(-log(1 - ahead) - ahead - in_the_open, 0.0);
+    const double rest = in_the_open + (1 - freedom) * at_wall;
+    double bound = excess - divergence + reach * (excess + variance * reach) - variance * rest;
+    bound = std::fabs(bound) < kInfinity ? bound : -kInfinity;
+    aimed[row] = T(scale);
+    aimed[rows + row] = T(smaller(bound, 0.0));
+    aimed[2 * rows + row] = T(smaller(-divergence, bound));
+    aimed[3 * rows + row] = T(scale * scale);
   }
 };
 

@@ -15,6 +15,9 @@ from .signature import PerRow, Spec
 # the second.
 MEETING, ANGLE = 2, 0.15
 LINEAR_BELOW = -40  # here softplus(margin) is exp(margin), to the last bit
+NUDGE = 1.1  # of a tilt's scale, to find how its divergence grows
+LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
+MOST_NATS = 1000  # a tilt that leans further reaches only chances that round to 0
 
 Products = Annotated[Tensor, Spec("B K K")]
 
@@ -85,3 +88,35 @@ def merge_tilts(
     mixing.copy_(is_used / noise[:, None] / precision[..., None])
     merged[:2] = torch.stack([value, level]).masked_fill(is_gone, -math.inf)
     merged[2], merged[3] = (is_member * finders[:, None]).sum(2), 1 / precision
+
+
+@Operator
+def aim_tilts(
+    measured: Annotated[Tensor, Spec("4 B K")],
+    aimed: Annotated[Tensor, Spec("4 B K", written=True)],
+) -> None:
+    """A Newton step on the scale of each tilt, towards the edge of a tail.
+
+    What is measured, in nats, is its divergence; that of the tilt times `NUDGE`; how much further
+    it must lean; and its power times its mean score's excess over the edge. `aimed` has the scale,
+    Chernoff's bound on the log-chance, the part of that which is proved, and the scale squared.
+    """
+    divergence, nudged, shortfall, excess = measured
+    # Of the log-density, which is also how fast the excess grows with the scale.
+    variance = ((nudged - divergence) / ((NUDGE**2 - 1) / 2)).nan_to_num(0).clamp_min(1e-6)
+    # Against the walls of a box a tilt gains ever less: this goes from 1 towards 0.
+    freedom = (variance / (2 * divergence.nan_to_num(0).clamp_min(1e-30))).clamp(0.1, 1)
+    step = (shortfall / variance).nan_to_num(0)
+    scale = (1 + (step * freedom).clamp(-0.99, LARGEST_CORRECTION)) ** (1 / freedom)
+    scale = scale.clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
+    scale = scale.fmin((MOST_NATS / divergence.clamp_min(1e-30)).sqrt())
+    scale = scale.where((variance > 1e-2) | (scale > 1), 1)  # it is already as good as no tilt
+
+    # The rest of the way costs as for a Gaussian, or against a wall as for a gamma distribution.
+    reach = (-excess / variance).nan_to_num(0).clamp(-1, 1e15)
+    ahead, in_the_open = reach.clamp(0, 0.999), reach * reach / 2
+    rest = in_the_open + (1 - freedom) * (-(-ahead).log1p() - ahead - in_the_open).relu()
+    bound = excess - divergence + reach * (excess + variance * reach) - variance * rest
+    bound = bound.where(bound.isfinite(), -math.inf)
+    # One that overshoots has proved no more than its own divergence.
+    aimed.copy_(torch.stack([scale, bound.clamp_max(0), bound.fmin(-divergence), scale * scale]))

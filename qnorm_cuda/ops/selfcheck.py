@@ -61,6 +61,7 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "products": lambda u: 4 * (u @ u.mT),
     "headings": lambda u: u @ u.mT,
     "figures": lambda u: 0.1 + u,
+    "measured": lambda u: u + u.new_tensor([1, 2.2, -0.5, -0.5])[:, None, None],
     "slack": lambda u: u * (u > 0.3),
     "spread": lambda u: 0.5 + 9 * u,
     "path": lambda u: u * (u > 0.2),

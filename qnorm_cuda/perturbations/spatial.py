@@ -77,9 +77,9 @@ def read_range(name: str, value: Any, centre: float) -> tuple[float, float]:
 
 
 class SpatialCube(Cube):
-    same_for_all = ("ranges",)
-
     """Its five parameters are the flip, the scale, the rotation, and the crop's left and top."""
+
+    same_for_all = ("ranges",)
 
     def __init__(self, batch: Batch, spatial: Spatial) -> None:
         super().__init__(batch, dimensions=5)

@@ -33,7 +33,7 @@ def ratios(name, noise):
 
 
 @pytest.mark.parametrize("noise", NOISES)
-@pytest.mark.parametrize("name", ["triangle", "pooled four times", "cubic on the far side"])
+@pytest.mark.parametrize("name", ["triangle", "pooled four times", "exponential on the far side"])
 def test_several_modes_are_all_counted(name, noise):
     errors = ratios(name, noise) - 1
     assert_unbiased(errors)
@@ -80,6 +80,19 @@ def test_z_q_adds_up_the_modes_of_one_class(noise):
     problem, options = TUNED_ON["triangle"].call(noise)
     found = qn.ps_hmc(*problem, 10, **options, seed=0, method=qn.Adaptive(600))
     assert (found.log_value - TUNED_ON["triangle"].log_z(noise, 10)).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("margins", [lambda x: x[:, 0] ** 3 - 90, lambda x: x[:, 0].exp() - 88.35])
+def test_a_convex_margin_neither_runs_away_nor_falls_back(margins):
+    found = under_gaussian(qn.failure_probability, margins, 30)
+    assert (found.value / stats.norm.sf(90 ** (1 / 3)) - 1).abs().mean() < 0.08
+
+
+@pytest.mark.parametrize("chance", [1e-3, 1e-5])
+def test_a_failure_against_a_wall(chance):
+    x, y = torch.full((8, 2), 0.5), torch.zeros(8)
+    found = qn.failure_probability(lambda x: 50 * (x[:, 0] - 1 + chance), x, y, eps=0.5, seed=0)
+    assert (found.value / chance - 1).abs().mean() < 0.15
 
 
 def test_a_chance_is_at_most_one():

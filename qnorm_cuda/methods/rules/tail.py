@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...model.problem import Problem
+from ...ops.candidates import NUDGE, aim_tilts
 from ...ops.classes import lead_of
 from ...ops.qnorm import nan_to_lowest
 from ...questions.tails import TailQuestion
@@ -14,9 +15,6 @@ from ..search import Candidates, best_of
 from .starts import WIDEST, Scouts
 from .tilting import TRUST, HeadingFit, Tilting
 
-LARGEST_CORRECTION = 3  # the factor by which one Newton step may change a tilt
-TT=TRUST
-MOST_NATS = 1000  # a tilt that leans further reaches only chances that round to 0
 CONTENDING = 6  # nats: a mode that is further behind gives up its place in the last round
 
 
@@ -67,7 +65,7 @@ class TailTilting(Tilting):
         while done < this.steps:
             steps = 2 + (this.age + done) // 2
             steps = steps if done + 2 * steps <= this.steps else this.steps - done
-            field, fit = self.fitted(field, this.age + done, steps, TT)
+            field, fit = self.fitted(field, this.age + done, steps, TRUST / 3)
             losses, sums = fit.traces()
             divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
             log_weights = nan_to_lowest(field.power * losses[:, 1] - sums[:, 0])
@@ -78,7 +76,10 @@ class TailTilting(Tilting):
         return field
 
     def pooled(self, last: Candidates, *dropped: Candidates) -> Candidates:
-        return super().pooled(last, *dropped, *self._left_behind)
+        """What was left behind rests on one gradient, so only a trial may put it in the lead."""
+        (left,) = self._left_behind
+        left = left._replace(level=left.level.minimum(last.level[:, :1] - CONTENDING / 2))
+        return super().pooled(last, *dropped, left)
 
     def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
         lowest = field.value[:, :1] - (CONTENDING if this.is_last else math.inf)
@@ -93,28 +94,13 @@ class TailTilting(Tilting):
 
     def _corrected(self, field: Candidates, mean: Tensor, divergence: Tensor) -> Candidates:
         """A Newton step on each tilt's scale, given the mean score under it and its divergence."""
-        tilt, power, nudge = field.proposal, field.power, 1.1
-        nudged = self.probe(nudge * tilt, torch.zeros_like(tilt)).divergence
-        # Of the log-density, which is also how fast power × mean grows with the scale.
-        variance = ((nudged - divergence) / ((nudge**2 - 1) / 2)).clamp_min(1e-6)
-        # Against the walls of a box a tilt gains ever less: this goes from 1 towards 0.
-        freedom = (variance / (2 * divergence)).nan_to_num(1).clamp(0.1, 1)
-        step = (self.question.shortfall(power, mean, divergence) / variance).nan_to_num(0)
-        scale = (step * freedom).clamp_min(-0.99).log1p().div(freedom).exp()
-        scale = scale.clamp(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
-        scale = scale.fmin((MOST_NATS / divergence.relu()).sqrt())
-        # Where plain draws reach the tail, or no tilt can, the scale must stop somewhere.
-        scale = scale.where(((variance > 1e-2) | (scale > 1)) & (power < 1e30), 1)
-        excess = power * (mean - self.level)
-        reach = (-excess / variance).clamp_min(-1)
-        # The rest of the way costs as for a Gaussian, or against a wall as for a gamma.
-        at_wall = -(-reach.clamp(0, 0.999)).log1p() - reach.clamp(0, 0.999)
-        rest = (reach.square() / 2).lerp(at_wall.maximum(reach.square() / 2), 1 - freedom)
-        bound = nan_to_lowest(excess - divergence + reach * (excess + variance * reach) - variance * rest)
-        return field._replace(
-            proposal=tilt * scale[..., None].to(tilt),
-            power=power * scale,
-            value=bound.clamp_max(0),
-            level=bound.minimum(-divergence),  # one that overshoots has proved no more than that
-            noise=field.noise * scale**2,
-        )
+        tilt, power = field.proposal, field.power
+        nudged = self.probe(NUDGE * tilt, torch.zeros_like(tilt)).divergence
+        shortfall = self.question.shortfall(power, mean, divergence)
+        measured = torch.stack([divergence, nudged, shortfall, power * (mean - self.level)])
+        scale, value, level, variance_scale = aimed = torch.empty_like(measured)
+        aim_tilts(self.problem.backend, measured, aimed)
+        # Where no tilt can reach the tail, the power must stop somewhere.
+        power, noise = (power * scale).clamp_max(1e30), field.noise * variance_scale
+        tilt = tilt * scale[..., None].to(tilt)
+        return field._replace(proposal=tilt, power=power, value=value, level=level, noise=noise)

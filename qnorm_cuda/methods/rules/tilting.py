@@ -110,21 +110,23 @@ class TiltFit:
 
 
 class HeadingFit(TiltFit):
-    """Its tilts keep their lengths, and their powers give way instead.
+    """Its tilts keep their reach along their first heading, and their powers give way instead.
 
     At a fixed power, a tilt on a convex score runs away, or falls back to nothing.
     """
 
     def __init__(self, problem: Problem, tilt: Tensor, *others: Any) -> None:
         super().__init__(problem, tilt, *others)
-        self._length = tilt.norm(dim=2)
+        squares = tilt.square().sum(2, keepdim=True)
+        self._heading = (tilt / squares).nan_to_num(0, 0, 0)[..., None]
 
     def step(self) -> None:
         super().step()
-        tilt, growth = self.state.tilt, self._scratch("growth", self._length)
-        torch.div(self._length, torch.linalg.vector_norm(tilt, dim=2, out=growth), out=growth)
-        tilt.mul_(growth.nan_to_num_(1, 1)[..., None])
-        self.state.power.mul_(growth)
+        tilt, power = self.state.tilt, self.state.power
+        growth = self._scratch("growth", tilt, (*power.shape, 1, 1))
+        torch.matmul(tilt[:, :, None], self._heading, out=growth).clamp_(0.5, 2)
+        tilt.div_(growth[..., 0])
+        power.div_(growth[..., 0, 0])
 
 
 class Tilting(Rule):
@@ -184,8 +186,13 @@ class Tilting(Rule):
     ) -> tuple[Candidates, TiltFit]:
         """Its value is a forecast of the mean log weight, and its level is what the draws had."""
         tilt = field.proposal.clone(memory_format=torch.contiguous_format)
-        power, targets = field.power.to(tilt, copy=True).contiguous(), self.scouts.targets(field.target)
-        fit = self.kind_of_fit(self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True)
+        power, targets = (
+            field.power.to(tilt, copy=True).contiguous(),
+            self.scouts.targets(field.target),
+        )
+        fit = self.kind_of_fit(
+            self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True
+        )
         self.problem.repeat(type(fit).step, fit, steps)
         value, level, spread, step_squares = self.summary(*fit.traces(), power)
         noise = (step_squares / (1 + steps / 2)).clamp(1e-12, 1e30)

@@ -41,7 +41,7 @@ class NormTilting(Tilting):
         aim, age, trust = field.target, this.age, math.inf
         if this.is_last:  # the aim changes to the loss itself, so earlier steps count for less
             aim, age, trust = torch.full_like(aim, -1), 2 * age // 3, TRUST
-        aimed = field._replace(target=aim, power=torch.full_like(field.power, self.q))
+        aimed = field._replace(target=aim, power=field.proposal.new_full(aim.shape, self.q))
         fitted, _ = self.fitted(aimed, age, this.steps, trust)
         # What luck may have added is taken off, or a short fit's would pass for a proof.
         count, draws = aim.shape[1], max(2, this.steps / 2)

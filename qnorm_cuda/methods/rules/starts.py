@@ -56,8 +56,9 @@ class Scouts:
             has_no_target = later >= 0 and later % 2 == 0
             rows.append((rank, later < 0, has_no_target, width, 1 + (number < sure)))
         rank, is_scouted, is_free, width, finders = self.scores.new_tensor(rows).T
-        scouted = self._counter.take_along_dim(self._best[:, rank.long(), None], dim=1)
+        rank = rank.long()
+        scouted = self._counter.take_along_dim(self._best[:, rank, None], dim=1)
         counter = scouted.where(is_scouted[:, None] > 0, problem.streams.take(len(numbers)))
         points = problem.region.widened(problem.region.draw(counter), width[:, None])
-        target = self.aims[:, rank.long()].masked_fill(is_free > 0, -1)
+        target = self.aims[:, rank].masked_fill(is_free > 0, -1)
         return points, target, finders.double().expand_as(target)

@@ -197,7 +197,7 @@ class Tilting(Rule):
         value, level, spread, step_squares = self.summary(*fit.traces(), power)
         noise = (step_squares / (1 + steps / 2)).clamp(1e-12, 1e30)
         assert fit.average is not None
-        figures = value, level, field.finders, noise, spread, power.double()
+        figures = value, level, field.finders, noise, spread, power
         return Candidates(fit.average, field.target, *figures), fit
 
     def summary(self, loss_trace: Tensor, sum_trace: Tensor, power: Tensor) -> Tensor:

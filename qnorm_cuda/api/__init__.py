@@ -32,12 +32,13 @@ from ..perturbations.spatial import Spatial
 from ..perturbations.transform import Transform
 from .archive import describe, read_archive, write_archive
 from .arguments import Options, Powers, read_extra, read_graphs, read_q
+from .binomial import anytime_bounds
 from .driver import NO_GRADIENT_ADVICE
 from .estimate import Estimate
 from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
 from .loss import QNormLoss
-from .plots import mark_flagged, new_axes, q_axis, use_log_scale
+from .plots import Curve, new_axes, plot_against_q, plot_curves, plot_distances
 from .progress import progress_bar
 from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability
 from .session import perturb, predict, with_logits
-from .tables import IN_DOUBT, html_table, long_frame, shown
+from .tables import IN_DOUBT, Table, latex_text, long_frame, shown

@@ -20,7 +20,7 @@ from ..files import PathLike, check_format, parse, replacing
 from ..messages import UsageError
 from ..pickles import SETTLED
 
-FORMAT, VERSION, OUTLINE = "qnorm-cuda saved result", 1, "outline"
+FORMAT, VERSION, OUTLINE = "qnorm-cuda saved result", 2, "outline"
 
 
 def write_archive(result: object, path: PathLike) -> None:

@@ -1,20 +1,26 @@
 """The result of every estimator."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..files import PathLike
 from ..messages import numbers
-from . import archive, plots, tables
+from .archive import write_archive
 from .binomial import clopper_pearson, require_confidence
+from .plots import Curve, new_axes, plot_against_q, plot_curves, plot_distances
+from .tables import IN_DOUBT, WITHHELD, Table, long_frame, shown, to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
+
+WORST = "worst loss"
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -110,18 +116,62 @@ class Estimate:
 
     def to_frame(self) -> "DataFrame":
         """A pandas table with a row for each example and q."""
-        return tables.frame_of(self)
+        count, log_value = len(self.clean_loss), self._by_q(self.log_value)
+        columns: dict[str, Any] = {"example": np.arange(count)}
+        if self.q is not None:
+            columns["q"] = np.array(self._powers)[:, None]
+        names = np.full(log_value.shape, "", dtype=object)
+        for name, flag in self.flags.items():
+            names[self._by_q(flag)] += f" {name}"
+        columns |= {
+            "value": np.exp(log_value),
+            "log_value": log_value,
+            "stderr": np.nan if self.stderr is None else self.stderr,
+            "flagged": self._flagged_by_q(),
+            "flags": np.char.strip(names.astype(str)),
+            "clean_loss": self.clean_loss,
+            "worst_loss": self.worst_loss,
+        }
+        if "no_failure" in self.flags:
+            columns["upper_bound"] = self.upper_bound()
+        shapes = (self.log_value.shape, (count,))
+        columns |= {name: t for name, t in self.diagnostics.items() if t.shape in shapes}
+        columns |= {f"worst_{name}": t for name, t in self.worst_transform.items() if t.dim() == 1}
+        return long_frame(columns)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the values against q, or by example if there are not several. Returns the axes."""
-        return plots.plot_estimate(self, ax)
+        """Draws the values against q, or by example if there are not several. Returns the axes.
+
+        From `min_distance`, it draws robust accuracy against ε.
+        """
+        axes, values = new_axes(ax), np.exp(self._by_q(self.log_value))
+        flagged, order = self._flagged_by_q(), np.argsort(self._powers)
+        if not values.size:
+            return axes
+        if self.estimator == "min_distance":
+            plot_distances(axes, [("", self.value)], self.settings["norm"])
+        elif len(order) > 1:
+            name, values, rings = f"{self.estimator}, mean", values[order], flagged[order].any(1)
+            curve = Curve(name, sorted(self._powers), values.mean(1), None, rings, values)
+            plot_against_q(axes, [curve], "$Z_q$")
+        else:
+            x, y, dots = np.arange(values.shape[1]), values[0], {"marker": ".", "linestyle": ""}
+            curve = Curve(self.estimator, x, y, flagged=flagged[0], style=dots)
+            plot_curves(axes, [curve], "example", self._title(self._powers[0]))
+            if self.stderr is not None:
+                factor = np.exp(np.nan_to_num(self._by_q(self.stderr)[0], posinf=0))
+                sound = ~self._flagged_by_q(but="no_failure")[0]
+                axes.vlines(x[sound], (y / factor)[sound], (y * factor)[sound])
+            if (zero := y == 0).any():  # a log scale has no place for them
+                edge = axes.get_xaxis_transform()
+                axes.plot(x[zero], y[zero], "kv", transform=edge, clip_on=False, label="zero")
+                axes.legend(frameon=False)
+            axes.locator_params(axis="x", integer=True)
+        return axes
 
     def save(self, path: PathLike) -> None:
         """Writes one file, which `qnorm_cuda.load` reads."""
-        archive.write_archive(self, path)
-
-    def _repr_html_(self) -> str:
-        return tables.html_of(self)
+        write_archive(self, path)
 
     def __float__(self) -> float:
         if self.log_value.dim() == 2 and len(self.log_value) > 1:
@@ -129,12 +179,11 @@ class Estimate:
         return float(self.log_value.cpu().double().exp().mean())
 
     def __repr__(self) -> str:
-        lines = [f"{tables.caption_of(self)}, {self.backend} backend"]
+        lines = [f"{self._caption}, {self.backend} backend"]
         lines.append(f"  clean loss  {self.clean_loss.mean():.4g}")
-        for row in tables.summary_rows(self):
-            title = "Z_inf" if row.title == tables.WORST else row.title
-            flags = "".join(f"  [{name}: {count}]" for name, count in row.flags.items())
-            lines.append(f"  {title:<10}  {row.mean} {row.error}".rstrip() + flags)
+        for title, mean, error, counts in self._means():
+            flags = "".join(f"  [{name}: {count}]" for name, count in counts.items())
+            lines.append(f"  {title.replace(WORST, 'Z_inf'):<10}  {mean} {error}".rstrip() + flags)
         if self.worst_transform:
             worst = int(self.worst_loss.argmax())
             parts = (f"{name} {numbers(v[worst])}" for name, v in self.worst_transform.items())
@@ -142,7 +191,68 @@ class Estimate:
                 f"  worst loss  {self.worst_loss[worst]:.4g}, example {worst}: {', '.join(parts)}"
             )
         if self.robust_accuracy is not None:
-            lines.append(f"  robust accuracy  {tables.shown(self.robust_accuracy, '.2%')}")
+            lines.append(f"  robust accuracy  {shown(self.robust_accuracy, '.2%')}")
         if self.noise:
             lines.append(f"  noise       {self.noise}")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows = [("clean loss", f"{self.clean_loss.mean():.4g}", "", "")]
+        for title, mean, error, counts in self._means():
+            rows.append((title, mean, error, ", ".join(f"{n} {k}" for k, n in counts.items())))
+        if self.robust_accuracy is not None:
+            rows.append(("robust accuracy", shown(self.robust_accuracy, ".2%"), "", ""))
+        return Table(("", "mean", "sampling error", "flags"), rows, caption=self._caption).html()
+
+    @property
+    def _powers(self) -> tuple[Any, ...]:
+        """The q of each row of the values. It is None for a question that has no q."""
+        return self.q if isinstance(self.q, tuple) else (self.q,)
+
+    @property
+    def _caption(self) -> str:
+        each = "on average" if "passes" in self.diagnostics else "each"
+        return f"{self.estimator}: {len(self.clean_loss)} examples, {self.passes:g} passes {each}"
+
+    def _by_q(self, values: Tensor) -> np.ndarray:
+        """(len(q), B), from that shape or from (B,)."""
+        return np.broadcast_to(to_numpy(values), (len(self._powers), len(self.clean_loss)))
+
+    def _flagged_by_q(self, but: str | None = None) -> np.ndarray:
+        flags = [flag for name, flag in self.flags.items() if name != but]
+        flags.append(torch.zeros_like(self.clean_loss, dtype=torch.bool))
+        return np.any([self._by_q(flag) for flag in flags], axis=0)
+
+    def _title(self, q: float | None) -> str:
+        if self.estimator == "min_distance":
+            return "median distance"
+        if self.estimator == "attack":  # it stops at a wrong class, short of the largest loss
+            return "loss found"
+        if q is None:
+            return self.estimator.replace("_", " ")
+        return WORST if q == math.inf else f"Z_{q:g}"
+
+    def _means(self) -> Iterator[tuple[str, str, str, dict[str, int]]]:
+        """For each q: its title, the mean and its error in words, and the count of each flag."""
+        values = torch.atleast_2d(self.log_value).cpu().double().exp()
+        doubted = self._flagged_by_q(but="no_failure")
+        # One example with no wrong class within reach would make the mean distance infinite.
+        average: Any = torch.median if self.estimator == "min_distance" else torch.mean
+        for row, q in enumerate(self._powers):
+            mean, error = shown(float(average(values[row])), ".4g"), ""
+            if self.stderr is not None and q != math.inf and mean != WITHHELD:
+                errors = values[row] * torch.atleast_2d(self.stderr)[row].cpu()
+                error = f"± {errors.nan_to_num().norm() / len(errors):.2g}"
+                if doubted[row].any():
+                    error = IN_DOUBT
+                if len(errors) and not values[row].any():
+                    mean, error = self._nothing_found(), ""
+            counts = {name: int(self._by_q(flag)[row].sum()) for name, flag in self.flags.items()}
+            yield self._title(q), mean, error, {name: n for name, n in counts.items() if n}
+
+    def _nothing_found(self) -> str:
+        """In place of 0 ± 0, which no number of draws can show."""
+        if "no_failure" not in self.flags:
+            return "no scored draw had a loss above 0"
+        found = "no failure found" if self.flags["no_failure"].all() else "too rare to weigh"
+        return f"{found}: under {self.upper_bound().max():.2g} at 95% confidence"

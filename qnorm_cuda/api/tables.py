@@ -1,12 +1,13 @@
-"""An estimate as a pandas table, and as the rows that are printed or shown in a notebook."""
+"""Tables: of numbers, for pandas, and of text, for a terminal, a page or a paper."""
 
 import html
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..messages import require_extra
@@ -14,10 +15,34 @@ from ..messages import require_extra
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from .estimate import Estimate
-
 IN_DOUBT = "in doubt"  # in place of a ± that would mislead
-WORST, WITHHELD = "worst loss", "withheld"
+WITHHELD = "withheld"
+AS_IS = 'class="tex2jax_ignore mathjax_ignore"'  # or notebooks would typeset dollar signs
+MARKDOWN_SPECIALS = re.compile(r"[\\`*_\[\]<>|$&~]")
+
+GREEK = {
+    letter: f"$\\{name.capitalize() if letter.isupper() else name}$"
+    for letter in "αβγδζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+    for name in [unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")]
+}
+# LaTeX has no commands for the letters that look like Latin ones.
+GREEK |= zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)  # noqa: RUF001
+SYMBOLS = "varepsilon epsilon varsigma mu ell times pm leq geq infty"
+LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # at the start of a row, these two would be arguments of the line break before
+    "*": "{*}",
+    "−": "$-$",
+    "†": r"$^\dagger$",
+    **GREEK,
+    **{sign: f"$\\{name}$" for sign, name in zip("εϵςµℓ×±≤≥∞", SYMBOLS.split(), strict=True)},
+}
+ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 
 def shown(value: float, form: str) -> str:
@@ -27,27 +52,6 @@ def shown(value: float, form: str) -> str:
 def to_numpy(values: Tensor) -> np.ndarray:
     values = values.detach().cpu()
     return (values.double() if values.is_floating_point() else values).numpy()
-
-
-def powers_of(estimate: "Estimate") -> tuple[Any, ...]:
-    """The q of each row of the values. It is None for a question that has no q."""
-    return estimate.q if isinstance(estimate.q, tuple) else (estimate.q,)
-
-
-def by_q(estimate: "Estimate", values: Tensor) -> np.ndarray:
-    """(len(q), B), from that shape or from (B,)."""
-    return np.broadcast_to(to_numpy(values), (len(powers_of(estimate)), len(estimate.clean_loss)))
-
-
-def flagged_by_q(estimate: "Estimate", but: str | None = None) -> np.ndarray:
-    flags = [flag for name, flag in estimate.flags.items() if name != but]
-    flags.append(torch.zeros_like(estimate.clean_loss, dtype=torch.bool))
-    return np.any([by_q(estimate, flag) for flag in flags], axis=0)
-
-
-def doubted_by_q(estimate: "Estimate") -> np.ndarray:
-    """Which values may be further off than `stderr` says, so that it must not be shown."""
-    return flagged_by_q(estimate, but="no_failure")
 
 
 def long_frame(columns: Mapping[str, Any]) -> "DataFrame":
@@ -60,101 +64,73 @@ def long_frame(columns: Mapping[str, Any]) -> "DataFrame":
     return pandas.DataFrame(dict(zip(columns, flat, strict=True)))
 
 
-def frame_of(estimate: "Estimate") -> "DataFrame":
-    count, log_value = len(estimate.clean_loss), by_q(estimate, estimate.log_value)
-    columns: dict[str, Any] = {"example": np.arange(count)}
-    if estimate.q is not None:
-        columns["q"] = np.array(powers_of(estimate))[:, None]
-    names = np.full(log_value.shape, "", dtype=object)
-    for name, flag in estimate.flags.items():
-        names[by_q(estimate, flag)] += f" {name}"
-    columns |= {
-        "value": by_q(estimate, estimate.log_value.cpu().double().exp()),
-        "log_value": log_value,
-        "stderr": np.nan if estimate.stderr is None else estimate.stderr,
-        "flagged": flagged_by_q(estimate),
-        "flags": np.char.strip(names.astype(str)),
-        "clean_loss": estimate.clean_loss,
-        "worst_loss": estimate.worst_loss,
-    }
-    if "no_failure" in estimate.flags:
-        columns["upper_bound"] = estimate.upper_bound()
-    shapes = (estimate.log_value.shape, (count,))
-    columns |= {name: t for name, t in estimate.diagnostics.items() if t.shape in shapes}
-    columns |= {f"worst_{name}": t for name, t in estimate.worst_transform.items() if t.dim() == 1}
-    return long_frame(columns)
+def latex_text(text: str) -> str:
+    """ASCII that pdflatex takes with no package. A letter that it lacks becomes its code point."""
+
+    def letter(character: str) -> str:
+        if character in LATEX or character.isascii():
+            return LATEX.get(character, character)
+        parts = unicodedata.normalize("NFD", character)
+        if parts[0].isascii() and parts[1:] in ACCENTS:
+            return f"\\{ACCENTS[parts[1:]]}{{{parts[0]}}}"
+        return f"(U+{ord(character):04X})"
+
+    return "".join(map(letter, text)).replace(r"\ell$$\infty", r"\ell_\infty")
 
 
-def html_table(caption: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """All of its text is escaped. The classes keep notebooks from typesetting dollar signs."""
+class Table(NamedTuple):
+    """Cells as a reader sees them. The first `names` columns hold text, and the others figures.
 
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+    Every form escapes its text.
+    """
 
-    return (
-        '<table class="tex2jax_ignore mathjax_ignore">'
-        f"<caption>{html.escape(caption)}</caption><thead>{line('th', headings)}</thead>"
-        f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
-    )
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    names: int = 1
+    notes: Sequence[str] = ()
+    caption: str = ""
 
+    def text(self) -> str:
+        return "\n".join([*map("  ".join, self._padded([self.headings, *self.rows])), *self.notes])
 
-class SummaryRow(NamedTuple):
-    """The mean over the examples at one q, in words."""
+    def markdown(self) -> str:
+        rule = [":--" if side == "l" else "--:" for side in self._sides]
+        rows = [[MARKDOWN_SPECIALS.sub(r"\\\g<0>", cell) for cell in row] for row in self.rows]
+        lines = [f"| {' | '.join(row)} |" for row in self._padded([self.headings, rule, *rows])]
+        return "\n".join([*lines, *(f"\n{note}" for note in self.notes)]) + "\n"
 
-    q: float | None
-    title: str
-    mean: str
-    error: str
-    flags: dict[str, int]  # how many examples have each, of those that any has
+    def latex(self) -> str:
+        """A `tabular` that needs no package."""
 
+        def line(cells: Sequence[str]) -> str:
+            texts = list(map(latex_text, cells))
+            for number in range(self.names, len(texts)):
+                text = re.sub(r"(?<=\d)e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", texts[number])
+                texts[number] = re.sub(r"^Z\\_([^,]+)", r"$Z$\\textsubscript{\1}", text)
+            return " & ".join(texts) + r" \\"
 
-def summary_rows(estimate: "Estimate") -> Iterator[SummaryRow]:
-    values = torch.atleast_2d(estimate.log_value).cpu().double().exp()
-    doubted = doubted_by_q(estimate)
-    for row, q in enumerate(powers_of(estimate)):
-        mean, error = shown(float(values[row].mean()), ".4g"), ""
-        if estimate.stderr is not None and q != np.inf and mean != WITHHELD:
-            errors = values[row] * torch.atleast_2d(estimate.stderr)[row].cpu()
-            error = f"± {errors.nan_to_num().norm() / len(errors):.2g}"
-            if doubted[row].any():
-                error = IN_DOUBT
-            if len(errors) and not values[row].any():
-                mean, error = nothing_found(estimate), ""
-        counts = {
-            name: int(by_q(estimate, flag)[row].sum()) for name, flag in estimate.flags.items()
-        }
-        yield SummaryRow(
-            q, title_of(estimate, q), mean, error, {k: n for k, n in counts.items() if n}
-        )
+        across = rf"\multicolumn{{{len(self.headings)}}}{{l}}"
+        notes = [rf"{across}{{\footnotesize {latex_text(note)}}} \\" for note in self.notes]
+        body = [r"\hline", line(self.headings), r"\hline", *map(line, self.rows), r"\hline", *notes]
+        return "\n".join([rf"\begin{{tabular}}{{{self._sides}}}", *body, "\\end{tabular}\n"])
 
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            starts = [f'<{tag} style="text-align: left">'] * self.names + [f"<{tag}>"] * len(cells)
+            pairs = zip(starts, map(html.escape, cells), strict=False)
+            return f"<tr>{''.join(f'{start}{cell}</{tag}>' for start, cell in pairs)}</tr>"
 
-def nothing_found(estimate: "Estimate") -> str:
-    """In place of 0 ± 0, which no number of draws can show."""
-    if "no_failure" not in estimate.flags:
-        return "no scored draw had a loss above 0"
-    found = "no failure found" if estimate.flags["no_failure"].all() else "too rare to weigh"
-    return f"{found}: under {estimate.upper_bound().max():.2g} at 95% confidence"
+        body = "".join(line("td", row) for row in self.rows)
+        return (
+            f"<table {AS_IS}><caption>{html.escape(self.caption)}</caption>"
+            f"<thead>{line('th', self.headings)}</thead><tbody>{body}</tbody></table>"
+        ) + "".join(f"<p {AS_IS}>{html.escape(note)}</p>" for note in self.notes)
 
+    @property
+    def _sides(self) -> str:
+        return ("l" * self.names).ljust(len(self.headings), "r")
 
-def caption_of(estimate: "Estimate") -> str:
-    each = "on average" if "passes" in estimate.diagnostics else "each"
-    count = len(estimate.clean_loss)
-    return f"{estimate.estimator}: {count} examples, {estimate.passes:g} passes {each}"
-
-
-def html_of(estimate: "Estimate") -> str:
-    rows = [("clean loss", f"{estimate.clean_loss.mean():.4g}", "", "")]
-    for row in summary_rows(estimate):
-        flags = ", ".join(f"{count} {name}" for name, count in row.flags.items())
-        rows.append((row.title, row.mean, row.error, flags))
-    if estimate.robust_accuracy is not None:
-        rows.append(("robust accuracy", shown(estimate.robust_accuracy, ".2%"), "", ""))
-    return html_table(caption_of(estimate), ("", "mean", "sampling error", "flags"), rows)
-
-
-def title_of(estimate: "Estimate", q: float | None) -> str:
-    if q is None:
-        return estimate.estimator.replace("_", " ")
-    if estimate.estimator == "attack":  # it stops at a wrong class, short of the largest loss
-        return "loss found"
-    return WORST if q == np.inf else f"Z_{q:g}"
+    def _padded(self, rows: list[Sequence[str]]) -> list[list[str]]:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        forms = [f"{'<' if n < self.names else '>'}{width}" for n, width in enumerate(widths)]
+        return [list(map(format, row, forms)) for row in rows]

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 from ..messages import UsageError, collected_warnings
-from ..workflows.evaluation.comparison import CURVES, SUFFIXES
+from ..workflows.evaluation.comparison import SUFFIXES
 from ..workflows.evaluation.loading import compare
+from ..workflows.evaluation.measurements import PLOTS
 from ..workflows.evaluation.table import SIZES
 
 DEFAULT_OUT = Path("comparison.html")
@@ -24,8 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or .tex; give it again for more files",
     )
     add(
-        "--against", choices=(*CURVES, *SIZES), help="(the size if a model has several, and else q)"
+        "--columns", nargs="+", metavar="FIGURE", help="for a row a model, as robust_accuracy (all)"
     )
+    add("--intervals", action=argparse.BooleanOptionalAction, help="(with --columns)")
+    add("--against", choices=PLOTS | SIZES, help="(the size if a model has several, and else q)")
     add("--show", metavar="FIGURE", help="to plot against the size, as Z_100 (robust_accuracy)")
 
 
@@ -38,7 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{', '.join(SUFFIXES)}, got {path}"
             )
     with collected_warnings() as notices:
-        comparison = compare(*arguments.runs)
+        comparison = compare(
+            *arguments.runs, columns=arguments.columns, intervals=arguments.intervals
+        )
     for notice in notices:
         print(f"qnorm-cuda: warning: {notice.text}", file=sys.stderr)
     for path in paths:

@@ -4,12 +4,14 @@ import argparse
 import functools
 import os
 import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ..api import DEFAULT_EPS, Gaussian, L2Ball, LinfBall, Spatial
 from ..messages import UsageError
-from ..workflows.evaluation.evaluate import DRAWS, POWERS, STEPS, evaluate
+from ..workflows.evaluation.evaluate import evaluate
+from ..workflows.evaluation.measurements import KINDS, NAMES
 from ..zoo.model_names import FORMS
 from .common import (
     add_device_arguments,
@@ -26,6 +28,7 @@ NOISES: dict[str, Any] = {
     "l2": L2Ball,
     "gaussian": Gaussian,
 }
+LISTS: dict[str, dict[str, Any]] = {"q": {"type": float, "nargs": "+"}, "rho": {"type": fractions}}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", help="a folder of images, an image, an .npz or .npy file, mnist or cifar10")
     add("--out", type=Path, metavar="DIR", help="for the report; the same command resumes there")
     add("--limit", type=count, metavar="N", help="measure a random sample of N examples")
+    add("--save-inputs", action="store_true", help="write the adversarial inputs to inputs.npz")
     add("--name", help="what the report calls the model")
 
     add = parser.add_argument_group("what is measured").add_argument
@@ -41,19 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sigma", type=fractions, help="the deviation of Gaussian noise; several make a sweep")
     add("--noise", choices=NOISES, help="(linf, or gaussian with --sigma)")
     add("--spatial", action="store_true", help="flip, scale, rotate and shift, in place of noise")
-    add("--q", type=float, nargs="+", default=POWERS, help="(1 10 100 1000)")
-    add("--budget", type=count, help="passes for each example and q (200; 1000 with --spatial)")
-    add("--tolerance", type=fraction, help="go on until Z_q settles to this share (--budget 5000)")
-    add("--draws", type=count, default=DRAWS, help="for the random accuracy (%(default)s)")
-    add("--steps", type=count, default=STEPS, help="of pgd, for the largest loss (%(default)s)")
-    add("--attack-budget", type=count, metavar="N", help="attack's most passes an example (1000)")
     add("--seed", type=int, default=0, help="for the sample and the perturbations (0)")
-
-    add = parser.add_argument_group("how likely a wrong class is, on request").add_argument
+    add("--measure", nargs="+", choices=NAMES, help="(qnorm attack); a folder gains new ones")
     add("--risks", action="store_true", help="add the chance of failure, ProbAcc and CVaR")
-    add("--rho", type=fractions, help="add the first two, with ProbAcc at these (0.1 0.01 1e-6)")
-    add("--alpha", type=fraction, help="add CVaR, over this worst share (0.05)")
-    add("--risk-budget", type=count, metavar="N", help="passes an example for each (2000)")
+
+    for name in NAMES:
+        add = parser.add_argument_group(f"settings of {name}").add_argument
+        own = {f.name: f for kind in KINDS if kind.asked_as == name for f in fields(kind)[1:]}
+        for setting in own.values():
+            form = LISTS.get(setting.name, {"type": count if setting.type is int else fraction})
+            add(f"--{setting.name.replace('_', '-')}", **form, help=setting.metadata["help"])
 
     add = parser.add_argument_group("reading the model and the data").add_argument
     add("--weights", type=Path, metavar="FILE", help="a checkpoint to load, or FILE:KEY")

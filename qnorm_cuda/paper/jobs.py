@@ -14,7 +14,7 @@ from ..messages import UsageError
 from ..workflows.folders import SETTINGS, require_same
 from ..workflows.journal import Row
 from ..workflows.ranks import Ranks
-from ..workflows.sweep import sweep_indices, to_rows
+from ..workflows.sweep import fill, sweep_indices
 from ..workflows.training.data import split
 from ..workflows.training.run import MODEL, train
 from ..workflows.training.settings import Settings
@@ -103,11 +103,11 @@ class RowJob:
             "original_images": is_original_test_set(self.settings.dataset, test_set),
         }
 
-        def work(measure: Measure, indices: list[int]) -> list[Row]:
-            index = torch.tensor(indices, device="cpu")
+        def work(measure: Measure, rows: list[Row]) -> list[Row]:
+            index = torch.tensor([row["index"] for row in rows], device="cpu")
             examples = test_set.take(index).to(ranks.device).examples()
             options: Options = {"index": index, "graphs": shared}
-            return to_rows(indices, measure.run(model, self.settings, *examples, options))
+            return fill(rows, measure.run(model, self.settings, *examples, options))
 
         with ranks.claim(self.folder, *SUBJECT, self.identity | measured):
             for measure in missing:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from ..workflows.wording import latex_text
+from ..api import Table, latex_text
 from .experiments import AS_PUBLISHED, CORRECTED
 from .results import Entry, Results
 
@@ -73,35 +73,28 @@ def markdown(results: Results) -> str:
     is_table = results.experiment.kind == "table"
     lines = [f"# {results.title}", "", *([KEY, ""] if is_table else [])]
     for part, entries in results.parts().items():
-        grid = (grid_of_table if is_table else grid_of_curves)(entries)
-        widths = [max(3, *map(len, column)) for column in zip(*grid, strict=True)]
-        grid.insert(1, ["-" * width for width in widths])
-        rows = [f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in grid]
-        lines += [f"## {heading(part, entries)}", "", *rows, ""]
+        headings, *rows = (grid_of_table if is_table else grid_of_curves)(entries)
+        lines += [
+            f"## {heading(part, entries)}",
+            "",
+            Table(headings, rows, 1 + is_table).markdown(),
+        ]
     notes = [f"- {note}" for note in departure_lines(results)]
     return "\n".join([*lines, "## Departures from the paper", "", *notes, ""])
 
 
 def latex(results: Results) -> str:
     notes = f"{KEY} Departures from the paper: {'; '.join(departure_lines(results))}."
-    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
+    lines = [r"% Needs \usepackage{graphicx}."]
     for part, entries in results.parts().items():
-        header, *body = (
-            " & ".join(map(latex_text, row)) + r" \\" for row in grid_of_table(entries)
-        )
+        headings, *rows = grid_of_table(entries)
         caption = f"{results.experiment.caption}. {heading(part, entries)}."
-        columns = header.count(" & ") - 1
-        width = r"\linewidth" if columns > 4 else r"\width"
+        width = r"\linewidth" if len(headings) > 6 else r"\width"
         lines += [
             r"\begin{table}",
             r"\centering\scriptsize",
             rf"\caption{{{latex_text(caption)}}}",
-            rf"\resizebox{{{width}}}{{!}}{{\begin{{tabular}}{{ll{'r' * columns}}}",
-            r"\toprule",
-            header,
-            *(line if line.startswith(" ") else rf"\midrule {line}" for line in body),
-            r"\bottomrule",
-            r"\end{tabular}}",
+            rf"\resizebox{{{width}}}{{!}}{{{Table(headings, rows, 2).latex().strip()}}}",
             rf"\par\smallskip\parbox{{\linewidth}}{{{latex_text(notes)}}}",
             r"\end{table}",
             "",

@@ -1,7 +1,8 @@
 """Finished examples, kept so that a kill at any moment loses only the batch in hand.
 
 Each process writes a new file: a header line, then a JSON line for each batch, in rising order of
-index. No other process ever adds to it, so there are no locks and a torn line is harmless.
+index. No other process ever adds to it, so there are no locks and a torn line is harmless. Files
+sort by age, and a later row for an example takes the place of an earlier one.
 """
 
 import heapq
@@ -28,13 +29,14 @@ Row = dict[str, Any]  # one example's results, with its "index"
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._own = folder, folder / f"{uuid.uuid4().hex}.jsonl"
+        age = len(list(folder.glob("*.jsonl")))
+        self.folder, self._own = folder, folder / f"{age:08}-{uuid.uuid4().hex}.jsonl"
 
     def rows(self) -> Iterator[Row]:
         """In order of index, each example once, with one batch of each file in memory."""
         by_index = itemgetter("index")
         merged = heapq.merge(*map(_read, sorted(self.folder.glob("*.jsonl"))), key=by_index)
-        return (next(same) for _, same in itertools.groupby(merged, by_index))
+        return (list(same)[-1] for _, same in itertools.groupby(merged, by_index))
 
     def columns(self) -> dict[str, Tensor]:
         """All the rows at once, as float64, int64 or bool tensors whose first dimension is N."""

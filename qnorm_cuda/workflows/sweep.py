@@ -10,50 +10,47 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from ..api import progress_bar
 from ..messages import require_whole
 from .journal import Journal, Row
 from .ranks import Ranks
 
-Columns = Mapping[str, Tensor | Sequence[Any]]  # each has an entry for each example
-
 
 def sweep_indices(
-    work: Callable[[list[int]], list[Row]],
+    work: Callable[[list[Row]], list[Row]],
     indices: Iterable[int],
     folder: Path,
     ranks: Ranks,
     *,
     batch_size: int,
     progress: str | None = None,
+    is_done: Callable[[Row], bool] = lambda row: len(row) > 1,
 ) -> Journal:
-    """Calls `work`, which returns a row for each index, on each batch that the journal lacks.
+    """Has `work` finish the rows of each batch that are not done. A new row has only its index.
 
     Every rank calls it, and gets the whole journal. The caller claims a folder at or above
-    `folder`, so that it holds one measurement only. `progress` is the label of a progress bar.
-    `indices` rise. They may be endless, in which case `work` returns no rows past the data's end.
+    `folder`. `progress` is the label of a progress bar. `indices` rise. They may be endless, in
+    which case `work` returns no rows past the data's end.
     """
     require_whole("batch_size", batch_size, 1)
     journal = Journal(folder)
-    done = _finished(journal)
-    ranks.barrier()
 
-    def share() -> Iterator[list[int]]:
-        return itertools.islice(_batches(indices, batch_size), ranks.rank, None, ranks.size)
+    def share() -> Iterator[list[Row]]:
+        rows = _rows_at(indices, journal.rows())
+        batches = iter(lambda: list(itertools.islice(rows, batch_size)), [])
+        return itertools.islice(batches, ranks.rank, None, ranks.size)
 
-    def pending(batch: list[int]) -> list[int]:
-        return [index for index in batch if index >= len(done) or not done[index]]
-
-    total, initial = None, 0
+    total, initial, batches = None, 0, share()
     if isinstance(indices, Sequence):
-        total = sum(map(len, share()))
-        initial = total - sum(len(pending(batch)) for batch in share())
+        done = [is_done(row) for batch in share() for row in batch]
+        total, initial = len(done), sum(done)
+    ranks.barrier()
     label = progress if ranks.size == 1 else f"{progress} (rank 0 of {ranks.size})"
-    hidden = progress is None or not ranks.is_first
-    with tqdm(desc=label, total=total, initial=initial, unit=" examples", disable=hidden) as bar:
-        for batch in filter(None, map(pending, share())):
-            if not (rows := work(batch)):
+    look = {"desc": label, "unit": " examples", "disable": progress is None or not ranks.is_first}
+    with progress_bar(total=total, initial=initial, **look) as bar:
+        for pending in filter(None, ([r for r in batch if not is_done(r)] for batch in batches)):
+            if not (rows := work(pending)):
                 break
             journal.append(sorted(rows, key=lambda row: row["index"]))
             bar.update(len(rows))
@@ -61,21 +58,18 @@ def sweep_indices(
     return journal
 
 
-def to_rows(indices: list[int], columns: Columns) -> list[Row]:
-    lists = [c.tolist() if isinstance(c, Tensor) else c for c in columns.values()]
-    names = ["index", *columns]
-    return [dict(zip(names, row, strict=True)) for row in zip(indices, *lists, strict=True)]
+def fill(rows: list[Row], columns: Mapping[str, Any]) -> list[Row]:
+    """Gives each row its entry of every column."""
+    for name, column in columns.items():
+        values = column.tolist() if isinstance(column, Tensor) else column
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+    return rows
 
 
-def _batches(indices: Iterable[int], size: int) -> Iterator[list[int]]:
-    remaining = iter(indices)
-    while batch := list(itertools.islice(remaining, size)):
-        yield batch
-
-
-def _finished(journal: Journal) -> bytearray:
-    """A byte for each index up to the last that is done."""
-    done = bytearray()
-    for row in journal.rows():
-        done += bytes(row["index"] - len(done)) + b"\x01"
-    return done
+def _rows_at(indices: Iterable[int], stored: Iterator[Row]) -> Iterator[Row]:
+    row = next(stored, None)
+    for index in indices:
+        while row and row["index"] < index:
+            row = next(stored, None)
+        yield row if row and row["index"] == index else {"index": index}

@@ -15,6 +15,7 @@ from .feed import Feed
 LEAST_SHIFTED = 5
 SHIFTED_PER_RIGHT = 3  # more, for each that equals it
 SHIFTED_SHARE = 0.15  # of all the labels, beyond what chance gives
+NEAR_CHANCE = 0.15  # of the way from chance to a perfect score
 
 
 class Targets:
@@ -70,7 +71,7 @@ class Targets:
             else stacked.long()
         )
 
-    def require_aligned(self, labels: Tensor, predicted: Tensor) -> None:
+    def _require_aligned(self, labels: Tensor, predicted: Tensor) -> None:
         """Refuses indices that are one class off the predictions, and miss the class at one end."""
         if self._first is not None or self.classes is None or self.classes.by_index is None:
             return
@@ -86,6 +87,21 @@ class Targets:
                     f"prediction, and {right} equal it. If they {cause}, give --first-label "
                     f"{first}. If they are right, give --first-label 0"
                 )
+
+    def check(self, labels: Tensor, predicted: Tensor) -> list[str]:
+        """A warning, if so few right answers suggest that the model was fed or read wrongly."""
+        assert self.classes
+        self._require_aligned(labels, predicted)
+        right, chance = int((labels == predicted).sum()), 1 / self.classes.count
+        if right / len(labels) > chance + NEAR_CHANCE * (1 - chance):
+            return []
+        return [
+            f"Clean accuracy is {right} of {len(labels)}, near chance ({100 * chance:.3g}%), so "
+            "the figures may say little. Likely causes: the labels are numbered in another order "
+            "than the model's classes (see --classes and --first-label); the model expects "
+            "normalised inputs, and does not normalise them itself; it was trained on other "
+            "images, or at another size; or its weights are not loaded."
+        ]
 
     def _tensor(self, label: Label | Tensor) -> Tensor:
         if isinstance(label, Tensor):

@@ -11,7 +11,7 @@ import torch
 import qnorm_cuda as qn
 from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.evaluation import exports, report
+from qnorm_cuda.workflows.evaluation import exports
 
 from .helpers import Colours, quick, same_examples, tinted
 
@@ -57,26 +57,19 @@ def test_a_flagged_mean_shows_no_sampling_error_anywhere(tmp_path):
         100: found.z[100]._replace(sampling_error=0.0022),
     }
     run = replace(found, z=z, flags={1: {}, 100: {"rising": 1}})
-    report.write_report(run, [], None, tmp_path)
-    pages = (
-        (tmp_path / "report.html").read_text("utf-8"),
-        report.comparison_page([run], []).decode(),
-    )
-    for text in (str(run), run._repr_html_(), *pages):
+    qn.compare(run).save(tmp_path / "page.html")
+    for text in (str(run), run._repr_html_(), (tmp_path / "page.html").read_text("utf-8")):
         assert ("± 0.0011" in text, "± 0.0022" in text, "in doubt" in text) == (True, False, True)
     (row,) = csv.DictReader(io.StringIO(exports.as_csv([run])))
     assert (row["Z_1_sampling_error"], row["Z_100_sampling_error"]) == ("0.0011", "nan")
     assert row["Z_100_flags"] == "1 rising"
-    bars = run.plot().collections[0].get_segments()
-    assert len(bars) == 3  # clean, Z_1 and the worst case
 
 
 def test_in_doubt_is_explained_only_where_a_cell_says_it():
     run = replace(quick(Colours(), tinted(4), rho=0.1, risk_budget=20), flags={1: {}, 100: {}})
     run = replace(run, risks={"ProbAcc_0.1": run.risks["ProbAcc_0.1"]._replace(flags={"rough": 1})})
-    page = report.comparison_page([run], []).decode()
-    assert [text.count("in doubt") for text in (str(run), run._repr_html_(), page)] == [2, 0, 0]
-    assert "flagged in Z<sub>q</sub>." in page
+    assert [text.count("in doubt") for text in (str(run), run._repr_html_())] == [2, 0]
+    assert "flagged in Z_q." in str(run)
 
 
 def test_an_accuracys_interval_lets_doubtful_examples_count_either_way():

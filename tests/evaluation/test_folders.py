@@ -71,7 +71,8 @@ def test_a_stop_while_the_old_files_move_loses_none(tmp_path, monkeypatch):
 def test_a_run_of_version_3_opens_and_is_not_measured_again(tmp_path, monkeypatch):
     out = shutil.copytree(FROZEN / "evaluation-4", tmp_path / "run")
     monkeypatch.setattr(Job, "work", lambda *_, **__: pytest.fail("it was measured again"))
-    assert quick(Colours(), (X, Y), out=out).z == qn.load(FROZEN / "evaluation-4").z
+    found, stored = quick(Colours(), (X, Y), out=out, measure=[]), qn.load(FROZEN / "evaluation-4")
+    assert (found.z, found.robust_accuracy) == (stored.z, stored.robust_accuracy)
 
 
 def test_a_sweep_keeps_its_earlier_values_and_a_refusal_writes_nothing(tmp_path):

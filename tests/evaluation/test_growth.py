@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qnorm_cuda as qn
-from qnorm_cuda.workflows.evaluation import protocol
+from qnorm_cuda.workflows.evaluation import conditions
 from qnorm_cuda.zoo.class_names import Classes
 
 from .helpers import Colours, quick, tinted
@@ -57,7 +57,7 @@ def test_radii_for_each_example_are_not_converted_whole_for_each_batch(form, mon
         sizes.append(len(result := numbers(value).reshape(-1)))
         return result.view(numbers(value).shape)
 
-    sizes, numbers = [], protocol._numbers
-    monkeypatch.setattr(protocol, "_numbers", counting)
+    sizes, numbers = [], conditions._numbers
+    monkeypatch.setattr(conditions, "_numbers", counting)
     quick(Colours(), tinted(70), q=1, eps=form(torch.full((70, 1, 1, 1), 0.01)), batch_size=10)
     assert sizes.count(70) <= 2  # for the settings

@@ -150,7 +150,7 @@ def test_runs_share_a_curve_and_unlike_ones_are_pointed_out(tmp_path, capsys):
     ("content", "cause"),
     [
         (None, "finished evaluation"),
-        ('{"format": "qnorm-cuda results", "version": 3}', "upgrade qnorm_cuda"),
+        ('{"format": "qnorm-cuda results", "version": 4}', "upgrade qnorm_cuda"),
         ('{"format": "qnorm-cuda results", "version": 1}', "is damaged"),
     ],
 )

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import qnorm_cuda as qn
 from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.evaluation.risks import risks_of
+from qnorm_cuda.workflows.evaluation.measurements.chance import Chance
 
 from .helpers import QUICK_FLAGS, Colours, csv_rows, quick, same_examples, tinted
 
@@ -62,14 +62,16 @@ def test_every_form_of_the_result_has_them(run, tmp_path):
         assert chances == pytest.approx(found.examples["failure_probability"], rel=1e-8, abs=0)
     json.loads((out / "results.json").read_text(), parse_constant=pytest.fail)
     assert 0 < float(csv_rows(out)[-1]["failure_probability"]) < 1e-50
-    assert "ProbAcc against ρ" in (out / "report.html").read_text("utf-8")
+    assert "How likely a failure is" in (out / "report.html").read_text("utf-8")
 
     both = qn.compare({"with": found, "without": on_a_line()})
     assert both.to_frame()["ProbAcc_0.01_if_right"].fillna(-1).tolist() == [0.5, -1]
     for suffix in ("md", "tex", "html"):
         both.save(path := tmp_path / f"table.{suffix}")
         assert "ProbAcc 0.01 (right when clean)" in path.read_text("utf-8")
-    with pytest.raises(UsageError, match=r"without has no chances of failure.*--risks"):
+    with pytest.raises(
+        UsageError, match=r"without has nothing to plot against rho.*--measure risks"
+    ):
         both.plot(against="rho")
 
 
@@ -77,13 +79,13 @@ def test_the_plot_is_probacc_at_every_rho(run):
     for result in (run[0], qn.compare(run[0])):
         axes = result.plot(against="rho")
         assert axes.get_xscale() == "log"
-        for line, shares in zip(axes.lines, ([0.2, 0.4, 0.6], [0.25, 0.5, 0.75]), strict=True):
+        for line, shares in zip(axes.lines[:2], ([0.2, 0.4, 0.6], [0.25, 0.5, 0.75]), strict=True):
             assert np.interp([1e-20, 1e-3, 0.1], *line.get_data()) == pytest.approx(shares)
 
 
 def test_no_failure_found_is_a_bound_and_never_zero(tmp_path):
     found = quick(Colours(), tinted(3), rho=[0.5, 1e-6], risk_budget=200, out=tmp_path)
-    bound = 1 - 0.05 ** (1 / 30)  # of 30 plain draws
+    bound = 1 - 0.025 ** (1 / 30)  # of 30 plain draws, with half of the risk
     chance = found.risks["failure_probability"]
     assert chance == (0, None, None, 3, {"no_failure": 3}, pytest.approx(bound))
     assert found.risks["ProbAcc_0.5"].flags == {}
@@ -94,9 +96,13 @@ def test_no_failure_found_is_a_bound_and_never_zero(tmp_path):
         str(qn.compare(found)),
         page.replace("&lt;", "<").replace("&gt;", ">"),
     ):
-        assert "< 0.0955" in text
-        assert "> 90.4%" in text
+        assert "< 0.116" in text
+        assert "> 88.4%" in text
     assert qn.compare(found).to_frame()["stays_right_low"][0] < 1 - bound
+
+
+def risks_of(columns, rho):
+    return dict(Chance(None, rho).figures(columns))
 
 
 def example(value, stderr=0.1, bound=1.0, flagged=False):
@@ -125,12 +131,12 @@ def example(value, stderr=0.1, bound=1.0, flagged=False):
     ],
 )
 def test_which_examples_are_too_close_to_call(columns, share, flags):
-    found = risks_of(columns, [0.01], None)["ProbAcc_0.01"]
+    found = risks_of(columns, [0.01])["ProbAcc_0.01"]
     assert (found.value, found.flags) == (share, flags)
 
 
 def test_the_error_of_a_rough_chance_spans_its_bounds():
-    found = risks_of(example(1e-40, flagged=True, bound=0.01), [0.1], None)
+    found = risks_of(example(1e-40, flagged=True, bound=0.01), [0.1])
     assert found["failure_probability"].sampling_error == pytest.approx(0.01)
     assert found["stays_right"].sampling_error == pytest.approx(0.01)
 
@@ -138,7 +144,7 @@ def test_the_error_of_a_rough_chance_spans_its_bounds():
 @given(st.lists(st.tuples(st.floats(0, 1.2), st.floats(0, 9)), min_size=1, max_size=5))
 def test_shares_lie_in_order_between_0_and_1(estimates):
     rows = [example(*estimate) for estimate in estimates]
-    found = risks_of({k: torch.cat([row[k] for row in rows]) for k in rows[0]}, [0.1, 1e-50], None)
+    found = risks_of({k: torch.cat([row[k] for row in rows]) for k in rows[0]}, [0.1, 1e-50])
     assert 0 <= found["ProbAcc_1e-50"].value <= found["ProbAcc_0.1"].value <= 1
     assert 0 <= found["stays_right"].value <= 1
 
@@ -161,8 +167,7 @@ def test_a_run_resumes_and_takes_another_rho_but_no_other_alpha(tmp_path):
     assert same_examples(resumed, whole)
     assert resumed.risks == whole.risks
     assert "ProbAcc_0.3" in on_a_line(**options, rho=0.3).risks
-    assert len(list(tmp_path.glob("journal/*"))) == 2
-    for change in ({"alpha": 0.1}, {"risk_budget": 50}, {"risks": False, "alpha": 0.05}):
+    for change in ({"alpha": 0.1}, {"risk_budget": 50}, {"proof_draws": 10}):
         with pytest.raises(UsageError, match="made with other settings"):
             on_a_line(**options | change)
 
@@ -196,9 +201,9 @@ def test_the_flags_in_a_sweep(tmp_path, capsys):
         *(({"rho": rho}, "rho must lie between") for rho in (0, [0.1, 1], [], "0.1", math.nan)),
         ({"alpha": 5}, "alpha must lie between"),
         ({"risks": [0.1]}, "give values as rho"),
-        ({"risk_budget": 100}, "add --risks"),
+        ({"risk_budget": 100}, "add risks to --measure"),
         ({"risks": True, "risk_budget": 5}, "risk_budget must be"),
-        ({"rho": 0.1, "loss": torch.dist}, "give only alpha"),
+        ({"rho": 0.1, "loss": torch.dist}, "give threshold"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(tmp_path, options, cause):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qnorm_cuda as qn
-from qnorm_cuda.workflows.evaluation import protocol
+from qnorm_cuda import api
 
 from .helpers import Decoy, quick
 
@@ -44,7 +44,7 @@ def test_a_wrong_class_counts_though_another_search_met_a_larger_loss(estimator,
         )
 
     assert evaluate(attack_budget=5).robust_accuracy.value == 1  # too few passes to reach class 4
-    monkeypatch.setattr(protocol, estimator, lucky)
+    monkeypatch.setattr(api, estimator, lucky)
     assert evaluate(attack_budget=5).robust_accuracy.value == 0
 
 

@@ -13,7 +13,7 @@ from qnorm_cuda import QNormWarning
 from qnorm_cuda.messages import UsageError
 from qnorm_cuda.workflows.journal import Journal
 from qnorm_cuda.workflows.ranks import Ranks
-from qnorm_cuda.workflows.sweep import sweep_indices, to_rows
+from qnorm_cuda.workflows.sweep import fill, sweep_indices
 
 CPU = torch.device("cpu")
 
@@ -32,11 +32,11 @@ def run(folder, count, batch_size, ranks=None, batches=math.inf):
 
     x, y = torch.arange(2 * count).view(count, 2) / 7, torch.arange(count) % 3
 
-    def work(indices):
+    def work(rows):
         if len(seen) >= batches:
             raise KeyboardInterrupt
-        seen.append(indices)
-        return to_rows(indices, {"twice": 2 * x[indices], "label": y[indices]})
+        seen.append(indices := [row["index"] for row in rows])
+        return fill(rows, {"twice": 2 * x[indices], "label": y[indices]})
 
     with contextlib.suppress(KeyboardInterrupt):
         sweep_indices(work, range(count), folder, ranks or Ranks(CPU), batch_size=batch_size)

@@ -121,7 +121,8 @@ def test_probacc_gives_what_is_proved_beside_its_estimate():
 
     data = torch.full((4, 2), 0.5), torch.zeros(4).long()
     found = qn.evaluate(model, data, eps=0.5, rho=1e-8, risk_budget=100, **QUICK)
-    assert "4 unproven; 0.0% proved" in str(found)
+    assert "4 unproven" in str(found)
+    assert found.risks["ProbAcc_1e-08_proved"].value == 0
     assert qn.compare(found).to_frame()["ProbAcc_1e-08_low"].item() == 0
 
 

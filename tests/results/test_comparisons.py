@@ -25,6 +25,10 @@ SWEEP = Path(__file__).parent / "frozen/sweep-1"
 DATA = tinted(3)
 
 
+def table_of(runs):
+    return exports.as_table(runs, (), intervals=False)
+
+
 def blunt():
     model = Colours()
     model.sharpness.data /= 2
@@ -158,7 +162,7 @@ def test_other_settings_and_other_weights_are_told_apart():
 def test_a_run_of_the_last_release_compares_with_a_new_one():
     with pytest.warns(qn.QNormWarning, match="different protocols. An earlier release"):
         frame = qn.compare(FROZEN, {"new": quick(Colours(), DATA)}).to_frame()
-    assert frame["setting"].tolist() == ["old protocol 1", "attack budget 5"]
+    assert frame["setting"].fillna("").tolist() == ["old protocol 1", ""]
     assert frame["model"].tolist() == ["Colours", "new"]
     assert frame["clean_loss"][0] == pytest.approx(frame["clean_loss"][1], rel=1e-4)
 
@@ -172,9 +176,12 @@ def test_the_tables(two, tmp_path):
     assert (first["model"], float(second["Z_100"])) == ("'=a_b|c & 5%", two[2].z[100].value)
     z = [f"{mean.value:.4g}" for mean in two[0].z.values()]
     markdown, latex = ((tmp_path / f"t.{suffix}").read_text() for suffix in ("md", "tex"))
-    assert rf"| =a\_b\|c \& 5% | 0.3 | 1.5e-07 | {z[0]} | {z[1]}† |" in markdown
+    assert rf"| =a\_b\|c \& 5% | 0.3 | 3 | 1.5e-07 | {z[0]} | {z[1]}† |" in re.sub(
+        " +", " ", markdown
+    )
     assert (
-        rf"=a\_b\textbar{{}}c \& 5\% & 0.3 & 1.5$\times10^{{-7}}$ & {z[0]} & {z[1]}$^\dag" in latex
+        rf"=a\_b\textbar{{}}c \& 5\% & 0.3 & 3 & 1.5$\times10^{{-7}}$ & {z[0]} & {z[1]}$^\dag"
+        in latex
     )
     assert str(qn.load(tmp_path / "t.npz")) == str(found)
     with pytest.raises(UsageError, match="must end in one of"):
@@ -184,18 +191,18 @@ def test_the_tables(two, tmp_path):
 @given(st.text("\\{}$&%#_^~[]*|<>`a ", min_size=1) | st.just(MARKUP))
 def test_a_name_stays_in_its_cell(two, name):
     found = qn.Comparison([replace(two[0], name=name)])
-    heading, row = (exports.as_latex(found.runs).splitlines()[n] for n in (2, 4))
+    heading, row = (table_of(found.runs).latex().splitlines()[n] for n in (2, 4))
     cell = re.split(r"(?<!\\)&", row)[0]
     assert len(re.findall(r"(?<!\\)&", row)) == heading.count("&")
     assert not set(re.sub(r"\\text[a-z]+\{\}|\\[&%$#_{}]|\{[\[*]\}", "", cell)) & set("\\{}$%#_^~[")
-    heading, _, row = exports.as_markdown(found.runs).splitlines()[:3]
+    heading, _, row = table_of(found.runs).markdown().splitlines()[:3]
     assert re.sub(r"\\.", "", row).count("|") == heading.count("|")
     assert "<img" not in found._repr_html_()
 
 
 def test_latex_gets_no_raw_greek_letter(two):
     name = "".join(map(chr, range(0x3B1, 0x3CA)))
-    latex = exports.as_latex([replace(two[0], name=name + name.upper())])
+    latex = table_of([replace(two[0], name=name + name.upper())]).latex()
     assert latex.isascii()
     assert r"$\kappa$$\lambda$" in latex
     assert r"K$\Lambda$M" in latex
@@ -205,3 +212,40 @@ def test_a_sweep_of_version_1_opens():
     stored = qn.load(SWEEP)
     assert stored.to_frame()["eps"].tolist() == [0.1]
     assert qn.load(SWEEP.parent / "saved-1/comparison.npz")[0].z == stored[0].z
+
+
+def test_chosen_columns_give_a_row_for_each_model(two, tmp_path):
+    two.save(saved := tmp_path / "two.npz")
+    words = ["--out", tmp_path / "t.tex", "--columns", "robust_accuracy", "clean_accuracy"]
+    assert main(["compare", *map(str, (saved, *words))]) == 0
+    _, _, heading, _, *rows = (tmp_path / "t.tex").read_text().splitlines()
+    assert heading.count("robust accuracy, $\\varepsilon$ = ") == 2
+    cells = [r"0.0\% {[}0.0, 56.2]", *[r"100.0\% {[}43.8, 100.0]"] * 2]
+    assert rows[:2] == [rf"{name} & 3 & {' & '.join(cells)} \\" for name in ("sharp", "blunt")]
+    chosen = qn.compare(two, columns=["Z_100"], intervals=False)
+    assert "[" not in str(chosen)
+    frame = chosen.to_frame().set_index("model")
+    value, low, high = (frame.loc["blunt", f"Z_100_at_eps_0.3{e}"] for e in ("", "_low", "_high"))
+    assert low < value == two[2].z[100].value < high
+    with pytest.raises(UsageError, match=r"no run has the figure 'Z_7'.*robust_accuracy"):
+        qn.compare(two, columns=["Z_7"])
+
+
+def test_different_norms_share_no_axis():
+    noises = [0.1, 0.2, qn.L2Ball(1.0), qn.L2Ball(2.0)]
+    found = quick(Colours(), DATA, sweep=noises, measure=["attack"])
+    panels = [(axes.get_title(), *axes.lines[0].get_xdata()) for axes in found.plot()]
+    assert panels == [("ℓ∞ noise", 0.1, 0.2), ("L2Ball", 1, 2)]
+    with pytest.raises(UsageError, match="share no axis"):
+        found.plot(qn.compare(found[0]).plot())
+
+
+@given(st.text(min_size=1))
+def test_latex_is_ascii_whatever_the_name(two, name):
+    assert table_of([replace(two[0], name=name)]).latex().isascii()
+
+
+def test_a_saved_comparison_of_version_2_opens():
+    stored = qn.load(SWEEP.parent / "saved-2/comparison.npz")
+    assert (stored.columns, stored.intervals) == (["robust_accuracy"], True)
+    assert stored[0].robust_accuracy.value == 1

@@ -132,7 +132,7 @@ def test_a_damaged_file_is_refused_or_read_right(curve, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "upgrade qnorm_cuda"),
+        ({"version": 3}, "upgrade qnorm_cuda"),
         ({"result": {"is": "record", "class": "QNormLoss", "fields": {"q": 1}}}, "QNormLoss"),
     ],
 )

@@ -13,9 +13,8 @@ from scipy.stats import binomtest
 
 import qnorm_cuda as qn
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.evaluation.report import write_report
+from qnorm_cuda.workflows.evaluation.evaluation import FLAG_MEANINGS
 from qnorm_cuda.workflows.evaluation.summary import interval_of, share_of
-from qnorm_cuda.workflows.evaluation.table import FLAG_MEANINGS
 
 from ..estimators.test_pickles import FROZEN as PICKLES
 from ..evaluation.helpers import Colours, quick, same_examples, save_images, tinted
@@ -50,9 +49,9 @@ def test_flags_are_ringed_on_the_curve_and_explained_by_the_table(run, tmp_path)
     flagged = replace(run, flagged=2, flags={1: {}, 100: {"rising": 2}})
     (rings,) = [line for line in flagged.plot().lines if line.get_label() == "flagged"]
     assert rings.get_xydata().tolist() == [[2, run.z[100].value]]
-    write_report(flagged, [], None, tmp_path)
+    qn.compare(flagged).save(tmp_path / "report.html")
     page = Page(tmp_path / "report.html")
-    assert b"some examples flagged" in page.contents("svg")[0]
+    assert b"flagged" in page.contents("svg")[0]
     for text in (page.text, flagged._repr_html_()):
         assert FLAG_MEANINGS["rising"] in text
         assert FLAG_MEANINGS["nan"] not in text

@@ -1,28 +1,26 @@
 """Several evaluations side by side: of several models, several sizes of noise, or both."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ...api import html_table, new_axes, write_archive
+import numpy as np
+
+from ...api import Table, new_axes, write_archive
 from ...files import PathLike, write_atomically
-from ...messages import UsageError, require_choice, require_extra
+from ...messages import UsageError, require_extra
 from ...pickles import settle
-from . import differences, exports
+from . import exports
+from .differences import unlike
 from .evaluation import Evaluation
-from .table import SIZES, paragraphs, size_of
+from .panels import Panel, figures_by_size, panels_of, render
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-    from .figures import Entries
-
-TABLES = {".csv": exports.as_csv, ".md": exports.as_markdown, ".tex": exports.as_latex}
-CURVES = ("q", "rho")  # along which one evaluation makes a line
-PICTURES = (".png", ".svg", ".pdf")
-SUFFIXES = (".html", *PICTURES, *TABLES, ".npz")
+SUFFIXES = (".html", ".png", ".svg", ".pdf", ".csv", ".md", ".tex", ".npz")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -30,18 +28,20 @@ class Comparison:
     """Evaluations, from `compare` or from a sweep. It prints as a table, and indexes as a list."""
 
     runs: list[Evaluation]
+    columns: Sequence[str] = ()
+    intervals: bool = False
 
     def to_frame(self) -> "DataFrame":
-        """A pandas table with a row for each evaluation."""
+        """The table for pandas, with every error and interval."""
         require_extra("evaluate", "pandas")
         import pandas
 
-        return pandas.DataFrame(exports.records(self.runs))
+        return pandas.DataFrame(exports.records(self.runs, self.columns))
 
     def plot(
         self, ax: "Axes | None" = None, *, against: str | None = None, show: str | None = None
-    ) -> "Axes":
-        """Draws a line for each model, and returns the axes.
+    ) -> Any:
+        """Draws a line for each model, and returns the axes: an array, if the noises differ.
 
         Args:
             against: "q", "rho", or the size of the noise: "eps" or "sigma". By default it is the
@@ -49,10 +49,14 @@ class Comparison:
             show: Against the size, a figure such as "Z_100" or "random_accuracy". By default it
                 is "robust_accuracy", or without that Z at the largest q.
         """
-        axes = new_axes(ax)
-        from .figures import add_legend
-
-        add_legend(axes, self._draw(axes, against, show))
+        panels = self._panels(against, show)
+        if len(each := np.ravel(axes := new_axes(ax, len(panels)))) != len(panels):
+            raise UsageError(
+                f"these runs have {len(panels)} kinds of noise, which share no axis: give as many "
+                "axes, or none"
+            )
+        for draw, own in zip(panels, each, strict=True):
+            draw(own)
         return axes
 
     def save(self, path: PathLike, *, against: str | None = None, show: str | None = None) -> None:
@@ -62,46 +66,33 @@ class Comparison:
         (.html), or everything, for `qnorm_cuda.load` (.npz).
         """
         path = Path(path).expanduser()
-        if (suffix := path.suffix.lower()) not in SUFFIXES:
-            raise UsageError(f"the file must end in one of {', '.join(SUFFIXES)}, got {path}")
-        if suffix == ".npz":
-            write_archive(self, path)
-        elif suffix in TABLES:
-            write_atomically(path, TABLES[suffix](self.runs).encode())
-        else:
-            require_extra("evaluate", "jinja2", "matplotlib")
-            from .figures import render
-            from .report import comparison_page
+        match suffix := path.suffix.lower():
+            case ".npz":
+                write_archive(self, path)
+            case ".csv":
+                write_atomically(path, exports.as_csv(self.runs, self.columns).encode())
+            case ".md":
+                write_atomically(path, self._table().markdown().encode())
+            case ".tex":
+                write_atomically(path, self._table().latex().encode())
+            case ".png" | ".svg" | ".pdf":
+                require_extra("evaluate", "matplotlib")
+                write_atomically(path, render(self._panels(against, show), suffix[1:]))
+            case ".html":
+                require_extra("evaluate", "jinja2", "matplotlib")
+                from .report import comparison_page
 
-            if suffix in PICTURES:
-                content = render(lambda axes: self._draw(axes, against, show), suffix[1:])
-            else:
-                content = comparison_page(self.runs, self._shown(against, show))
-            write_atomically(path, content)
+                keys = figures_by_size(self.runs, against, show)
+                write_atomically(path, comparison_page(self.runs, self._table(), keys))
+            case _:
+                raise UsageError(f"the file must end in one of {', '.join(SUFFIXES)}, got {path}")
 
-    def _draw(self, axes: "Axes", against: str | None, show: str | None) -> "Entries":
-        from .figures import against_q, against_rho, against_size
+    def _panels(self, against: str | None, show: str | None) -> list[Panel]:
+        key = next(iter(figures_by_size(self.runs, against, show)), None)
+        return panels_of(self.runs, against, key)
 
-        if keys := self._shown(against, show):
-            return against_size(axes, self.runs, differences.series(self.runs), keys[0])
-        draw = against_rho if against == "rho" else against_q
-        return draw(axes, self.runs, differences.titles(self.runs))
-
-    def _shown(self, against: str | None, show: str | None) -> list[str]:
-        """The figures to plot against the size, the chief one first. There are none against q."""
-        if against is not None:
-            require_choice("against", against, (*CURVES, *SIZES))
-        if against in CURVES and show:
-            raise UsageError(f"show picks a figure to plot against eps: leave it out for {against}")
-        is_swept = len(set(differences.series(self.runs))) < len(self)
-        is_sized = all(size_of(run.settings) for run in self)
-        if against in CURVES or not (against or show or (is_swept and is_sized)):
-            return []
-        if show:
-            return [show]
-        shared = set.intersection(*(set(run.z) for run in self))
-        keys = ["robust_accuracy"] * all(run.robust_accuracy is not None for run in self)
-        return [*keys, f"Z_{max(shared):g}"] if shared else keys or ["clean_loss"]
+    def _table(self) -> Table:
+        return exports.as_table(self.runs, self.columns, self.intervals)
 
     def __len__(self) -> int:
         return len(self.runs)
@@ -113,12 +104,11 @@ class Comparison:
         return iter(self.runs)
 
     def __repr__(self) -> str:
-        return exports.as_text(self.runs)
+        return self._table().text()
 
     def _repr_html_(self) -> str:
-        table = exports.grid(self.runs)
-        remarks = [*table.footnotes, *differences.unlike(self.runs)]
-        return html_table("", table.headings, table.rows) + paragraphs(remarks)
+        table = self._table()
+        return table._replace(notes=[*table.notes, *unlike(self.runs)]).html()
 
 
 settle(Comparison)

@@ -6,25 +6,27 @@ from collections.abc import Callable, Sequence
 
 from ..folders import PROTOCOL
 from .evaluation import Evaluation
+from .measurements import SETTINGS
 from .table import perturbation_of, size_of
 
 # Runs that differ in these do not measure the same thing.
 COMPARABLE = {
     "data_checksum": "examples",
     "examples": "examples",
-    "budget": "budgets",
     "tolerance": "tolerances",
     "precision": "precisions",
     "loss": "losses",
+    "threshold": "thresholds",
     "bounds": "bounds",
     "protocol": "protocols",
 }
-WHERE_USED = {"attack_budget": "attack budgets", "risk_budget": "risk budgets"}
+# Settings that count only between runs that used them. The others have columns of their own.
+WHERE_USED = [name for name in SETTINGS if name not in ("q", "rho", "alpha", *COMPARABLE)]
 OLD_PROTOCOL = "An earlier release measured some of them, by other methods: evaluate those again."
 LOSS_ROUNDING = 0.02  # how far one loss's value can move, as in bfloat16
 
 
-def _noise(run: Evaluation) -> str:
+def noise_of(run: Evaluation) -> str:
     """The perturbation, apart from its size."""
     text, size = perturbation_of(run.settings), size_of(run.settings)
     if size is None:
@@ -46,18 +48,22 @@ def _protocol(run: Evaluation) -> str:
 
 
 ASPECTS: tuple[Callable[[Evaluation], str], ...] = (
-    _noise,
+    noise_of,
     lambda run: run.data,
     lambda run: "" if run.labels else "unlabelled",
-    *map(_setting, ("examples", "loss", "bounds", "budget", "draws", "steps", "precision", "seed")),
-    *map(_setting, ("tolerance", *WHERE_USED)),
+    *map(_setting, ("examples", "loss", "threshold", "bounds", "precision", "seed", "tolerance")),
     _protocol,
 )
+
+
+def _differing(runs: Sequence[Evaluation]) -> list[str]:
+    return [key for key in WHERE_USED if len({run.settings.get(key) for run in runs} - {None}) > 1]
 
 
 def contexts(runs: Sequence[Evaluation]) -> list[str]:
     """For each run, what sets it apart beside its model and its size. It may be empty."""
     differing = [aspect for aspect in ASPECTS if len(set(map(aspect, runs))) > 1]
+    differing += map(_setting, _differing(runs))
     return [", ".join(filter(None, (aspect(run) for aspect in differing))) for run in runs]
 
 
@@ -80,10 +86,8 @@ def unlike(runs: Sequence[Evaluation]) -> list[str]:
         for name, words in COMPARABLE.items()
         if any(run.settings.get(name) != runs[0].settings.get(name) for run in runs)
     ]
-    for name, words in WHERE_USED.items():
-        if len({run.settings.get(name) for run in runs} - {None}) > 1:
-            found.append(words)
-    for words, aspect in (("perturbations", _noise), ("values of eps", _size)):
+    found += [f"{key.replace('_', ' ')}s" for key in _differing(runs) if key.endswith("budget")]
+    for words, aspect in (("perturbations", noise_of), ("values of eps", _size)):
         by_model = defaultdict(set)
         for run in runs:
             by_model[run.name].add(aspect(run))

@@ -12,25 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...api import (
-    ATTACK_BUDGET,
-    DEFAULT_EPS,
-    HMC_METHOD,
-    MH_METHOD,
-    TAIL_METHOD,
-    BackendChoice,
-    Bounds,
-    GraphChoice,
-    LossFunction,
-    OutputKind,
-    PerChannel,
-    Perturbation,
-    Powers,
-    Precision,
-    owner_of,
-    read_extra,
-    read_graphs,
-)
+from ... import api
 from ...files import PathLike
 from ...messages import UsageError, require_extra
 from ...zoo.class_names import read_class_file
@@ -40,26 +22,24 @@ from ...zoo.loaders import Stream
 from ...zoo.model_names import open_loss, open_model
 from ..feed import Feed
 from ..ranks import choose_device, join_ranks
+from .conditions import Conditions
 from .job import Job
-from .protocol import Protocol, finite_powers, uses_gradient
-from .risks import read_risks
-from .run import run_job
+from .measurement import Measurement
+from .measurements import choose
+from .run import Wishes, run_job
 from .sweeps import Noise, read_sweep_values, run_sweep
-
-POWERS = (1, 10, 100, 1000)
-DRAWS = STEPS = 100
-BUDGET_WITH_TOLERANCE = 5000
 
 
 def evaluate(
     model: Any,
     data: Any,
-    q: Powers = POWERS,
+    q: api.Powers | None = None,
     *,
-    eps: PerChannel | None = None,
-    perturbation: Perturbation | None = None,
+    measure: Sequence[str] | None = None,
+    eps: api.PerChannel | None = None,
+    perturbation: api.Perturbation | None = None,
     sweep: Iterable[Noise] | None = None,
-    loss: LossFunction | str | None = None,
+    loss: api.LossFunction | str | None = None,
     weights: PathLike | None = None,
     out: PathLike | None = None,
     limit: int | None = None,
@@ -72,27 +52,21 @@ def evaluate(
     size: int | Sequence[int] | None = None,
     root: PathLike | None = None,
     split: str = "test",
-    budget: int | None = None,
-    tolerance: float | None = None,
-    draws: int = DRAWS,
-    steps: int = STEPS,
-    attack_budget: int | None = None,
     risks: bool = False,
-    rho: float | Sequence[float] | None = None,
-    alpha: float | None = None,
-    risk_budget: int | None = None,
-    bounds: Bounds = (0, 1),
-    outputs: OutputKind = "logits",
+    save_inputs: bool = False,
+    bounds: api.Bounds = (0, 1),
+    outputs: api.OutputKind = "logits",
     extra: Mapping[str, Tensor] | None = None,
     seed: int = 0,
     name: str | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
-    backend: BackendChoice = "auto",
-    graphs: GraphChoice = "auto",
+    backend: api.BackendChoice = "auto",
+    graphs: api.GraphChoice = "auto",
     compile: bool = False,
-    precision: Precision = "full",
+    precision: api.Precision = "full",
     progress: bool = True,
+    **settings: Any,
 ) -> Any:
     """A model's loss and accuracy on a data set: clean, at each q, and in the worst case.
 
@@ -105,6 +79,8 @@ def evaluate(
             such as "timm:resnet18.a1_in1k", "hf:...", "torchvision:..." or "module:factory".
         data: A loader or any iterable of batches, a data set, `(x, y)`, a folder of images, an
             .npz or .npy file, "mnist" or "cifar10".
+        measure: Any of "qnorm", "attack", "risks" and "distance"; by default the first two. On a
+            finished folder, they are added to what is there.
         eps: The radius of the ℓ∞ ball, 0.03 unless there is a `perturbation`.
         perturbation: In place of that ball: `Gaussian`, `L2Ball`, `Spatial` or another.
         sweep: Several radii or perturbations to measure at, in place of those two. (A list given
@@ -126,72 +102,48 @@ def evaluate(
         size: What to resize and crop to, if the model does not say: a side, (H, W) or (C, H, W).
         root: Where "mnist" or "cifar10" is kept. With None it is downloaded.
         split: "test" or "train", of those two or of an .npz file that has both.
-        budget: Passes for each example and q: 200, or 1,000 where no gradient is followed.
-        tolerance: As in `Adaptive`: each example stops once more work adds no more than this to
-            its log Z_q. The budget is then only a limit, and is 5,000.
-        draws: Random perturbations of each example, for the accuracy under them.
-        steps: Of `pgd`, which looks for the largest loss in a ball.
-        attack_budget: The most passes that `attack` spends on an example in a ball: 1,000.
-        risks: Whether to add the chance of a wrong class, ProbAcc at ρ = 0.1, 0.01 and 1e-6, and
-            CVaR at alpha = 0.05. They are the result's `risks`.
-        rho: Adds the first two of those, with ProbAcc at these values.
-        alpha: Adds CVaR, over this worst share of the perturbations.
-        risk_budget: Passes for each example's chance of a wrong class, and for its CVaR: 2,000.
+        risks: Whether to add "risks" to `measure`.
+        save_inputs: Whether to write the adversarial inputs to inputs.npz, which it can read.
         extra: The model's side inputs, with a row for each example of the data, in its order.
             `eps` and `bounds` may have such rows too.
         name: What the results call the model.
         device: Where a named model runs. A module runs where it is, and a plain function by
             default where its data is.
         progress: Whether to print the cost and a progress bar.
+        settings: Those of the measurements, which docs/evaluate.md describes: `q`, `budget`,
+            `tolerance`, `draws` and `steps` of "qnorm"; `attack_budget`; `rho`, `threshold`,
+            `proof_draws`, `alpha` and `risk_budget` of "risks"; and `distance_budget`.
 
     The other arguments are those that `ps_hmc` describes.
     """
     choices = Choices(label_column, skip_unlabelled, first_label, layout)
-    rho, alpha = read_risks(risks, rho, alpha, risk_budget, has_classes=loss is None)
-    make_protocol = functools.partial(
-        Protocol,
-        q=finite_powers(q),
-        loss=open_loss(loss),
-        tolerance=tolerance,
-        draws=draws,
-        steps=steps,
-        attack_budget=ATTACK_BUDGET if attack_budget is None else attack_budget,
-        rho=rho,
-        alpha=alpha,
-        risk_budget=TAIL_METHOD.budget if risk_budget is None else risk_budget,
-        bounds=bounds,
-        outputs=outputs,
-        extra=read_extra(extra, None),
-        seed=seed,
-        backend=backend,
-        batch_size=batch_size,
-        graphs=read_graphs(graphs),
-        compile=compile,
-        precision=precision,
-    )
+    options: api.Options = {
+        "loss": open_loss(loss),
+        "outputs": outputs,
+        "seed": seed,
+        "backend": backend,
+        "batch_size": batch_size,
+        "graphs": api.read_graphs(graphs) or False,  # shared by all the batches
+        "compile": compile,
+        "precision": precision,
+    }
 
-    def protocol_for(eps: PerChannel | None, perturbation: Perturbation | None) -> Protocol:
-        if not isinstance(perturbation, Perturbation | None):
-            raise UsageError(
-                f"perturbation must be one such as Gaussian(0.25), got {perturbation!r}. "
-                "Give several as sweep="
-            )
-        method = HMC_METHOD if uses_gradient(perturbation) else MH_METHOD
-        usual = method.budget if tolerance is None else BUDGET_WITH_TOLERANCE
-        return make_protocol(
-            eps=DEFAULT_EPS if eps is None and perturbation is None else eps,
-            perturbation=perturbation,
-            budget=usual if budget is None else budget,
-        )
+    def under(eps: api.PerChannel | None, noise: api.Perturbation | None) -> list[Measurement]:
+        eps = api.DEFAULT_EPS if eps is None and noise is None else eps
+        conditions = Conditions(eps, noise, bounds, api.read_extra(extra, None), options)
+        chosen = choose(measure, risks, settings | {"q": q}, conditions)
+        if save_inputs and not (out and any(each.attacks for each in chosen)):
+            raise UsageError("--save-inputs needs --out, and an attack or pgd to find the inputs")
+        return chosen
 
-    protocol, members = protocol_for(eps, perturbation), {}
+    members = {"": under(eps, perturbation)} if sweep is None else {}
     if sweep is not None:
         if eps is not None or perturbation is not None:
             raise UsageError("a sweep takes the place of eps and of a perturbation: give only one")
         if isinstance(data, Iterator):
             raise UsageError("a sweep reads the data again for each value: give a list or a loader")
         members = {
-            member: protocol_for(v, None) if isinstance(v, float) else protocol_for(None, v)
+            member: under(v, None) if isinstance(v, float) else under(None, v)
             for member, v in read_sweep_values(sweep).items()
         }
     if out is not None:
@@ -211,29 +163,30 @@ def evaluate(
             examples = open_data(data, labels, root, split, loss is not None, choices)
             return Feed(classifier(), examples, limit, seed)
 
-        def make_job(protocol: Protocol) -> Job:
+        def make_job(measurements: list[Measurement]) -> Job:
             if isinstance((feed := open_feed()).examples, Stream):
                 open_feed.cache_clear()  # this job uses it up
             place = ranks.device if chosen else None
-            return Job(feed, protocol, place, names, use_labels=labels != NO_LABELS)
+            return Job(feed, measurements, place, names, use_labels=labels != NO_LABELS)
 
         if isinstance(data, str):
             ranks.on_first(open_feed)  # so that one rank downloads, and the others find the files
         names = None if classes is None else [str(name) for name in classes]
         folder = scratch.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        folder, keep = Path(folder).expanduser(), out is not None
-        if members:
-            return run_sweep(
-                members, make_job, folder, ranks, name=name, keep=keep, progress=progress
-            )
-        return run_job(make_job(protocol), folder, ranks, name=name, keep=keep, progress=progress)
+        folder, wishes = (
+            Path(folder).expanduser(),
+            Wishes(name, out is not None, save_inputs, progress),
+        )
+        if sweep is None:
+            return run_job(make_job(members[""]), folder, ranks, wishes)
+        return run_sweep(members, make_job, folder, ranks, wishes)
 
 
 def _device_for(model: Any, device: str | torch.device | None) -> str | torch.device | None:
     """None for a model with no weights to show where it runs."""
     if isinstance(model, str | os.PathLike):
         return choose_device(device)
-    owner = owner_of(model[0] if isinstance(model, tuple) and model else model)
+    owner = api.owner_of(model[0] if isinstance(model, tuple) and model else model)
     state = (owner.parameters(), owner.buffers()) if isinstance(owner, nn.Module) else ()
     if (weight := next(itertools.chain(*state), None)) is None:
         return device

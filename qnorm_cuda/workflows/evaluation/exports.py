@@ -1,109 +1,90 @@
-"""A table with a row for each evaluation: as numbers, and as text, Markdown or LaTeX."""
+"""The table of a comparison: as a reader sees it, and in full."""
 
 import math
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..wording import csv_text, latex_text
+from ...api import Table
+from ..wording import csv_text
 from .differences import contexts
 from .evaluation import Evaluation
 from .examples_csv import as_cell
-from .table import LOSSES, SHARES, SIZES, measured, size_of
+from .table import SIZES, Figure, Size, figures_of, size_of
 
 MARK, FOOTNOTE = "†", "Some examples were flagged, so the model may be less robust than this."
-MARKDOWN_SPECIALS = re.compile(r"[\\`*_\[\]<>|$&~]")
+INTERVALS = "In brackets: 95% intervals."
+OF_NO_SIZE = ("clean_loss", "clean_accuracy", "median_distance")
+
+Line = tuple[dict[str, Any], dict[str, Figure]]  # what names a row, and its figures
 
 
-class Grid(NamedTuple):
-    """Cells as a reader sees them. The first `names` columns hold text, and the others figures."""
-
-    headings: list[str]
-    rows: list[list[str]]
-    names: int
-
-    @property
-    def footnotes(self) -> list[str]:
-        is_marked = any(MARK in cell for row in self.rows for cell in row[self.names :])
-        return [f"{MARK} {FOOTNOTE}"] * is_marked
-
-
-def records(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
-    """All of each run's figures, with their errors. Each has the same keys, and None for a gap."""
-    found = []
-    for run, context in zip(runs, contexts(runs), strict=True):
-        record: dict[str, Any] = {"model": run.name, "setting": context or None}
-        record |= dict([size] if (size := size_of(run.settings)) else [])
-        record |= {"examples": run.count, "flagged": run.flagged}
-        for figure in measured(run):
-            key, mean = figure.key, figure.mean
-            record |= {key: mean.value, f"{key}_bound": figure.bound}
-            record[f"{key}_flags"] = figure.counts or None
-            if figure.is_share:
-                record[f"{key}_low"], record[f"{key}_high"] = figure.limits
-            else:
-                record[f"{key}_sampling_error"] = math.nan if figure.doubts else mean.sampling_error
-                record[f"{key}_dataset_error"] = mean.dataset_error
-        found.append(record)
-    keys = dict.fromkeys(k for record in found for k, value in record.items() if value is not None)
-    return [{key: record.get(key) for key in keys} for record in found]
-
-
-def grid(runs: Sequence[Evaluation]) -> Grid:
+def lines_of(runs: Sequence[Evaluation], columns: Sequence[str]) -> list[Line]:
+    """One for each run; or with `columns`, one for each model, with its sizes side by side."""
     sizes = [size_of(run.settings) for run in runs]
-    columns = {"model": [run.name for run in runs], "setting": contexts(runs)}
-    for name, symbol in SIZES.items():
-        columns[symbol] = [size.number if size and size.name == name else "" for size in sizes]
-    names = sum(map(any, columns.values()))
-    cells = [{m.key: m.value + MARK * bool(m.flags) for m in measured(run)} for run in runs]
-    norms = [f"Z_{q:g}" for q in sorted({q for run in runs for q in run.z})]
-    for key in (LOSSES[0], *norms, *LOSSES[1:], *SHARES):
-        title = key if key in norms else key.replace("_", " ")
-        columns[title] = [row.get(key, "") for row in cells]
-    for key, title in {m.key: m.title for run in runs for m in measured(run) if m.is_risk}.items():
-        columns[title] = [row.get(key, "") for row in cells]
-    columns = {title: column for title, column in columns.items() if any(column)}
-    return Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], names)
+    is_wide, lines = columns and len(set(sizes)) > 1, dict[object, Line]()
+    for run, context, size in zip(runs, contexts(runs), sizes, strict=True):
+        names: dict[str, Any] = {"model": run.name, "setting": context or None}
+        names |= {size.name: size} if size and not is_wide else {}
+        place = (run.name, context) if is_wide and size else len(lines)
+        figures = lines.setdefault(place, (names | {"examples": run.count}, {}))[1]
+        for key, figure in figures_of(run).items():
+            if is_wide and size and key not in OF_NO_SIZE:
+                key = f"{key}_at_{size.name}_{size.value:g}"
+                figure = figure._replace(title=f"{figure.title}, {size}")
+            if not columns or figure.key in columns:
+                figures[key] = figure
+        lines[place][0].setdefault("flagged", None if columns else run.flagged)
+    return list(lines.values())
 
 
-def as_csv(runs: Sequence[Evaluation]) -> str:
-    rows = records(runs)
+def records(runs: Sequence[Evaluation], columns: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """The figures with their errors. Each record has the same keys, and None for a gap."""
+    found, lines = [], lines_of(runs, columns)
+    keys = _in_order(lines, columns)
+    for names, figures in lines:
+        record = {name: v.value if isinstance(v, Size) else v for name, v in names.items()}
+        for key, figure in ((key, figures[key]) for key in keys if key in figures):
+            record |= {key: figure.mean.value, f"{key}_bound": figure.bound}
+            record[f"{key}_flags"] = figure.counts or None
+            if figure.is_share or figure.interval:
+                record[f"{key}_low"], record[f"{key}_high"] = figure.limits
+            if not figure.is_share:
+                _, sampling, record[f"{key}_dataset_error"] = figure.mean
+                record[f"{key}_sampling_error"] = math.nan if figure.doubts else sampling
+        found.append(record)
+    used = dict.fromkeys(k for record in found for k, value in record.items() if value is not None)
+    return [{key: record.get(key) for key in used} for record in found]
+
+
+def as_csv(runs: Sequence[Evaluation], columns: Sequence[str] = ()) -> str:
+    rows = records(runs, columns)
     return csv_text(
         [{k: as_cell(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows]
     )
 
 
-def as_text(runs: Sequence[Evaluation]) -> str:
-    table = grid(runs)
-    rows = [table.headings, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    forms = [f"{'<' if n < table.names else '>'}{width}" for n, width in enumerate(widths)]
-    return "\n".join([*("  ".join(map(format, row, forms)) for row in rows), *table.footnotes])
+def as_table(runs: Sequence[Evaluation], columns: Sequence[str], intervals: bool) -> Table:
+    def cell(figure: Figure | None) -> str:
+        if figure is None:
+            return ""
+        ends = figure.interval.replace("%", "").replace(" to", ",") if intervals else ""
+        return figure.value + MARK * bool(figure.flags) + f" [{ends}]" * bool(ends)
+
+    lines = lines_of(runs, columns)
+    cells = {key: [names[key] or "" for names, _ in lines] for key in ("model", "setting")}
+    for key, symbol in SIZES.items():
+        cells[symbol] = [names[key].number if key in names else "" for names, _ in lines]
+    cells = {title: column for title, column in cells.items() if any(column)}
+    count, cells["examples"] = len(cells), [f"{names['examples']:,}" for names, _ in lines]
+    for key, figure in _in_order(lines, columns).items():
+        cells[figure.title] = [cell(figures.get(key)) for _, figures in lines]
+    is_marked = any(figure.flags for _, figures in lines for figure in figures.values())
+    notes = [INTERVALS] * intervals + [f"{MARK} {FOOTNOTE}"] * is_marked
+    return Table(list(cells), list(zip(*cells.values(), strict=True)), count, notes)
 
 
-def as_markdown(runs: Sequence[Evaluation]) -> str:
-    table = grid(runs)
-    rule = [":--" if n < table.names else "--:" for n in range(len(table.headings))]
-    rows = [[MARKDOWN_SPECIALS.sub(r"\\\g<0>", cell) for cell in row] for row in table.rows]
-    lines = [f"| {' | '.join(row)} |" for row in (table.headings, rule, *rows)]
-    return "\n".join([*lines, *(f"\n{note}" for note in table.footnotes)]) + "\n"
-
-
-def as_latex(runs: Sequence[Evaluation]) -> str:
-    """A `tabular` that needs no package."""
-
-    def figure(cell: str) -> str:
-        return re.sub(r"e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", latex_text(cell))
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(cells) + r" \\"
-
-    table = grid(runs)
-    count, names = len(table.headings), table.names
-    headings = [f"$Z_{{{h[2:]}}}$" if h.startswith("Z_") else latex_text(h) for h in table.headings]
-    rows = [line([*map(latex_text, row[:names]), *map(figure, row[names:])]) for row in table.rows]
-    notes = [
-        line([rf"\multicolumn{{{count}}}{{l}}{{{latex_text(note)}}}"]) for note in table.footnotes
-    ]
-    begin, rule = rf"\begin{{tabular}}{{{'l' * names}{'r' * (count - names)}}}", r"\hline"
-    return "\n".join([begin, rule, line(headings), rule, *rows, rule, *notes, "\\end{tabular}\n"])
+def _in_order(lines: list[Line], columns: Sequence[str]) -> dict[str, Figure]:
+    """One figure of each column: as they were chosen, or else as the fullest row has them."""
+    fullest = sorted((figures for _, figures in lines), key=len, reverse=True)
+    found = {key: figure for figures in fullest for key, figure in figures.items()}
+    return dict(sorted(found.items(), key=lambda c: columns.index(c[1].key) if columns else 0))

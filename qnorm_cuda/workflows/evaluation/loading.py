@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from .comparison import Comparison
 from .differences import titles, unlike
 from .evaluation import Evaluation
 from .results import SWEEP, read_results, read_sweep
+from .table import figures_of
 
 
 def load(path: PathLike) -> Any:
@@ -35,11 +36,18 @@ def load(path: PathLike) -> Any:
     return read_results(path)
 
 
-def compare(*runs: Any) -> Comparison:
+def compare(
+    *runs: Any, columns: Sequence[str] | None = None, intervals: bool | None = None
+) -> Comparison:
     """Puts evaluations side by side, and warns if they did not measure the same thing.
 
     Each of `runs` is an `Evaluation`, a sweep's `Comparison`, the path of either, a list of
     those, or a dict that gives them new names.
+
+    Args:
+        columns: The figures for the table, such as "robust_accuracy" or "Z_100". It then has one
+            row for each model, with a column for each figure and size of the noise.
+        intervals: Whether each figure shows its 95% interval, as it does by default with `columns`.
     """
     found = [pair for number, run in enumerate(runs, 1) for pair in _flatten(run, str(number))]
     if not found:
@@ -47,7 +55,11 @@ def compare(*runs: Any) -> Comparison:
     evaluations = _with_distinct_names(found)
     for text in unlike(evaluations):
         warn(text)
-    return Comparison(evaluations)
+    columns = [columns] if isinstance(columns, str) else list(columns or ())
+    known = dict.fromkeys(key for run in evaluations for key in figures_of(run))
+    for key in (key for key in columns if key not in known):
+        raise UsageError(f"no run has the figure {key!r}: they have {', '.join(known)}")
+    return Comparison(evaluations, columns, bool(columns) if intervals is None else intervals)
 
 
 def _flatten(given: Any, source: str) -> Iterator[tuple[Evaluation, str]]:

@@ -4,63 +4,92 @@ import base64
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
-from matplotlib.axes import Axes
 
+from ...api import Table
 from ...files import write_atomically
 from ...messages import brief, numbers
-from ...zoo.class_names import Classes
-from ..journal import Row
-from . import differences, exports, figures, table
-from .evaluation import Evaluation
+from ..journal import Journal, Row
+from .differences import titles, unlike
+from .evaluation import Evaluation, table_of
+from .gallery import leaders
+from .measurement import Measurement
+from .measurements import PLOTS, SETTINGS
+from .panels import Panel, panels_of, render
+from .table import size_of
 
-FILE = "report.html"
+FILE, MOST_SKIPPED = "report.html", 100
+ON_ERRORS = (
+    "Each is a mean over the examples. Sampling error comes from the random perturbations, and a "
+    "larger budget shrinks it. Data-set error comes from which examples were measured, and more of "
+    "them shrink it. The interval covers both. A search can miss the very worst perturbation, "
+    "which no error shows."
+)
+
+
+class Section(NamedTuple):
+    title: str
+    text: str = ""
+    plots: Sequence[Panel] = ()
+    tables: Sequence[Table] = ()
+    pictured: Sequence[tuple[Row, Row]] = ()  # examples, each with its pictures
+    warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 def write_report(
-    evaluation: Evaluation, fragile: list[Row], classes: Classes | None, folder: Path
+    run: Evaluation,
+    measurements: Sequence[Measurement],
+    journal: Journal,
+    class_name: Callable[[int], str],
+    folder: Path,
 ) -> None:
-    page = _render(
-        "report.html",
-        run=evaluation,
-        curve=_embedded(lambda axes: figures.against_q(axes, [evaluation], [""])[1:]),
-        spread=_embedded(lambda axes: figures.spread(axes, evaluation)),
-        by_rho=_by_rho([evaluation], [""]),
-        fragile=fragile,
-        class_name=classes.name if classes else str,
-    )
+    sections = [Section("", warnings=run.warnings, notes=run.notes)]
+    sections.append(Section("Figures", ON_ERRORS, tables=[table_of(run)]))
+    for each in measurements:
+        if plot := each.plot:
+            draw = functools.partial(plot.draw, runs=[("", run)])  # type: ignore[call-arg]
+            sections.append(Section(plot.title, plot.text, [draw]))
+        sections.append(Section("", tables=each.tables(run.examples, class_name)))
+        if (exhibit := each.exhibit) and (rows := leaders(exhibit, journal.rows())):
+            pictured = [(row, row["pictures"][exhibit.key]) for row in rows]
+            sections.append(Section(exhibit.title, exhibit.text, pictured=pictured))
+    if skipped := [(entry["name"], entry["cause"]) for entry in run.skipped]:
+        more = ["There are more, which results.json lists."] * (len(skipped) > MOST_SKIPPED)
+        table = Table(("example", "cause"), skipped[:MOST_SKIPPED], 2, more)
+        sections.append(Section("Skipped", tables=[table]))
+    names = (*SETTINGS, "shape", "bounds", "seed", "device", "backend")
+    settings = {name: run.settings[name] for name in names if run.settings.get(name) is not None}
+    facts = [
+        (k, v if isinstance(v, str) else brief(v)) for k, v in (settings | run.versions).items()
+    ]
+    sections.append(Section("Settings", tables=[Table(("", ""), facts, 2)]))
+    page = _page(f"Robustness of {run.name}", sections, class_name=class_name, labels=run.labels)
     write_atomically(folder / FILE, page)
 
 
-def comparison_page(runs: Sequence[Evaluation], shown: Sequence[str]) -> bytes:
-    """`shown` are the figures to plot against the size of the noise."""
-    titles = differences.titles(runs)
-    by_size = functools.partial(figures.against_size, runs=runs, names=differences.series(runs))
-    return _render(
-        "comparison.html",
-        runs=list(zip(titles, runs, strict=True)),
-        grid=exports.grid(runs),
-        by_size={key: _embedded(functools.partial(by_size, key=key)) for key in shown},
-        curve=_embedded(lambda axes: figures.against_q(axes, runs, titles)),
-        by_rho=_by_rho(runs, titles),
-        unlike=differences.unlike(runs),
-    )
+def comparison_page(runs: Sequence[Evaluation], table: Table, keys: Sequence[str]) -> bytes:
+    """`keys` are the figures to plot against the size of the noise."""
+    sections = [Section("", tables=[table], warnings=unlike(runs))]
+    if keys and all(size_of(run.settings) for run in runs):
+        plots = [panel for key in keys for panel in panels_of(runs, None, key)]
+        sections.append(Section("As the noise grows", "The band is a 95% interval.", plots))
+    for plot in PLOTS.values():
+        if some := [run for run in runs if plot.is_in(run)]:
+            sections.append(Section(plot.title, plot.text, panels_of(some, plot.against, None)))
+    for name, run in zip(titles(runs), runs, strict=True):
+        sections.append(Section(name, "", (), [table_of(run)], (), run.warnings, run.notes))
+    return _page("Robustness compared", sections)
 
 
-def _by_rho(runs: Sequence[Evaluation], names: Sequence[str]) -> str | None:
-    if not all("failure_probability" in run.examples for run in runs):
-        return None
-    return _embedded(lambda axes: figures.against_rho(axes, runs, names))
-
-
-def _embedded(draw: Callable[[Axes], figures.Entries]) -> str:
+def _embedded(panel: Panel) -> str:
     """As an image, in which nothing can run."""
-    return "data:image/svg+xml;base64," + base64.b64encode(figures.render(draw, "svg")).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(render([panel], "svg")).decode()
 
 
-def _render(template: str, **values: Any) -> bytes:
+def _page(title: str, sections: list[Section], **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "pages"),
         autoescape=True,
@@ -68,5 +97,5 @@ def _render(template: str, **values: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"table": table, "brief": brief, "numbers": numbers}
-    return environment.get_template(template).render(**values).encode()
+    values |= {"title": title, "sections": sections, "embedded": _embedded, "numbers": numbers}
+    return environment.get_template("page.html").render(**values).encode()

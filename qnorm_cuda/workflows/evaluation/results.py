@@ -9,16 +9,16 @@ from ...files import read_json, write_json
 from ...messages import UsageError, warn
 from . import examples_csv
 from .evaluation import Evaluation
-from .risks import Risk
-from .summary import Mean, summarise
-from .table import LOSSES, SHARES
+from .summary import Mean, Risk, tabulate
+from .table import MEANS
 
-FORMAT, VERSION, RESULTS = "qnorm-cuda results", 2, "results.json"
+FORMAT, VERSION, RESULTS = "qnorm-cuda results", 3, "results.json"
 SWEEP_FORMAT, SWEEP_VERSION, SWEEP = "qnorm-cuda sweep", 1, "sweep.json"
 PLAIN = (
     *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
     *("settings", "versions"),
 )
+KEYED = ("risks", "others")
 
 
 def write_results(evaluation: Evaluation, folder: Path) -> None:
@@ -27,10 +27,11 @@ def write_results(evaluation: Evaluation, folder: Path) -> None:
         return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in parts}
 
     plain = {name: getattr(evaluation, name) for name in PLAIN}
-    means = {name: (mean := getattr(evaluation, name)) and stored(mean) for name in LOSSES + SHARES}
+    means = {name: (mean := getattr(evaluation, name)) and stored(mean) for name in MEANS}
     z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
-    if evaluation.risks:
-        plain["risks"] = {key: stored(risk) for key, risk in evaluation.risks.items()}
+    plain["faults"] = evaluation.faults
+    for name in KEYED:
+        plain[name] = {key: stored(risk) for key, risk in (getattr(evaluation, name) or {}).items()}
     write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
 
 
@@ -47,12 +48,13 @@ def read_results(path: Path) -> Evaluation:
     document = read_json(path, FORMAT, VERSION)
     try:
         fields = {name: document[name] for name in PLAIN}
-        fields |= {name: mean(document[name]) for name in LOSSES + SHARES if document.get(name)}
-        risks = {
-            key: Risk(*mean(risk), risk["examples"], risk["flags"], risk["bound"])
-            for key, risk in document.get("risks", {}).items()
-        }
-        fields["risks"] = risks or None
+        fields |= {name: mean(document[name]) for name in MEANS if document.get(name)}
+        fields["faults"] = document.get("faults")
+        for name in KEYED:
+            fields[name] = {
+                key: Risk(*mean(risk), risk["examples"], risk["flags"], risk["bound"])
+                for key, risk in document.get(name, {}).items()
+            } or None
         z = {entry["q"]: mean(entry) for entry in document["z"]}
         found = Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -64,10 +66,9 @@ def read_results(path: Path) -> Evaluation:
 
 
 def _with_examples(evaluation: Evaluation, table: Path) -> Evaluation:
-    powers = tuple(evaluation.z)
+    columns = {k: v for k, v in examples_csv.COLUMNS.items() if evaluation.z or k != "flagged"}
     try:
-        rows = examples_csv.read_examples(table, powers)
-        found = summarise(rows, powers, evaluation.settings["draws"])
+        found = tabulate(examples_csv.read_examples(table, list(evaluation.z)), columns)
         if found["count"] != evaluation.count:
             raise ValueError(f"it has {found['count']} examples of {evaluation.count}")
     except examples_csv.DAMAGE as error:

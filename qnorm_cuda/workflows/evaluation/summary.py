@@ -3,7 +3,8 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,32 +12,8 @@ from torch import Tensor
 
 from ..journal import Row
 
-# The columns that are kept for each example, with their types.
-RISK_COLUMNS = {
-    "failure_probability": torch.float64,
-    "failure_log_value": torch.float64,
-    "failure_stderr": torch.float64,
-    "failure_upper_bound": torch.float64,
-    "failure_flagged": torch.bool,
-    "no_failure": torch.bool,
-    "cvar": torch.float64,
-    "cvar_stderr": torch.float64,
-    "cvar_flagged": torch.bool,
-}
-COLUMNS = {
-    "index": torch.int64,
-    "label": torch.int64,
-    "predicted": torch.int64,
-    "clean_loss": torch.float64,
-    "random_accuracy": torch.float64,
-    "worst_loss": torch.float64,
-    "robust": torch.bool,
-    **RISK_COLUMNS,
-}
-BY_Q = {"log_value": torch.float64, "stderr": torch.float64, "flagged": torch.bool}
-NEAR_CHANCE = 0.15  # of the way from chance to a perfect score
 Z_95 = 1.96  # standard errors either side
-BACKGROUND = "add 1 to each, since the model's first class may be a background"
+IF_RIGHT = "_if_right"  # ends the key of a figure over only the examples that are right when clean
 
 
 class Mean(NamedTuple):
@@ -55,12 +32,78 @@ class Mean(NamedTuple):
         return self.value
 
 
+class Risk(NamedTuple):
+    """A figure over some of the examples, with the errors of a `Mean`.
+
+    Attributes:
+        examples: How many it is over.
+        flags: How many of those are in doubt, and why.
+        bound: Where no chance of failure could be measured, all that is known at 95% confidence:
+            the most that the failure probability is, or the least chance of staying right.
+    """
+
+    value: float
+    sampling_error: float | None
+    dataset_error: float | None
+    examples: int
+    flags: dict[str, int]
+    bound: float | None = None
+
+    def __float__(self) -> float:
+        return self.value
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Summary:
+    """The fields of an `Evaluation`, which describes them."""
+
+    name: str
+    data: str
+    labels: str | None
+    count: int
+    clean_loss: Mean
+    clean_accuracy: Mean | None = None
+    random_accuracy: Mean | None = None
+    z: dict[float, Mean] = field(default_factory=dict)
+    adversarial_loss: Mean | None = None
+    robust_accuracy: Mean | None = None
+    risks: dict[str, Risk] | None = None
+    others: dict[str, Risk] | None = None
+    flagged: int
+    flags: dict[float, dict[str, int]] = field(default_factory=dict)
+    faults: dict[str, int] | None = None
+    skipped: list[dict[str, str]]
+    notes: list[str]
+    warnings: list[str]
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    examples: dict[str, Tensor] = field(default_factory=dict)
+    example_names: Sequence[str] = ()
+
+
 WITHHELD = Mean(math.nan, None, None)
 
 
 def right_when_clean(examples: Mapping[str, Tensor]) -> Tensor:
     """NaN outputs are no answer, though argmax makes one of them."""
     return (examples["predicted"] == examples["label"]) & ~examples["clean_loss"].isnan()
+
+
+def conventions(examples: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """All the examples, and those that are right when clean, by the ending of their keys."""
+    found = {"": {name: column for name, column in examples.items() if column.dim() == 1}}
+    if "predicted" in examples and (right := right_when_clean(examples)).any():
+        found[IF_RIGHT] = {name: column[right] for name, column in found[""].items()}
+    return found
+
+
+def errors_of(values: Tensor, relative: Tensor) -> Tensor:
+    return (values * relative).where(values != 0, 0)
+
+
+def risk_of(mean: Mean, bound: float | None = None, **flags: Tensor) -> Risk:
+    counts = {name: int(flag.sum()) for name, flag in flags.items() if flag.any()}
+    return Risk(*mean, len(next(iter(flags.values()))), counts, bound)
 
 
 def mean_of(values: Tensor, errors: Tensor | None = None) -> Mean:
@@ -96,76 +139,41 @@ def interval_of(share: Mean, count: int) -> tuple[float, float]:
     return max((centre - half) / (count + z2), 0.0), min((centre + half) / (count + z2), 1.0)
 
 
-def summarise(rows: Iterable[Row], powers: tuple[float, ...], draws: int) -> dict[str, Any]:
-    """The fields of an `Evaluation` that come from the rows, and from the columns they have."""
-    # Packed, so that an example costs a few dozen bytes.
-    packed = {name: array("d") for name in COLUMNS | BY_Q}
-    flags, skipped = [Counter[str]() for _ in powers], []
-    warnings: dict[str, None] = {}
-    example_names, is_robust_known = [], True
+def flags_of(row: Row, has_q: bool = True) -> list[list[str]]:
+    """For each q, or once if there is none. The model's faults count whichever search met them."""
+    return [sorted({*names, *row.get("faults", ())}) for names in (row["flags"] if has_q else [[]])]
+
+
+def tabulate(rows: Iterable[Row], columns: Mapping[str, torch.dtype]) -> dict[str, Any]:
+    """The fields of a `Summary` that are no one measurement's."""
+    columns = {"index": torch.int64, **columns}
+    packed = {name: array("d") for name in columns}  # so that an example costs a few dozen bytes
+    names, skipped, warnings, by_q, flagged = [], [], [], set(), 0
+    faults = Counter[str]()
     for row in rows:
         if "skipped" in row:
             skipped.append({"name": row["name"], "cause": row["skipped"]})
             continue
-        warnings |= dict.fromkeys(row.get("warnings", ()))
-        row["flagged"] = map(bool, row["flags"])
-        if row.get("robust"):
-            row["robust"] = "nan" not in row["flags"][0]
-            is_robust_known &= not (row["robust"] and "no_gradient" in row["flags"][0])
-        for name, column in packed.items():
-            if name in row:
-                column.extend(row[name] if name in BY_Q else [row[name]])
-        example_names.append(row["name"])
-        for counter, names in zip(flags, row["flags"], strict=True):
-            counter.update(names)
+        row["flagged"] = list(map(bool, flags_of(row, "flagged" in columns)))
+        for name in packed.keys() & row.keys():
+            if is_by_q := isinstance(row[name], list):
+                by_q.add(name)
+            packed[name].extend(row[name] if is_by_q else [row[name]])
+        names.append(row["name"])
+        faults.update(row.get("faults", ()))
+        warnings += row.get("warnings", ())
+        flagged += any(row["flagged"])
     examples = {
-        name: torch.frombuffer(packed[name], dtype=torch.float64).to(dtype, copy=True)
-        for name, dtype in (COLUMNS | BY_Q).items()
-        if packed[name]
+        name: torch.frombuffer(values, dtype=torch.float64).to(columns[name], copy=True)
+        for name, values in packed.items()
+        if values
     }
-    examples |= {name: examples[name].view(-1, len(powers)).T for name in BY_Q}
-
-    values = examples["log_value"].exp()
-    errors = (values * examples["stderr"]).where(values != 0, 0)
-    means = {
-        "clean_loss": mean_of(examples["clean_loss"]),
-        "adversarial_loss": mean_of(examples["worst_loss"]),
-    }
-    if "predicted" in examples:
-        share = examples["random_accuracy"]
-        means["clean_accuracy"] = share_of(right_when_clean(examples))
-        means["random_accuracy"] = share_of(share, (share * (1 - share) / (draws - 1)).sqrt())
-    if "robust" in examples:
-        means["robust_accuracy"] = share_of(examples["robust"]) if is_robust_known else WITHHELD
-    return means | {
-        "count": len(example_names),
-        "z": {q: mean_of(values[row], errors[row]) for row, q in enumerate(powers)},
-        "flagged": int(examples["flagged"].any(0).sum()),
-        "flags": {q: dict(sorted(found.items())) for q, found in zip(powers, flags, strict=True)},
+    return {
+        "count": len(names),
+        "flagged": flagged,
+        "faults": dict(faults),
         "skipped": skipped,
-        "warnings": list(warnings),
-        "examples": examples,
-        "example_names": example_names,
+        "warnings": warnings,
+        "examples": examples | {name: examples[name].view(len(names), -1).T for name in by_q},
+        "example_names": names,
     }
-
-
-def near_chance(offsets: Tensor, classes: int) -> list[str]:
-    """A warning, if so few right answers suggest that the model was fed or read wrongly.
-
-    `offsets` are the labels less the predictions.
-    """
-    count, chance = len(offsets), 1 / classes
-    right, above, below = (int((offsets == offset).sum()) for offset in (0, 1, -1))
-    if right / count > (usual := chance + NEAR_CHANCE * (1 - chance)):
-        return []
-    shift = ""
-    if (shifted := max(above, below)) / count > usual:
-        side, fix = ("above", "count from 0, not 1") if above > below else ("below", BACKGROUND)
-        shift = f"The labels look off by one, as {shifted} are one {side} the prediction: {fix}. "
-    return [
-        f"Clean accuracy is {right} of {count}, near chance ({100 * chance:.3g}%), so the figures "
-        f"may say little. {shift}{'Other' if shift else 'Likely'} causes: the labels are numbered "
-        "in another order than the model's classes (see --classes); the model expects normalised "
-        "inputs, and does not normalise them itself; it was trained on other images, or at another "
-        "size; or its weights are not loaded."
-    ]

@@ -17,18 +17,19 @@ from ..folders import check_folder, subfolders_of_work
 from ..journal import Journal
 from ..ranks import Ranks
 from .comparison import Comparison
+from .conditions import size_argument
 from .evaluation import Evaluation
 from .job import Job
-from .protocol import Protocol, size_argument
+from .measurement import Measurement
 from .results import RESULTS, SWEEP_FORMAT, SWEEP_VERSION, read_results, write_sweep
-from .run import FORMAT, VERSION, run_job, shared_settings
+from .run import FORMAT, VERSION, Wishes, require_unmixed, run_job, shared_settings
 from .table import perturbation_of, size_of
 
 Noise = float | Perturbation
 
 MOST_MEMBERS = 1000
 # The other settings are shared.
-OF_ONE_MEMBER = ("eps", "perturbation", "gradient", "size", "budget", "steps", "attack_budget")
+OF_ONE_MEMBER = ("eps", "perturbation", "gradient", "size")
 
 
 def read_sweep_values(sweep: Any) -> dict[str, Noise]:
@@ -61,39 +62,35 @@ def read_sweep_values(sweep: Any) -> dict[str, Noise]:
 
 
 def run_sweep(
-    protocols: dict[str, Protocol],
-    make_job: Callable[[Protocol], Job],
+    members: dict[str, list[Measurement]],
+    make_job: Callable[[list[Measurement]], Job],
     folder: Path,
     ranks: Ranks,
-    *,
-    name: str | None,
-    keep: bool,
-    progress: bool,
+    wishes: Wishes,
 ) -> Comparison:
     # Those that have begun go first, so that a refusal comes before any new one is written.
-    order = sorted(protocols, key=lambda member: not (folder / member).exists())
+    order = sorted(members, key=lambda member: not (folder / member).exists())
     order = ranks.gather(order)[0]
-    jobs, runs = (make_job(protocols[member]) for member in order), dict[str, Evaluation]()
+    jobs, runs = (make_job(members[member]) for member in order), dict[str, Evaluation]()
     first = next(jobs)
     shared = {k: v for k, v in shared_settings(first, ranks).items() if k not in OF_ONE_MEMBER}
 
     def check_members() -> None:
         for path in subfolders_of_work(folder):
             first.require_same_behaviour(Journal(path / "journal").rows(), of_model_alone=True)
-            if path.name in protocols:
-                check_folder(path, FORMAT, VERSION, protocols[path.name].settings(first.dimensions))
+            if asked := members.get(path.name):
+                check_folder(path, FORMAT, VERSION, asked[0].conditions.settings(first.dimensions))
+                require_unmixed(path, asked)
 
     with ranks.claim(folder, SWEEP_FORMAT, SWEEP_VERSION, shared):
         ranks.on_first(check_members)
         for member, job in zip(order, itertools.chain([first], jobs), strict=True):
-            if progress and ranks.is_first:
-                noise = perturbation_of(job.protocol.settings(job.dimensions))
-                print(f"{len(runs) + 1} of {len(protocols)}: {noise}", file=sys.stderr)
-            runs[member] = run_job(
-                job, folder / member, ranks, name=name, keep=keep, progress=progress
-            )
-        runs = {member: runs[member] for member in protocols}
-        if keep:
+            if wishes.progress and ranks.is_first:
+                noise = perturbation_of(job.conditions.settings(job.dimensions))
+                print(f"{len(runs) + 1} of {len(members)}: {noise}", file=sys.stderr)
+            runs[member] = run_job(job, folder / member, ranks, wishes)
+        runs = {member: runs[member] for member in members}
+        if wishes.keep:
             ranks.on_first(lambda: _write_files(runs, folder))
     return Comparison(list(runs.values()))
 

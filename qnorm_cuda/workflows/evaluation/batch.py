@@ -1,0 +1,104 @@
+"""Examples on their way through the measurements, and the worst that any search has met."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...api import Estimate, Forward
+from ..journal import Row
+from ..sweep import fill
+from .conditions import Conditions
+from .table import OF_THE_MODEL
+
+
+class Sight(NamedTuple):
+    """A perturbed input, and what the model made of it."""
+
+    input: Tensor
+    loss: float
+    predicted: int | None
+    transform: dict[str, Any]
+    title: str = "Worst"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Measurements write into `rows`, which start with whatever was measured before.
+
+    Attributes:
+        sights: Inputs to show or to save, by their use and then by their example's index.
+    """
+
+    model: Forward
+    x: Tensor
+    y: Tensor
+    conditions: Conditions
+    rows: list[Row]
+    sights: dict[str, dict[int, Sight]] = field(default_factory=lambda: defaultdict(dict))
+
+    def only(self, chosen: Iterable[object]) -> "Batch | None":
+        """The examples whose entry is true, if there are any. They share this batch's rows."""
+        if not (places := [place for place, is_chosen in enumerate(chosen) if is_chosen]):
+            return None
+        conditions = self.conditions.for_examples(places, self.x, None)
+        rows = [self.rows[place] for place in places]
+        return replace(self, x=self.x[places], y=self.y[places], conditions=conditions, rows=rows)
+
+    def column(self, name: str) -> Tensor:
+        return torch.tensor([row[name] for row in self.rows], dtype=torch.float64, device="cpu")
+
+    def record(self, **columns: Any) -> None:
+        fill(self.rows, columns)
+
+    def search(
+        self, estimator: Callable[..., Estimate], **arguments: Any
+    ) -> tuple[Estimate, list[Sight]]:
+        """Calls an estimator under the noise. Whatever it meets counts towards the worst case."""
+        arguments = self.conditions.arguments | {"index": self.column("index").long()} | arguments
+        found = estimator(self.model, self.x, self.y, **arguments)
+        answers = [None] * len(self.rows)
+        if self.conditions.has_classes:
+            answers = self.conditions.logits(self.model, found.worst_input).argmax(1).tolist()
+        transforms = {name: values.tolist() for name, values in found.worst_transform.items()}
+        sights = [
+            Sight(found.worst_input[n], loss, answers[n], {k: v[n] for k, v in transforms.items()})
+            for n, loss in enumerate(found.worst_loss.tolist())
+        ]
+        self.note(found)
+        for name in {"robust", "accuracy"} & found.diagnostics.keys():
+            self.mark_broken(found.diagnostics[name] != 1)
+        for row, sight in zip(self.rows, sights, strict=True):
+            self._keep_worst(row, sight)
+        return found, sights
+
+    def note(self, found: Estimate) -> None:
+        """Keeps the clean loss, which every estimator gives, and the faults of the model."""
+        for row, loss in zip(self.rows, found.clean_loss.tolist(), strict=True):
+            row.setdefault("clean_loss", loss)
+        for name in OF_THE_MODEL & found.flags.keys():
+            flags = torch.atleast_2d(found.flags[name]).any(0).tolist()
+            for row, is_flagged in zip(self.rows, flags, strict=True):
+                row["faults"] = sorted({*row.get("faults", ()), *[name] * is_flagged})
+            self.mark_broken(flags if name == "nan" else ())
+
+    def mark_broken(self, broken: Iterable[object]) -> None:
+        for row, is_broken in zip(self.rows, broken, strict=False):
+            if is_broken and "robust" in row:
+                row["robust"] = False
+
+    def _keep_worst(self, row: Row, sight: Sight) -> None:
+        is_wrong = sight.predicted != row.get("label")
+        if is_wrong:
+            row["robust"] = False
+        if math.isnan(sight.loss) or sight.loss > row.get("worst_loss", -1):
+            row |= {"worst_loss": sight.loss, "worst_predicted": sight.predicted}
+            self.sights["worst"][row["index"]] = sight
+        # The largest loss may have the right class, and is then no adversarial input.
+        if "strongest" not in row or [is_wrong, sight.loss] > row["strongest"]:
+            row["strongest"] = [is_wrong, sight.loss]
+            self.sights["strongest"][row["index"]] = sight

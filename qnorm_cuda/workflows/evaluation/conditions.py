@@ -1,0 +1,148 @@
+"""What all the measurements of one evaluation share: the noise, and how the model is called."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...api import (
+    Bounds,
+    Forward,
+    L2Ball,
+    LinfBall,
+    Options,
+    PerChannel,
+    Perturbation,
+    check_shortcuts,
+    describe,
+    predict,
+)
+from ...messages import UsageError, brief, require_choice, require_whole
+from ...zoo.examples import checksum
+from ..folders import PROTOCOL
+from .table import SIZES
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """`eps` is None where there is a `perturbation`.
+
+    Either one's size, `bounds` and `extra` may have a row for each example, from which
+    `for_examples` picks some.
+    """
+
+    eps: PerChannel | None
+    perturbation: Perturbation | None
+    bounds: Bounds
+    extra: Mapping[str, Tensor]
+    options: Options
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.perturbation, Perturbation | None):
+            raise UsageError(
+                f"perturbation must be one such as Gaussian(0.25), got {self.perturbation!r}. "
+                "Give several as sweep="
+            )
+        if self.eps is not None and self.perturbation is not None:
+            raise UsageError("give eps or another perturbation (--spatial), not both")
+        require_whole("seed", self.options["seed"], -(2**63))
+        if self.options["batch_size"] is not None:
+            require_whole("batch_size", self.options["batch_size"], 1)
+        require_choice("outputs", self.options["outputs"], ("logits", "probabilities"))
+        check_shortcuts(self.options["compile"], self.options["precision"])
+
+    @property
+    def noise(self) -> Perturbation:
+        return self.perturbation or LinfBall(self.eps)  # type: ignore[arg-type]
+
+    @property
+    def is_ball(self) -> bool:
+        """Whether `pgd` and `attack` can search it."""
+        return isinstance(self.noise, LinfBall | L2Ball)
+
+    @property
+    def has_classes(self) -> bool:
+        """With the user's own loss there are none, and so no accuracies."""
+        return self.options["loss"] is None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For any estimator."""
+        own = {"perturbation": self.noise, "bounds": self.bounds, "extra": self.extra}
+        return {**own, **self.options}
+
+    def logits(self, model: Forward, x: Tensor) -> Tensor:
+        options = self.options
+        return predict(model, x, dict(self.extra), options["outputs"], options["batch_size"])
+
+    def for_examples(self, indices: list[int], x: Tensor, count: int | None) -> "Conditions":
+        """For inputs like x, which are at these `indices` among `count`, if that is known."""
+
+        def pick(name: str, rows: Any) -> Any:
+            if len(rows) <= max(indices) or count not in (None, len(rows)):
+                raise UsageError(
+                    f"{name} has {len(rows):,} rows, but it needs one for each of the data's "
+                    f"{f'{count:,} ' if count else ''}examples, in their order"
+                )
+            return [rows[i] for i in indices] if isinstance(rows, Sequence) else rows[indices]
+
+        return replace(
+            self._with_each_side(lambda v: _numbers(pick("eps, sigma or bounds", v)), x.dim()),
+            extra={name: pick(f"extra[{name!r}]", rows) for name, rows in self.extra.items()},
+        )
+
+    def settings(self, dimensions: int) -> dict[str, Any]:
+        """All that changes the results of inputs with so many dimensions, as JSON can hold it."""
+        short = self._with_each_side(
+            lambda v: f"{brief(v)} ({checksum([_numbers(v)])})", dimensions
+        )
+        return {
+            "protocol": PROTOCOL,
+            "extra": {name: checksum([rows]) for name, rows in self.extra.items()} or None,
+            "perturbation": "linf" if self.perturbation is None else describe(short.perturbation),
+            "gradient": self.noise.has_gradient,
+            "eps": _plain(short.eps),
+            "size": size_argument(self.perturbation),
+            "loss": None if self.has_classes else describe(self.options["loss"]),
+            "bounds": None if short.bounds is None else [_plain(side) for side in short.bounds],
+            "outputs": self.options["outputs"],
+            "precision": self.options["precision"],
+            "seed": int(self.options["seed"] or 0),
+        }
+
+    def _with_each_side(self, change: Callable[[Any], Any], dimensions: int) -> "Conditions":
+        """Changes whichever of eps, sigma and the bounds differ by example."""
+
+        def changed(value: Any) -> Any:
+            has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+            # One row tells, and converting them all for each batch would take the square.
+            is_by_example = has_rows and len(value) > 1 and _numbers(value[:1]).dim() == dimensions
+            return change(value) if is_by_example else value
+
+        bounds: Any = self.bounds if self.bounds is None else tuple(map(changed, self.bounds))
+        noise: Any = self.perturbation
+        if sizes := {name: changed(getattr(noise, name)) for name in SIZES if hasattr(noise, name)}:
+            noise = replace(noise, **sizes)
+        return replace(self, eps=changed(self.eps), perturbation=noise, bounds=bounds)
+
+
+def size_argument(perturbation: Perturbation | None) -> list[Any] | None:
+    """The name and value of its argument, if one number says how large it is."""
+    sizes = ((name, getattr(perturbation, name, None)) for name in SIZES)
+    return next(([name, float(v)] for name, v in sizes if isinstance(v, int | float)), None)
+
+
+def _numbers(value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"eps and bounds must be made of numbers, got {value!r}") from None
+
+
+def _plain(value: PerChannel | None) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    numbers = _numbers(value)
+    return numbers.tolist() if numbers.isfinite().all() else str(numbers.tolist())

@@ -91,6 +91,7 @@ class Targets:
     def check(self, labels: Tensor, predicted: Tensor) -> list[str]:
         """A warning, if so few right answers suggest that the model was fed or read wrongly."""
         assert self.classes
+        self.classes.require_likely_order(labels.tolist(), predicted.tolist())
         self._require_aligned(labels, predicted)
         right, chance = int((labels == predicted).sum()), 1 / self.classes.count
         if right / len(labels) > chance + NEAR_CHANCE * (1 - chance):

@@ -10,7 +10,7 @@ import qnorm_cuda as qn
 from qnorm_cuda.messages import UsageError, warn
 from qnorm_cuda.workflows.evaluation.summary import mean_of, share_of
 
-from .helpers import Colours, quick, tinted
+from .helpers import COLOURS, Colours, quick, save_images, tinted
 
 X, Y = tinted(9)
 
@@ -77,6 +77,14 @@ def test_accuracy_near_chance_names_the_likely_causes():
     with pytest.warns(qn.QNormWarning, match="0 of 9, near chance.*another order.*normalise"):
         found = quick(Colours(), (X, (Y + 1) % 3))
     assert "near chance" in found.warnings[0]
+
+
+def test_sorted_order_is_refused_if_the_predictions_fit_another(tmp_path):
+    save_images(tmp_path, [f"{COLOURS[n % 3]}/{n}.png" for n in range(12)])
+    with pytest.raises(UsageError, match=r"sorted order.*4 of 12 are right.*--classes"):
+        quick(Colours(), tmp_path, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    assert quick(Colours(), tmp_path, classes=COLOURS).clean_accuracy.value == 1
 
 
 def test_a_long_run_warns_of_chance_before_it_starts():

@@ -76,6 +76,7 @@ def plot_curves(
         axes.yaxis.set_major_formatter("{x:.0%}")
     elif len(values) and values.max() > 10 * values.min():
         axes.set_yscale("log", nonpositive="mask")
+        axes.set_ylim(bottom=max(axes.get_ylim()[0], values.min() / 100))  # not for one example
     if entries or rings:
         _add_legend(axes, entries + rings)
 

@@ -28,6 +28,7 @@ GREEK = {
 # LaTeX has no commands for the letters that look like Latin ones.
 GREEK |= zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True)  # noqa: RUF001
 SYMBOLS = "varepsilon epsilon varsigma mu ell times pm leq geq infty"
+LETTERS = "ss o O ae AE l L"
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -38,8 +39,10 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "[": "{[}",  # at the start of a row, these two would be arguments of the line break before
     "*": "{*}",
     "−": "$-$",
+    "\N{EN DASH}": "--",
     "†": r"$^\dagger$",
     **GREEK,
+    **{c: f"{{\\{name}}}" for c, name in zip("ßøØæÆłŁ", LETTERS.split(), strict=True)},
     **{sign: f"$\\{name}$" for sign, name in zip("εϵςµℓ×±≤≥∞", SYMBOLS.split(), strict=True)},
 }
 ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))

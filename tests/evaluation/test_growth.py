@@ -1,7 +1,10 @@
 """Work follows the size of the job. It is counted in lines of Python, since times vary."""
 
+import ast
+import graphlib
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,3 +64,15 @@ def test_radii_for_each_example_are_not_converted_whole_for_each_batch(form, mon
     monkeypatch.setattr(conditions, "_numbers", counting)
     quick(Colours(), tinted(70), q=1, eps=form(torch.full((70, 1, 1, 1), 0.01)), batch_size=10)
     assert sizes.count(70) <= 2  # for the settings
+
+
+def test_the_workflows_have_no_circle_of_imports():
+    root = Path(qn.__file__).parent
+    imports = {}
+    for path in (root / "workflows").rglob("*.py"):
+        nodes = [n for n in ast.walk(ast.parse(path.read_bytes())) if getattr(n, "level", 0)]
+        places = [path.parents[n.level - 1].joinpath(*(n.module or "").split(".")) for n in nodes]
+        places += [p / each.name for n, p in zip(nodes, places, strict=True) for each in n.names]
+        imports[path.parent if path.stem == "__init__" else path.with_suffix("")] = places
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # which raises at a circle
+    assert order.index(root / "workflows/journal") < order.index(root / "workflows/sweep")

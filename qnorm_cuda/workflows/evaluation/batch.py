@@ -62,7 +62,9 @@ class Batch:
         arguments = self.conditions.arguments | {"index": self.column("index").long()} | arguments
         found = estimator(self.model, self.x, self.y, **arguments)
         answers = [None] * len(self.rows)
-        if self.conditions.has_classes:
+        if "predicted" in found.diagnostics:
+            answers = found.diagnostics["predicted"].tolist()
+        elif self.conditions.has_classes:
             answers = self.conditions.logits(self.model, found.worst_input).argmax(1).tolist()
         transforms = {name: values.tolist() for name, values in found.worst_transform.items()}
         sights = [
@@ -71,7 +73,7 @@ class Batch:
         ]
         self.note(found)
         for name in {"robust", "accuracy"} & found.diagnostics.keys():
-            self.mark_broken(found.diagnostics[name] != 1)
+            self.mark_broken((found.diagnostics[name] != 1).tolist())
         for row, sight in zip(self.rows, sights, strict=True):
             self._keep_worst(row, sight)
         return found, sights

@@ -80,7 +80,9 @@ def run_job(job: Job, folder: Path, ranks: Ranks, wishes: Wishes) -> Evaluation:
     settings, journal = shared_settings(job, ranks), Journal(folder / "journal")
     inputs = SavedInputs(folder)
     job.gallery = Gallery() if wishes.keep else None
-    job.inputs = inputs if wishes.save_inputs or inputs.folder.exists() else None
+    # Inputs that were saved before must keep up with a stronger attack.
+    if (wishes.save_inputs or inputs.folder.exists()) and any(m.attacks for m in job.measurements):
+        job.inputs = inputs
     with ranks.claim(folder, FORMAT, VERSION, settings):
         ranks.on_first(lambda: require_unmixed(folder, job.measurements))
         ranks.on_first(lambda: job.require_same_behaviour(journal.rows()))

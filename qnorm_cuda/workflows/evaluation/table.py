@@ -66,7 +66,8 @@ class Figure(NamedTuple):
             if dataset is None or not 0 < value < math.inf:
                 return value, value
             reach = min(Z_95 * math.hypot(sampling or 0, dataset) / value, 10)
-            return value * math.exp(-reach), value * math.exp(reach)
+            most = 1 if self.key.startswith(CHANCES) else math.inf
+            return value * math.exp(-reach), min(value * math.exp(reach), most)
         low, high = interval_of(self.mean, self.examples)
         doubt, unproven = (n / self.examples for n in (self.doubts, self.flags.get("unproven", 0)))
         low *= 1 if self.bound is None else self.bound

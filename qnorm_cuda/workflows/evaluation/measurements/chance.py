@@ -192,7 +192,7 @@ class Chance(Measurement):
             # Each example's one failure stands for all of its chance.
             own = (labels == label) & (ends >= 0)
             shares = ends[own].bincount(chance[own].nan_to_num(), 1) / (means * sizes)[label]
-            top = [end for end in shares.argsort(descending=True)[:3].tolist() if shares[end] > 0]
+            top = shares.topk(min(3, int((shares >= 0.01).sum()))).indices.tolist()
             into = ", ".join(f"{class_name(end)} ({shares[end]:.0%})" for end in top)
             mean = api.shown(float(means[label]), ".3g") if means[label] else "none found"
             rows += [(class_name(label), into, f"{sizes[label]:,}", mean)] * bool(sizes[label])
@@ -237,7 +237,7 @@ class Chance(Measurement):
         """Adds an estimate's plain draws to each example's, and keeps a failure to show."""
         for name in ("plain_failures", "plain_draws"):
             batch.record(**{name: batch.column(name).long() + found.diagnostics[name].cpu()})
-        batch.mark_broken(() if self.threshold else ~found.flags["no_failure"].cpu())
+        batch.mark_broken(() if self.threshold else (~found.flags["no_failure"]).tolist())
         for row, sight in zip(batch.rows, sights, strict=True):
             is_wrong = sight.predicted != row.get("label")
             fails = sight.loss > self.threshold if self.threshold else is_wrong

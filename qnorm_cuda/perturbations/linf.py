@@ -71,6 +71,9 @@ class ClampedBall(Added, Box):
 
     input_dtype: torch.dtype
 
+    def widened(self, points: Tensor, factor: Tensor) -> Tensor:
+        return points * factor
+
     def for_ascent(self) -> "CutBall":
         ball = cut_ball(self.backend, self.centre, self.upper, self.lowest, self.highest)
         return ball.held_by(self.input_dtype)
@@ -84,6 +87,9 @@ class CutBall(Box):
     bounds: tuple[Tensor, Tensor]
 
     points_are_inputs = True
+
+    def outermost(self) -> tuple[Tensor, Tensor]:
+        return self.bounds
 
     def stride(self, share: float) -> Tensor:
         return self.eps * share

@@ -142,14 +142,8 @@ def test_a_transform_whose_gradient_is_zero_is_sent_to_ps_mh():
         qn.ps_hmc(*small_problem(), 1, perturbation=steps, method=qn.Adaptive(20))
 
 
-def test_ps_mh_with_many_parameters_points_to_ps_hmc():
-    pixels = qn.Transform(lambda x, u: x * u.view_as(x), 192)
-    with pytest.warns(qn.QNormWarning, match="192 parameters.*use ps_hmc"):
-        qn.ps_mh(*small_problem(), 1, perturbation=pixels, method=qn.Adaptive(8))
-
-
 def test_a_sigma_in_the_wrong_units_is_noticed_and_a_wide_l2_ball_is_not():
-    with pytest.warns(qn.QNormWarning, match="Did you mean 25/255"):
+    with pytest.raises(ValueError, match="Did you mean 25/255"):
         qn.mc(*small_problem(), 1, perturbation=qn.Gaussian(25), m=2)
     qn.mc(*small_problem(), 1, perturbation=qn.L2Ball(3), m=2)
 

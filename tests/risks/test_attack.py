@@ -8,7 +8,7 @@ from torch import nn
 
 import qnorm_cuda as qn
 from bench.counting import PassCounter
-from qnorm_cuda.methods.attack import method
+from qnorm_cuda.methods.rules import pursuit
 from qnorm_cuda.model import graphs
 
 from ..emulator.graphs import EmulatedRecorder
@@ -82,8 +82,8 @@ def hidden_rival():
 
 def test_it_races_the_rivals_and_a_variant_that_does_not_fails(monkeypatch):
     assert qn.attack(*hidden_rival(), eps=0.1).robust_accuracy == 0
-    ranked = method.rank_rivals
-    monkeypatch.setattr(method, "rank_rivals", lambda *given: [t[:, :1] for t in ranked(*given)])
+    ranked = pursuit.rank_rivals
+    monkeypatch.setattr(pursuit, "rank_rivals", lambda *given: [t[:, :1] for t in ranked(*given)])
     assert qn.attack(*hidden_rival(), eps=0.1).robust_accuracy == 1
 
 
@@ -151,7 +151,7 @@ def test_masks_and_side_inputs_follow_their_examples_as_others_drop_out():
 
 
 BLIND = {
-    "rounded": lambda model, x: model((255 * x).round() / 255),
+    "rounded": lambda model, x: model((255 * x + 0.5).long() / 255),
     "detached": lambda model, x: model(x.detach()).detach(),
     "nan": lambda model, x: model(x + 0 * torch.where(x > 2, (x - 2).sqrt(), 0)),
 }
@@ -241,7 +241,7 @@ def test_no_step_waits_for_the_gpu(call, pretend):
         expected = qn.attack(Wrapped(model, call), x, y, eps=EPS, budget=60, seed=0)
     with pretend.counting_steps() as steps:
         found = qn.attack(Wrapped(model, call).to(CUDA), x, y, eps=EPS, budget=60, seed=0)
-    assert found.robust_accuracy == expected.robust_accuracy
+    assert found.diagnostics["robust"].tolist() == expected.diagnostics["robust"].tolist()
     assert found.worst_input.device == CUDA
     assert "qnorm_cuda::box_attack" in steps.launches
     assert not steps.waits

@@ -1,0 +1,103 @@
+"""Z_q by tilts: search, freeze, score, and judge the result."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..model.problem import Problem
+from ..ops.qnorm import nan_to_lowest
+from ..questions.qnorm import QNorm
+from ..questions.question import Outcome
+from .pgd import ascend
+from .plan import fewness, tilt_plan
+from .rules.norm import NormTilting
+from .rules.starts import Scouts
+from .score import TEMPER, Frozen, covered, fits_badly, freeze, score
+from .search import Candidates, search, unseen
+
+STEEPEST_Q = 1e4  # the search for the worst case runs at this q
+PROMISE_WEIGHT, GAIN_WEIGHT = 0.5, 4.5  # of the signs of a poor fit: bench/trust.py --calibration
+
+
+@dataclass(frozen=True)
+class Tilted:
+    """What a search with gradients has frozen for one question.
+
+    Attributes:
+        scoring: The passes that it left.
+        missed: (B,) what modes that it did not find may add to log Z_q.
+        noise: (B,) what the noise of its gradients still costs the best tilt, in the same units.
+    """
+
+    question: QNorm
+    frozen: Frozen
+    scoring: float
+    missed: Tensor
+    noise: Tensor
+
+    @classmethod
+    def find(
+        cls, scouts: Scouts, question: QNorm, passes: float, earlier: "Tilted | None" = None
+    ) -> "Tilted":
+        problem, q = scouts.problem, question.temperature if question.is_mean else STEEPEST_Q
+        plan = tilt_plan(passes, problem.region.coordinates, scouts.aims.shape[1], q)
+        rule = NormTilting(problem, scouts, q)
+        # For the worst case any pass may be the result, so none is only a search.
+        with problem.searching(question.is_mean):
+            last, *dropped = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
+        found = rule.pooled(last, dropped)
+        # Once a fit has settled, all that a step promises is noise.
+        noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
+        return cls(question, mixed(found, scouts, q), plan.scoring, next_mode(found) / q, noise)
+
+    def of(self, examples: Tensor) -> "Tilted":
+        missed, noise = self.missed[examples], self.noise[examples]
+        return replace(self, frozen=self.frozen.of(examples), missed=missed, noise=noise)
+
+    def score(self, problem: Problem, passes: float) -> Outcome:
+        question, found = self.question, self.frozen.found
+        if not question.is_mean:
+            climb = problem.for_ascent()
+            last = climb(ascend(climb, climb.worst_point(), int(passes - 0.5)))
+            outcome = question.pool(problem, last.log_loss)
+            outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
+            return outcome
+        outcome = score(problem, question, self.frozen, passes, fits_badly(found, passes))
+        # The more the scoring added to what the tilt alone accounts for, the more it left.
+        gain = outcome.log_value.sub(found.level[:, 0], alpha=1 / question.temperature)
+        poor_fit = (PROMISE_WEIGHT * self.noise).add(
+            gain, alpha=GAIN_WEIGHT / math.sqrt(2 * passes)
+        )
+        exposed = 1 - covered(problem.region.coordinates) * (1 - fewness(passes**2, 20**2))
+        room = poor_fit.fmax(self.missed) * exposed
+        outcome.diagnostics["headroom"] = room.nan_to_num(0, 0, 0).relu()
+        return outcome
+
+
+def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
+    """Weights follow each mode's part of Z_q^q, evened out as far as that is uncertain."""
+    spread, draws = found.spread[:, :1].nan_to_num(0, 0), scouts.scores.shape[1]
+    # Where the plain draws did just as well as a tilt, they get a twentieth of its weight.
+    plain = (q * nan_to_lowest(scouts.scores).double()).logsumexp(1, keepdim=True)
+    plain -= math.log(draws) + TEMPER * math.log(20)
+    # A level is a mean log weight, and uneven weights add to the mass.
+    masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
+    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 4).clamp_min(TEMPER)).softmax(1)
+    least = covered(found.proposal.shape[2]) / 2
+    return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
+
+
+def next_mode(found: Candidates) -> Tensor:
+    """(B,) nats by which a mode that no start found may beat the best one.
+
+    If the best was a lone find, the next is about as far above it as the modes of the same target
+    lie apart (Robson and Whitlock, 1964).
+    """
+    levels = found.level.masked_fill(found.finders == 0, -math.inf)
+    best, place = levels.max(1, keepdim=True)
+    is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
+    middle = levels.where(is_peer, math.nan).nanmedian(1).values
+    spacing = (best[:, 0] - middle) / (is_peer.sum(1) // 2)
+    return (unseen(found) * spacing).nan_to_num(0, 0, 0)

@@ -1,0 +1,84 @@
+"""The step rule for Z_q: tilts towards loss^q."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...model.problem import Problem
+from ...ops.qnorm import nan_to_lowest
+from ..plan import Plan, Round, fewness
+from ..proposals import scores_at
+from ..search import Candidates
+from .starts import WIDEST, Scouts
+from .tilting import Tilting
+
+TRUST = 1.5  # in the last round, as `TiltFit` takes it
+
+
+class NormTilting(Tilting):
+    """Until the last round, a tilt raises the loss against its target class alone."""
+
+    def __init__(self, problem: Problem, scouts: Scouts, q: float) -> None:
+        super().__init__(problem, scouts)
+        self.q = q
+
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        """The first tilt is q times the gradient at the start, within a limit on its length."""
+        position, target, finders = self.scouts.starts(numbers, plan.starts)
+        (found, pull), size = self.gradient_at(position, target), position.shape[2]
+        # On a large input one gradient is mostly noise, so the first step is gentler.
+        longest = self.problem.region.first_lean * math.sqrt(size) * fewness(size, 3e4) + 3 * WIDEST
+        tilt = pull * (longest / pull.norm(dim=2, keepdim=True)).clamp_max(self.q)
+        field = Candidates.new(tilt, target)._replace(finders=finders)
+        if steps := plan.rounds[0].steps - 1:
+            return self.improve(field, Round(len(numbers), steps, age=1))
+        sums = self.probe(tilt, position, self.q * found.gradient)
+        traces = torch.stack([found.log_loss, found.objective])[None], torch.stack(sums)[None]
+        value, level, _, _ = self.summary(*traces, torch.full_like(found.log_loss, self.q))
+        return field._replace(value=self._foreseen(value, level, target))
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        aim, age, trust = field.target, this.age, math.inf
+        if this.is_last:  # the aim changes to the loss itself, so earlier steps count for less
+            aim, age, trust = torch.full_like(aim, -1), 2 * age // 3, TRUST
+        aimed = field._replace(target=aim, power=torch.full_like(field.power, self.q))
+        fitted, _ = self.fitted(aimed, age, this.steps, trust)
+        # What luck may have added is taken off, or a short fit's would pass for a proof.
+        count, draws = aim.shape[1], max(2, this.steps / 2)
+        luck = luck_of(count) / math.sqrt(count * draws)
+        level = fitted.level.sub(fitted.spread.norm(dim=1, keepdim=True), alpha=luck)
+        value = self._foreseen(fitted.value, fitted.level, aim)
+        return fitted._replace(target=field.target, value=value, level=level)
+
+    def offspring(self, found: list[Candidates], plan: Plan) -> list[Candidates]:
+        """The best that any has proved to be, and the mean of every two of the best tilts.
+
+        The loss's gradient is a weighted mean of its classes', so a blend raises both at once.
+        """
+        problem, pool = self.problem, found[0].joined(*found[1:])
+        proved = pool.at(pool.level.argmax(1, keepdim=True))
+        proved = proved._replace(value=proved.level, finders=torch.zeros_like(proved.level))
+        if plan.blended < 2:
+            return [proved]
+        places = (pool.finders == 0).byte().argsort(dim=1, stable=True)
+        one, other = places[
+            :, torch.triu_indices(plan.blended, plan.blended, 1, device=problem.device)
+        ].unbind(1)
+        blends = pool.at(one)
+        tilts = blends.proposal.lerp(pool.proposal.take_along_dim(other[..., None], dim=1), 0.5)
+        position = self.draw(tilts)
+        log_weight = self.q * scores_at(problem, position) - self.probe(tilts, position).log_density
+        # One draw's luck must not take the place of a fitted tilt.
+        level = nan_to_lowest(log_weight - luck_of(len(one[0])) * pool.spread[:, :1])
+        finders = torch.zeros_like(level)
+        return [proved, blends._replace(proposal=tilts, value=level, level=level, finders=finders)]
+
+    def _foreseen(self, forecast: Tensor, level: Tensor, aim: Tensor) -> Tensor:
+        """A class's margin says nothing sure about another loss than cross-entropy."""
+        return forecast if self.problem.task.is_fused else forecast.where(aim < 0, level)
+
+
+def luck_of(count: int) -> float:
+    """About the largest of so many standard normal draws."""
+    return math.sqrt(2 * math.log(count + 1))

@@ -1,0 +1,144 @@
+"""The one search: many wide starts, then successive halving (Jamieson and Talwalkar, 2016).
+
+It asks where the score is high. A step rule in rules/ says what a candidate is, and how it moves.
+"""
+
+import abc
+import math
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .plan import Plan, Round
+
+
+class Candidates(NamedTuple):
+    """K for each example. All but the first are (B, K), and a rule fills in those that it needs.
+
+    Attributes:
+        proposal: (B, K, P) a tilt, the momentum of a climb, or a point.
+        target: The class whose margin it raises, or -1 for the score itself.
+        value: How good it promises to be, which ranks it. It is -inf once it has been merged away.
+        level: How good it has proved to be, which weighs it in a mixture.
+        finders: How many starts ended here.
+        noise: The variance that its steps have left in `proposal`, over all its coordinates.
+        spread: The standard deviation of its draws' log weights.
+        power: The tilting parameter, by which the score's gradient is scaled to give the tilt.
+    """
+
+    proposal: Tensor
+    target: Tensor
+    value: Tensor
+    level: Tensor
+    finders: Tensor
+    noise: Tensor
+    spread: Tensor
+    power: Tensor
+
+    @classmethod
+    def new(cls, proposal: Tensor, target: Tensor) -> "Candidates":
+        lowest = torch.full_like(target, -math.inf, dtype=torch.float64)
+        one = torch.ones_like(lowest)
+        return cls(proposal, target, lowest, lowest, one, one, one, one)
+
+    def joined(self, *others: "Candidates") -> "Candidates":
+        fields = self, *others
+        proposal, target = (torch.cat([each[part] for each in fields], dim=1) for part in (0, 1))
+        figures = torch.cat(
+            [figure for part in list(zip(*fields, strict=True))[2:] for figure in part], dim=1
+        )
+        return Candidates(proposal, target, *figures.split(target.shape[1], dim=1))
+
+    def at(self, places: Tensor) -> "Candidates":
+        """The figures go together, which saves launches, and come back in one dtype."""
+        proposal = self.proposal.gather(1, places[..., None].expand(-1, -1, self.proposal.shape[2]))
+        figures = torch.stack(self[2:]).gather(2, places.expand(len(self) - 2, -1, -1))
+        return Candidates(proposal, self.target.gather(1, places), *figures)
+
+    def best(self, count: int | None = None) -> "Candidates":
+        """Best first. Ties, as on a flat loss, go to the earlier one."""
+        return self.at(self.value.argsort(dim=1, descending=True, stable=True)[:, :count])
+
+    def first(self, count: int) -> "Candidates":
+        return Candidates(*(part[:, :count] for part in self))
+
+    def of(self, examples: Tensor) -> "Candidates":
+        return Candidates(*(part[examples] for part in self))
+
+    def without(self, gone: Tensor) -> "Candidates":
+        """Shapes never depend on the data, so a candidate is removed by giving it no worth."""
+        value, level = (each.masked_fill(gone, -math.inf) for each in (self.value, self.level))
+        return self._replace(value=value, level=level, finders=self.finders.masked_fill(gone, 0))
+
+
+class Rule(abc.ABC):
+    """A way to make candidates, and to improve them."""
+
+    keeps_dropped: ClassVar[bool] = True  # whether the candidates of earlier rounds are of use
+
+    @abc.abstractmethod
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        """Some of the plan's starts, after the steps of its first round."""
+
+    @abc.abstractmethod
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        """After this round's steps."""
+
+    def merged(self, field: Candidates) -> Candidates:
+        """Best first, with one candidate for any that have met."""
+        return field.best()
+
+    def offspring(self, found: list[Candidates], plan: Plan) -> list[Candidates]:
+        """New candidates for the last round, from all that have been found so far."""
+        return []
+
+    def select(self, field: Candidates, this: Round) -> tuple[Candidates, Candidates]:
+        """Those that take part in this round, and those that stay behind."""
+        return best_of(field, field.value > -math.inf, this.candidates)
+
+
+def search(rule: Rule, plan: Plan, champion: Candidates | None = None) -> list[Candidates]:
+    """The last round's candidates, best first, and then those of each earlier round.
+
+    A `champion` from an earlier search gets a place in the second round.
+    """
+    groups = iter(plan.groups())
+    field = rule.merged(rule.start(next(groups), plan))
+    for numbers in groups:
+        field = rule.merged(field.joined(rule.start(numbers, plan))).first(plan.width)
+    dropped: list[Candidates] = []
+    for this in plan.rounds[1:]:
+        if this.is_last and (born := rule.offspring([field, *dropped], plan)):
+            field = field.joined(*born).best()
+        if champion and this is plan.rounds[1]:
+            # Its figures are of another search.
+            newcomer = champion.without(champion.finders >= 0)._replace(value=field.value[:, :1])
+            field = newcomer.joined(field)
+        survivors, rest = rule.select(field, this)
+        dropped = [rest, *dropped] if rule.keeps_dropped else []
+        field = rule.merged(rule.improve(survivors, this))
+    return [field, *dropped]
+
+
+def best_of(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates, Candidates]:
+    """Copies of the best `count`, which take their finders with them, and the field that stays.
+
+    A step may carry a candidate out of its mode, so its earlier self is kept. Where too few
+    contend, they share the places.
+    """
+    contenders = contends[:, :count].sum(1, keepdim=True).clamp_min(1)
+    places = torch.arange(max(count, field.value.shape[1]), device=contends.device)
+    is_taken = places < contenders
+    chosen = field.at(places[:count] % contenders)
+    chosen = chosen._replace(finders=chosen.finders * is_taken[:, :count])
+    return chosen, field._replace(finders=field.finders * ~is_taken[:, : field.value.shape[1]])
+
+
+def unseen(found: Candidates) -> Tensor:
+    """(B,): the share of the mass that lies in modes which only one start found.
+
+    That is also about the share in modes which no start found (Good, 1953).
+    """
+    shares = found.level.masked_fill(found.finders == 0, -math.inf).softmax(1)
+    return (shares * (found.finders == 1)).sum(1).nan_to_num(0)

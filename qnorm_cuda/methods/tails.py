@@ -1,0 +1,215 @@
+"""`RareEvents`, the default method for a tail: plain draws, the search, and fresh draws."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..messages import require_count
+from ..model.backward import NoGradient
+from ..model.problem import Problem
+from ..questions.qnorm import FEW_DRAWS
+from ..questions.question import Block, Outcome
+from ..questions.tails import Failure, TailQuestion, mean_of, with_plain_draws
+from .method import OVERHEAD, Method, by_case
+from .plan import clip, halving, splitting_plan, tilt_plan
+from .rules.norm import NormTilting
+from .rules.splitting import CubeAscending, Levels, Splitting, patches_around, through_levels
+from .rules.starts import Scouts
+from .rules.tail import TailTilting
+from .score import TEMPER, Frozen, fits_badly, freeze, score
+from .search import Candidates, search, unseen
+
+LEAST_BUDGET = 20
+PLAIN_SHARE, MOST_PLAIN_DRAWS = 0.075, 3000
+TRIAL_SHARE = 0.07  # of the passes, to try the candidates out
+FEW_PARAMETERS = 16  # up to here, patches can cover what a search found
+MOST_UNSEEN = 1 / 3  # if so much is missing, the truth is half as large again
+
+
+@dataclass(frozen=True)
+class RareEvents(Method[TailQuestion]):
+    """What `Adaptive(budget)` stands for in a question about a tail."""
+
+    budget: int
+
+    has_stderr = True
+
+    def __post_init__(self) -> None:
+        require_count("budget", self.budget, LEAST_BUDGET)
+
+    def passes(self, questions: int, uses_gradient: bool) -> float:
+        return self.budget
+
+    def advice(self) -> dict[str, str]:
+        remedy = f"raise the budget, as in Adaptive(budget={5 * self.budget})"
+        return {
+            "few_draws": f"rest on a few draws or chains, so they may be far off: {remedy}",
+            "unseen": f"have more modes than the search found, so they may read low: {remedy}",
+        }
+
+    def run(self, problem: Problem, questions: Sequence[TailQuestion]) -> list[Outcome]:
+        (question,) = questions
+        scored = question.scored(problem)
+        draws = clip(2 * PLAIN_SHARE * self.budget, 8, MOST_PLAIN_DRAWS)
+        scouts, passes = (
+            Scouts(scored, draws, for_tail=True),
+            int(self.budget - OVERHEAD - draws / 2),
+        )
+        if problem.uses_gradient:
+            outcome = by_tilts(scouts, question, passes)
+            outcome.flags["no_gradient"] = scored.lacks_gradient()
+        else:
+            outcome = by_splitting(scored, question, passes)
+        if isinstance(question, Failure):
+            was_seen = question.fails(scored.worst.log_loss)
+            with_plain_draws(outcome, question.fails(scouts.scores).sum(1), draws, was_seen)
+            outcome.log_value = outcome.log_value.clamp_max(0)
+        if scored is not problem:
+            problem.adopt_worst(scored)
+        return [outcome]
+
+
+def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
+    """Each example's way of scoring is chosen before any scored draw, so it stays unbiased."""
+    problem, size, spare = (
+        scouts.problem,
+        scouts.problem.region.coordinates,
+        int(TRIAL_SHARE * passes) + 1,
+    )
+    plan = tilt_plan(passes - spare, size, scouts.aims.shape[1])
+    rule, left = TailTilting(problem, scouts, question), int(plan.scoring)
+    # Where plain draws reach the tail, they are the safest proposal.
+    reached = (~(scouts.scores <= rule.level)).sum(1)
+    plain_weight = (10 * reached[:, None].double() / scouts.scores.shape[1]).clamp(0.01, 0.3)
+    is_rare = reached < 3
+    try:
+        with problem.searching():
+            last, *dropped = search(rule, plan)
+            found = rule.pooled(last, dropped)
+            if isinstance(question, Failure):
+                trial = Trial.of(problem, question, found, 2 * spare)
+                found, frozen = trial.found, freeze(trial.found, trial.weights, plain_weight)
+                is_hard = is_rare & trial.went_badly(last, left)
+                is_narrow = is_hard & (trial.hit_rate < 0.1) & (size <= FEW_PARAMETERS)
+            else:
+                frozen = freeze(found, (found.level / TEMPER).softmax(1), plain_weight)
+                frozen = with_far_losses(scouts, frozen, spare)
+                is_hard = is_narrow = torch.zeros_like(is_rare)
+    except NoGradient:
+        problem.gradients.give_up()
+        return with_unseen(by_splitting(problem, question, left), torch.zeros_like(reached))
+    is_masked = problem.gradients.were_unusable
+    is_tilted = ~(is_masked | is_narrow)
+    outcome = by_case(
+        problem,
+        (is_tilted, lambda part, rows: score(part, question, frozen.of(rows), left, is_hard[rows])),
+        (
+            is_narrow & ~is_masked,
+            lambda part, rows: by_splitting(part, question, left, scouts.aims[rows]),
+        ),
+        (is_masked, lambda part, rows: by_splitting(part, question, left)),
+    )
+    return with_unseen(
+        outcome, unseen(found) * (is_rare & is_tilted & (outcome.log_value > -math.inf))
+    )
+
+
+def with_unseen(outcome: Outcome, share: Tensor) -> Outcome:
+    outcome.flags["unseen"], outcome.diagnostics["unseen"] = share > MOST_UNSEEN, share.double()
+    outcome.diagnostics.setdefault(
+        "acceptance", torch.full_like(share, math.nan, dtype=torch.float)
+    )
+    return outcome
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Unscored draws that measure each mode's chance, which a forecast can get badly wrong.
+
+    It is one step of population Monte Carlo (Cappé et al., 2008).
+
+    Attributes:
+        found: The candidates that were tried, with what they proved as their level.
+        weights: (B, M) for their mixture.
+        hit_rate: (B,) the share of the draws that failed.
+        effective: (B,) how many draws carried their weight.
+    """
+
+    found: Candidates
+    weights: Tensor
+    hit_rate: Tensor
+    effective: Tensor
+    draws: int
+
+    @classmethod
+    def of(cls, problem: Problem, question: Failure, found: Candidates, draws: int) -> "Trial":
+        # Any that is within 18 nats gets at least a twentieth of the leader's draws.
+        behind = (found.level - found.level[:, :1]) / 3
+        frozen = freeze(found, behind.clamp_min(-3).exp() * (behind > -6), plain_weight=0.01)
+        terms, claims = [], []
+        for scores, parts in frozen.mixture(problem).parts(problem, draws):
+            log_density = parts.logsumexp(1)
+            terms.append(log_density.neg().where(question.fails(scores), -math.inf))
+            claims.append((parts + (terms[-1] - log_density)[:, None]).logsumexp(2))
+        log_weights, measured = torch.cat(terms, dim=1), torch.stack(claims).logsumexp(0)[:, :-1]
+        effective = mean_of(log_weights).diagnostics["effective_draws"]
+        found, trust = frozen.found.first(-1), (effective / (effective + FEW_DRAWS))[:, None]
+        forecast = found.level.where(frozen.weights[:, :-1] > 0, -math.inf)
+        before, after = (
+            (level / TEMPER).softmax(1).nan_to_num(0) for level in (forecast, measured)
+        )
+        found = found._replace(level=measured.where(trust > 0.5, forecast))
+        hit_rate = log_weights.isfinite().double().mean(1)
+        return cls(found, before.lerp(after, trust), hit_rate, effective, draws)
+
+    def went_badly(self, last: Candidates, passes: float) -> Tensor:
+        """(B,): whether far fewer draws counted than would at a flat boundary as far away."""
+        usual = self.draws / (1 + (-math.pi * last.level[:, 0]).sqrt()).clamp_max(30)
+        is_few = self.effective < 2 * FEW_DRAWS
+        return (self.effective < usual / 4) | is_few & fits_badly(last, passes)
+
+
+def with_far_losses(scouts: Scouts, frozen: Frozen, passes: int) -> Frozen:
+    """A steep loss has most of its mean far beyond the quantile, where the tilt for Z_1 lies."""
+    problem = scouts.problem
+    plan = halving(passes, clip(passes / 10, 1, 3), problem.region.coordinates)
+    far = search(NormTilting(problem, scouts, 1), plan)[0].first(1)
+    is_beyond = far.proposal.norm(dim=2) > frozen.found.proposal[:, :1].norm(dim=2)
+    weight = is_beyond.double() / 3
+    return Frozen(frozen.found.joined(far), torch.cat([frozen.weights * (1 - weight), weight], 1))
+
+
+def by_splitting(
+    problem: Problem, question: TailQuestion, passes: int, aims: Tensor | None = None
+) -> Outcome:
+    """With forwards alone, or from where gradient ascent on the classes in `aims` ends."""
+    starts, size = None, problem.region.coordinates
+    with problem.searching():
+        if aims is not None:
+            ascents = halving(passes / 2, clip(passes / 4, 1, 4), size)
+            last, *dropped = search(CubeAscending(problem, aims), ascents)
+            starts, passes = last.joined(*dropped).best(), passes - ascents.cost
+        plan = splitting_plan(2 * passes, has_starts=aims is not None)
+        (field,) = search(rule := Splitting(problem, question, plan, starts), plan)
+    levels, forwards = rule.levels(), int(2 * plan.scoring)
+    if size <= FEW_PARAMETERS:
+        return question.weigh(problem, patches_around(field, levels).blocks(problem, forwards))
+
+    def plain(part: Problem, rows: Tensor) -> Outcome:
+        scores = (part(part.draw(n)).log_loss[:, None] for n in part.stacks(forwards))
+        blocks = (Block(each, torch.zeros_like(each, dtype=torch.float64)) for each in scores)
+        return question.weigh(part, blocks)
+
+    def split(part: Problem, rows: Tensor) -> Outcome:
+        assert isinstance(question, Failure)
+        own, runs = Levels(*(each[rows] for each in levels)), 4
+        estimates = [through_levels(part, question, own, forwards // runs) for _ in range(runs)]
+        return question.pool(part, torch.cat(estimates, dim=1))
+
+    # Where plain draws expect a handful of failures, they beat the levels.
+    is_rare = levels.log_chance[:, -1] < math.log(FEW_DRAWS / forwards)
+    is_rare &= isinstance(question, Failure)
+    return by_case(problem, (~is_rare, plain), (is_rare, split))

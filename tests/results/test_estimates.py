@@ -159,3 +159,14 @@ def test_a_saved_estimate_of_version_1_opens():
     assert found.worst_input.shape == (2, 3, 8, 8)
     stored = pandas.read_csv(FROZEN / "estimate.csv").drop(columns="flags")
     pandas.testing.assert_frame_equal(found.to_frame()[list(stored)], stored)
+
+
+def test_distances_plot_as_robust_accuracy_against_eps():
+    distances = torch.tensor([0.5, 0, math.inf, 0.25])
+    own = {"estimator": "min_distance", "q": None, "settings": {"norm": 2}, "stderr": None}
+    found = replace(ESTIMATORS["mc"](*small_problem()), log_value=distances.log(), **own)
+    axes = found.plot()
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("ε (ℓ2)", "robust accuracy")
+    expected = [[0, 0.75], [0.25, 0.5], [0.5, 0.25], [0.525, 0.25]]
+    assert axes.lines[0].get_xydata() == pytest.approx(np.array(expected))
+    assert "median distance  0.25" in str(found)

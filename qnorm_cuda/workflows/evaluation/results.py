@@ -21,18 +21,16 @@ PLAIN = (
 KEYED = ("risks", "others")
 
 
-def write_results(evaluation: Evaluation, folder: Path) -> None:
+def write_results(run: Evaluation, folder: Path) -> None:
     def stored(mean: Mean | Risk) -> dict[str, Any]:  # JSON has no inf or NaN
         parts = mean._asdict().items()
         return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in parts}
 
-    plain = {name: getattr(evaluation, name) for name in PLAIN}
-    means = {name: (mean := getattr(evaluation, name)) and stored(mean) for name in MEANS}
-    z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
-    plain["faults"] = evaluation.faults
-    for name in KEYED:
-        plain[name] = {key: stored(risk) for key, risk in (getattr(evaluation, name) or {}).items()}
-    write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
+    document = {name: getattr(run, name) for name in (*PLAIN, "faults")}
+    document |= {name: (mean := getattr(run, name)) and stored(mean) for name in MEANS}
+    document |= {n: {k: stored(v) for k, v in (getattr(run, n) or {}).items()} for n in KEYED}
+    document["z"] = [{"q": q, **stored(mean), "flags": run.flags[q]} for q, mean in run.z.items()]
+    write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **document})
 
 
 def read_results(path: Path) -> Evaluation:
@@ -42,19 +40,17 @@ def read_results(path: Path) -> Evaluation:
         value, *errors = (stored[name] for name in Mean._fields)
         return Mean(float(value), *(error and float(error) for error in errors))
 
+    def risks(stored: dict[str, Any]) -> dict[str, Risk] | None:
+        return {key: Risk(**risk | mean(risk)._asdict()) for key, risk in stored.items()} or None
+
     path = path / RESULTS if path.is_dir() else path
     if not path.exists():
         raise UsageError(f"there is no {path}: name the --out folder of a finished evaluation")
     document = read_json(path, FORMAT, VERSION)
     try:
-        fields = {name: document[name] for name in PLAIN}
+        fields = {name: document[name] for name in PLAIN} | {"faults": document.get("faults")}
         fields |= {name: mean(document[name]) for name in MEANS if document.get(name)}
-        fields["faults"] = document.get("faults")
-        for name in KEYED:
-            fields[name] = {
-                key: Risk(*mean(risk), risk["examples"], risk["flags"], risk["bound"])
-                for key, risk in document.get(name, {}).items()
-            } or None
+        fields |= {name: risks(document.get(name, {})) for name in KEYED}
         z = {entry["q"]: mean(entry) for entry in document["z"]}
         found = Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
     except (KeyError, TypeError, ValueError, AttributeError) as error:

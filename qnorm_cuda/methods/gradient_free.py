@@ -18,7 +18,7 @@ from .proposals import Patches, replicates_for, scores_at, sobol_blocks
 from .rules.walk import Elite, Walking
 from .search import Candidates, search
 
-POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 5  # of the signs in the headroom
+POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 6.5  # of the signs in the headroom
 
 
 def answer(problem: Problem, questions: Sequence[QNorm], passes: int) -> Iterator[Outcome]:
@@ -91,17 +91,15 @@ class Walked:
         look: FirstLook,
     ) -> "Walked":
         q, start = question.temperature, look.elite.score[:, 0].clone()
-        elite = look.elite.candidates()
         if plan.walkers:
             # For the worst case any pass may be the result, so none is only a search.
             with problem.searching(question.is_mean):
                 (elite,) = search(Walking(problem, look.elite, q, plan), plan)
+        else:
+            elite = look.elite.candidates()
         # Peaks far above the first look are narrow, so a short search has missed others like them.
-        weight = (
-            CLIMB_WEIGHT
-            * (1 - fewness(q * q, 15**2))
-            / math.sqrt(plan.starts + plan.cost + 2 * plan.scoring)
-        )
+        forwards = plan.starts + plan.cost + 2 * plan.scoring
+        weight = CLIMB_WEIGHT * (1 - fewness(q * q, 15**2)) / math.sqrt(forwards)
         rise = (weight * (elite.value[:, 0] - start)).nan_to_num(0, 0, 0)
         return cls(question, elite, rise, look.evenness(q), plan.scoring)
 

@@ -71,7 +71,8 @@ class Estimate:
         if (robust := self.diagnostics.get("robust")) is None:
             return None
         is_unknown = "no_gradient" in self.flags and (robust & self.flags["no_gradient"]).any()
-        return math.nan if is_unknown else float(robust.cpu().double().mean())
+        share = self.diagnostics.get("accuracy", robust)  # of a randomised model's calls
+        return math.nan if is_unknown else float(share.cpu().double().mean())
 
     def lower_bound(self, confidence: float = 0.95) -> Tensor:
         """A value that each example's true figure exceeds with at least this probability.

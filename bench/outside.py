@@ -55,3 +55,16 @@ def two_layer_mnist(folder: Path) -> nn.Module:
         network.add_module(name, layer)
     network.load_state_dict(weights(folder / "tit_mnist_dnn2.pt"))
     return network.eval()
+
+
+def trades_mnist(folder: Path) -> nn.Module:
+    """The SmallCNN of Zhang et al. (2019), trained by TRADES for the ℓ∞ ball of 0.3."""
+    network = nn.Sequential(
+        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()),
+        nn.Linear(200, 10),
+    )
+    stored = weights(folder / "trades_mnist_smallcnn.pt").values()
+    network.load_state_dict(dict(zip(network.state_dict(), stored, strict=True)))
+    return network.eval().to(memory_format=torch.channels_last)

@@ -38,6 +38,6 @@ from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
 from .loss import QNormLoss
 from .plots import mark_flagged, new_axes, q_axis, use_log_scale
 from .progress import progress_bar
-from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability
+from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability, min_distance
 from .session import perturb, predict, with_logits
 from .tables import IN_DOUBT, html_table, long_frame, shown

@@ -22,6 +22,7 @@ from ..perturbations.region import Perturbation
 from ..perturbations.transform import Transform
 
 Powers = float | Sequence[float] | Tensor
+Classes = int | Sequence[int] | Tensor | None
 
 LEAST_Q, MOST_Q = 1e-5, 1e36  # float32 rounds loss^q to 1 below the first, and ends near the second
 
@@ -63,10 +64,10 @@ def read_options(estimator: str, given: Options) -> Options:
             f"{estimator}() has no argument {unknown[0]!r}; beside its own it takes "
             f"{', '.join(DEFAULTS)}"
         )
-    if estimator == "attack" and given.get("loss") is not None:
+    if estimator in ("attack", "min_distance") and given.get("loss") is not None:
         raise ValueError(
-            "attack looks for a wrong class, and follows no loss: leave loss= out. For the largest "
-            "value of your own loss, use pgd"
+            f"{estimator} looks for a wrong class, and follows no loss: leave loss= out. For the "
+            "largest value of your own loss, use pgd"
         )
     return DEFAULTS | given
 
@@ -218,6 +219,18 @@ def read_index(index: Sequence[int] | Tensor | None, examples: int) -> Tensor:
     if (at := first_true((positions < 0) | (positions >= 2**32))) is not None:
         raise ValueError(f"index[{at}] must lie in 0 to 2**32 - 1, got {positions[at].item()}")
     return positions
+
+
+def read_target(target: Classes, examples: int) -> Tensor | None:
+    if target is None:
+        return None
+    classes = _as_tensor("target", target)
+    if classes.shape not in ((), (examples,)) or (examples and classes.is_floating_point()):
+        raise ValueError(
+            f"target must be a class, or one for each of the {examples} examples, got "
+            f"{classes.dtype} of shape {tuple(classes.shape)}"
+        )
+    return classes.long().expand(examples).clone()
 
 
 def _as_tensor(name: str, value: object) -> Tensor:

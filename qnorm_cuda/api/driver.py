@@ -20,15 +20,16 @@ from ..questions.qnorm import QNorm, q_norm
 from ..questions.question import Outcome, Question
 from .arguments import Options, read_examples, read_options, require_suited
 from .estimate import Estimate
+from .progress import progress_bar
 from .session import Session
 
 NAN_ADVICE = "had a NaN loss somewhere, so their value is NaN"
 NAN_FAILS = "had a NaN loss somewhere; such inputs were counted as failures"
 NO_GRADIENT_ADVICE = (
-    "had an input gradient that was zero or not finite, though their loss is not constant, so a "
-    "search that found nothing shows nothing. A sign, JPEG, a flat loss and torch.where over sqrt "
-    "all do this. Give that step a straight-through estimator, as in x + (f(x) - x).detach(), or "
-    "use a method that needs no gradient: mc, or ps_mh"
+    "had an input gradient that was zero or not finite, or mere noise, though their loss is not "
+    "constant, so a search that found nothing shows nothing. A sign, JPEG, a flat loss, ripples "
+    "and torch.where over sqrt all do this. Give that step a straight-through estimator, as in "
+    "x + (f(x) - x).detach(), or use a method that needs no gradient: mc, or ps_mh"
 )
 
 Named = dict[str, Tensor]
@@ -74,11 +75,11 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         warn("This method scores every pass, so precision= changes nothing: leave it out.")
         options["precision"] = "full"
     session = Session(model, x, y, request.perturbation, request.settings["bounds"], options)
-    if isinstance(method, MonteCarlo):  # plain draws average over the model's own noise too
-        session.tolerated = [RANDOM]
+    if isinstance(method, MonteCarlo) or settings.get("repeats", 1) > 1:
+        session.tolerated = [RANDOM]  # they average over the model's own noise too
 
     batches, total = [], method.passes(len(questions), uses_gradient) * len(x)
-    with session.model.sampling(), progress_bar(session, request, total, options["progress"]):
+    with session.model.sampling(), progress(session, request, total, options["progress"]):
         for attempt in session.model.batching.attempts(len(x)):
             with attempt as examples:
                 problem = session.open(examples, uses_gradient)
@@ -192,13 +193,11 @@ def warn_of_flags(result: Estimate, advice: dict[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(session: Session, request: Request, total: float, shown: bool) -> Iterator[None]:
+def progress(session: Session, request: Request, total: float, shown: bool) -> Iterator[None]:
     if not shown:
         yield
         return
-    from tqdm.auto import tqdm
-
-    with tqdm(desc=request.estimator, total=total, unit=" passes", unit_scale=True) as bar:
+    with progress_bar(desc=request.estimator, total=total, unit=" passes", unit_scale=True) as bar:
         session.report = bar.update
         yield
         bar.total = bar.n  # a budget is a limit, and may not all be spent

@@ -1,25 +1,37 @@
 """The estimators of what can go wrong: whether it can, how likely it is, and how bad."""
 
 import math
+from dataclasses import replace
 from typing import Unpack
 
 from torch import Tensor
 
 from ..messages import require_positive, warn
 from ..methods.adaptive import Adaptive
-from ..methods.attack import Attack
+from ..methods.attack import Attack, MinDistance
 from ..methods.monte_carlo import MonteCarlo
 from ..methods.tails import FEW_PARAMETERS, RareEvents
 from ..model.model import Forward
-from ..perturbations.inputs import Bounds, PerChannel
+from ..perturbations.inputs import Bounds, Inputs, PerChannel, clamping
+from ..perturbations.l2 import L2Ball
+from ..perturbations.linf import LinfBall
 from ..perturbations.region import Perturbation
 from ..perturbations.transform import NoTransformGradient, Transform
 from ..questions.tails import Cvar, Failure
-from .arguments import Options, noise_settings, read_noise, require_ball
+from .arguments import (
+    Classes,
+    Options,
+    noise_settings,
+    read_examples,
+    read_noise,
+    read_target,
+    require_ball,
+)
 from .driver import Request, estimate
 from .estimate import Estimate
 
 ATTACK_BUDGET, TAIL_METHOD = 1000, Adaptive(budget=2000)
+FIRST_RADIUS = 0.1  # of each coordinate's range, where `min_distance` starts
 
 
 def attack(
@@ -30,6 +42,8 @@ def attack(
     eps: PerChannel | None = None,
     perturbation: Perturbation | None = None,
     budget: int = ATTACK_BUDGET,
+    target: Classes = None,
+    repeats: int = 1,
     bounds: Bounds = (0, 1),
     **options: Unpack[Options],
 ) -> Estimate:
@@ -38,12 +52,45 @@ def attack(
     `robust_accuracy` is the share of examples for which none was found. `worst_input` is the input
     where a wrong class came nearest to winning, or won, and `value` is the loss there. An example
     gets at most `budget` passes, and fewer once it is broken or far from it; `passes` is the mean.
-    Takes the arguments that `ps_hmc` describes.
+    With `target`, an example is broken when that class wins. For a randomised model, each step
+    averages `repeats` calls. Takes the arguments that `ps_hmc` describes.
     """
     require_ball("attack", ball := read_noise(eps, perturbation))
-    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "budget": budget}
-    request = Request("attack", ball, math.inf, Attack(budget), settings, uses_gradient=True)
+    method = Attack(budget, read_target(target, len(read_examples(x, y)[0])), repeats)
+    settings = noise_settings(eps, perturbation) | {"bounds": bounds} | vars(method)
+    request = Request("attack", ball, math.inf, method, settings, uses_gradient=True)
     return estimate(request, model, x, y, options)
+
+
+def min_distance(
+    model: Forward,
+    x: Tensor,
+    y: Tensor,
+    *,
+    norm: float = 2,
+    budget: int = ATTACK_BUDGET,
+    target: Classes = None,
+    repeats: int = 1,
+    bounds: Bounds = (0, 1),
+    **options: Unpack[Options],
+) -> Estimate:
+    """Looks for each example's nearest misclassified input, in the `norm` 2 or `math.inf`.
+
+    `value` is the distance to `worst_input`: 0 for an example that is wrong when clean, and
+    infinity, with the flag "not_found", where none was found. Takes the arguments of `attack`.
+    """
+    if norm not in (2, math.inf):
+        raise ValueError(f"norm must be 2 or math.inf, got {norm!r}")
+    x, y = read_examples(x, y)
+    inputs = Inputs(x, bounds, x.dtype)
+    scale = x.abs().amax(tuple(range(1, x.dim())), keepdim=True).clamp_min(1).cpu().double()
+    first = FIRST_RADIUS * scale.minimum((inputs.highest - inputs.lowest).min())
+    ball = L2Ball(first * math.prod(x.shape[1:]) ** 0.5) if norm == 2 else LinfBall(first)
+    method = MinDistance(budget, read_target(target, len(x)), repeats)
+    settings = {"norm": norm, "bounds": bounds} | vars(method)
+    request = Request("min_distance", ball, Failure(), method, settings, uses_gradient=True)
+    found = estimate(request, model, x, y, options)
+    return replace(found, noise=f"any change in the {norm:g}-norm, {clamping(bounds)}")
 
 
 def failure_probability(

@@ -43,7 +43,7 @@ RANDOM = Notice(
     "random",
     "the model is random in eval mode: the same input gave two losses, and a search would take "
     "its luck for a weakness. Turn its noise or dropout off, or fix its seed. mc and MonteCarlo "
-    "take it as it is, and average over its noise too",
+    "take it as it is, and average over its noise too. So do attack and min_distance with repeats=",
 )
 STATEFUL = Notice(
     "stateful",

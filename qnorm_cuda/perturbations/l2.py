@@ -69,7 +69,7 @@ class RoundBall(Region):
     walls: CutBall  # the smallest box around it
     noise: AddedSphere
 
-    points_are_inputs = True
+    points_are_inputs, norm = True, 2
 
     ascent_step = kernel(ball_step)
     attack_step = kernel(ball_attack)
@@ -87,6 +87,13 @@ class RoundBall(Region):
 
     def stride(self, share: float) -> Tensor:
         return self.radius * share
+
+    def outermost(self) -> tuple[Tensor, Tensor]:
+        return self.walls.bounds
+
+    def resized(self, x: Tensor, radius: Tensor) -> "RoundBall":
+        walls, noise = self.walls.resized(x, radius), replace(self.noise, scale=radius)
+        return replace(self, radius=radius, walls=walls, noise=noise)
 
     def inside_bounds(self, dtype: torch.dtype) -> "RoundBall":
         """The centre moves in with the walls, and the radius shrinks by as much."""

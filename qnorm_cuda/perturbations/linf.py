@@ -1,5 +1,6 @@
 """Uniform noise in an ℓ∞ ball, which is either cut or clamped to the bounds."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -86,13 +87,16 @@ class CutBall(Box):
     eps: Tensor
     bounds: tuple[Tensor, Tensor]
 
-    points_are_inputs = True
+    points_are_inputs, norm = True, math.inf
 
     def outermost(self) -> tuple[Tensor, Tensor]:
         return self.bounds
 
     def stride(self, share: float) -> Tensor:
         return self.eps * share
+
+    def resized(self, x: Tensor, radius: Tensor) -> "CutBall":
+        return cut_ball(self.backend, x, radius, *self.bounds)
 
     def held_by(self, dtype: torch.dtype) -> "CutBall":
         """Draws the walls in to numbers of a half precision, so that no input is rounded out."""
@@ -110,9 +114,10 @@ class CutBall(Box):
         lowest, highest = (side.nan_to_num(posinf=1, neginf=0) for side in self.bounds)
         least = LEAST_INSET * (highest - lowest).abs()
         low, high = (least.maximum(torch.finfo(dtype).eps * s.abs()) for s in (lowest, highest))
-        lower = self.lower.maximum(self.bounds[0] + low).minimum(self.upper)
-        upper = self.upper.minimum(self.bounds[1] - high).maximum(lower)
-        return replace(self, lower=lower, upper=upper)
+        bounds = self.bounds[0] + low, self.bounds[1] - high
+        lower = self.lower.maximum(bounds[0]).minimum(self.upper)
+        upper = self.upper.minimum(bounds[1]).maximum(lower)
+        return replace(self, lower=lower, upper=upper, bounds=bounds)
 
     def release(self, points: Tensor, inner: Box) -> Tensor:
         for held, wall in ((inner.lower, self.lower), (inner.upper, self.upper)):

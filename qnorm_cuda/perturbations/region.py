@@ -147,6 +147,16 @@ class Region(abc.ABC):
         """For `ascent_step`, so that each step covers this share of the radius."""
         self._lacks()
 
+    norm: ClassVar[float]  # of a ball
+
+    def outermost(self) -> tuple[Tensor, Tensor]:
+        """The corners of where points have a meaning."""
+        self._lacks()
+
+    def resized(self, x: Tensor, radius: Tensor) -> "Region":
+        """The ball of another (B, D) radius around the same inputs, within the same bounds."""
+        self._lacks()
+
     def inside_bounds(self, dtype: torch.dtype) -> "Region":
         """This region, drawn back from the bounds by a step that `dtype` can tell.
 

@@ -119,16 +119,22 @@ def test_the_worst_input_is_allowed_and_proves_the_verdict(budget, classes, exam
     assert found.passes == pytest.approx(float(found.diagnostics["passes"].mean()))
 
 
-def test_passes_go_to_the_close_calls():
-    layer = nn.Linear(4, 1)
-    layer.weight.data.fill_(1)
-    layer.bias.data.fill_(-2)
+def passes_on_a_mean(size):
     wrong, broken, close, far = 0.6, 0.45, 0.395, 0.2
-    x = torch.tensor([wrong, broken, close, far])[:, None].expand(-1, 4)
-    found = qn.attack(layer, x, torch.zeros(4, dtype=torch.int64), eps=0.1)
+    x = torch.tensor([wrong, broken, close, far])[:, None].expand(-1, size)
+    found = qn.attack(lambda x: x.mean(1, keepdim=True) - 0.5, x, torch.zeros(4).long(), eps=0.1)
     assert found.diagnostics["robust"].tolist() == [False, False, True, True]
-    assert found.diagnostics["passes"].tolist() == [1.5, 5.5, 999.5, 134.5]
+    assert found.diagnostics["predicted"].tolist() == [1, 1, 0, 0]
     assert torch.equal(found.worst_input[0], x[0])
+    return found.diagnostics["passes"].tolist()
+
+
+def test_passes_go_to_the_close_calls():
+    assert passes_on_a_mean(784) == [1.5, 13.5, 991.5, 166.5]
+
+
+def test_with_few_coordinates_even_a_far_example_gets_many_starts():
+    assert passes_on_a_mean(4)[3] > 700
 
 
 def test_batching_changes_nothing():

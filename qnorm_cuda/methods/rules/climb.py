@@ -2,69 +2,143 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...model.problem import Problem
 from ...model.state import Scratch
+from ...ops.box import box_uniform
 from ...ops.random import advance
-from ..plan import Plan, Round
+from ..plan import Plan, Round, fewness
 from ..search import Candidates, Rule
-from .pursuit import Pursuit
+from .pursuit import Pursuit, State
 
 # These were chosen on close calls of an adversarially trained MNIST network: bench/attack.py.
 # Each row has a first and a last value, as a factor and the power of the steps that it multiplies.
 SHARPNESS = (1.6, -0.25), (30, 0.7)
 RATE = (3, -0.5), (2, -1.4)
-WARM_SHARPNESS, WARM_RATE = (20, 0), (0.25, -0.5)  # to go on from an earlier climb, in its basin
+SMOOTH_RATE = 0.2  # of a momentum that has to average over wide noise, or over a ridge's two sides
+WIDTHS = 12, 6, 24  # of that noise, in units of one coordinate's share of the radius
 
 
 class ByClass(Rule):
     """The starts take the (B, T) target classes in turn."""
 
     def __init__(self, pursuit: Pursuit, targets: Tensor) -> None:
-        self.pursuit, self.targets = pursuit, targets
+        self.pursuit, self.goal, self.targets = pursuit, pursuit.goal, targets
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
         turns = torch.arange(numbers.start, numbers.stop, device=self.targets.device)
         target = self.targets[:, turns % self.targets.shape[1]]
-        blank = self.pursuit.margins.region.new_points(len(numbers)).zero_()
-        fresh = Candidates.new(blank, target)._replace(value=blank[..., 0] - math.inf)
-        return self.improve(fresh, plan.rounds[0])
+        fresh = Candidates.new(self.goal.region.new_points(len(numbers)), target)
+        return self.improve(self.prepared(fresh, turns), plan.rounds[0])
+
+    def prepared(self, fresh: Candidates, turns: Tensor) -> Candidates:
+        return fresh
+
+    def state(self, field: Candidates, position: Tensor) -> State:
+        state = {"position": position, "momentum": torch.zeros_like(position)}
+        peak = field.value.to(position, copy=True)
+        return state | {"target": field.target.contiguous(), "peak": peak}
+
+    def launched(self, field: Candidates, schedule: Tensor) -> State:
+        """The state of fresh climbs, at their first draws."""
+        state = self.state(field, torch.empty_like(field.proposal))
+        counter = state["counter"] = self.goal.streams.take(field.target.shape[1])
+        mover = Mover(self.goal, schedule, counter, state["position"])
+        mover.move(state["momentum"], state["momentum"].clone())
+        return state
 
 
 class Climbing(ByClass):
     """A candidate is the momentum of its margin's gradient, and its points are draws of that tilt.
 
     The tilt sharpens as it goes. Its early noise smooths the model, which carries the climb past
-    the small bumps that stop PGD. At age 0 a climb starts afresh.
+    the small bumps that stop PGD. Each round starts afresh. Once the starts have shown that an
+    example's gradients are of no use, it is left out.
     """
 
-    def improve(self, field: Candidates, this: Round) -> Candidates:
-        margins = self.pursuit.margins
-        peak = field.value.to(margins.x, copy=True)
-        momentum = field.proposal.clone() if this.age else torch.zeros_like(field.proposal)
-        counter, position = margins.streams.take(peak.shape[1]), torch.empty_like(momentum)
-        schedule = make_schedule(this.steps, this.age > 0, momentum)
-        Mover(margins, schedule, counter, position).move(momentum, torch.zeros_like(momentum))
-        state = counter, position, momentum, field.target.contiguous(), peak
-        self.pursuit.run(lambda part, *own: Climb(part, schedule, *own), state, this.steps)
-        return field._replace(proposal=momentum, value=peak)
-
-
-class FirstClimbs(Climbing):
-    """Once its starts have shown that an example's gradients are of no use, it leaves that out."""
-
     def start(self, numbers: range, plan: Plan) -> Candidates:
-        found, pursuit = super().start(numbers, plan), self.pursuit
+        found = super().start(numbers, plan)
         if numbers.stop == plan.starts:
-            self.is_masked = pursuit.pursued & pursuit.margins.gradients.were_unusable
-            pursuit.pursued &= ~self.is_masked
+            self.pursuit.set_aside_masked()
         return found
 
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        state = self.launched(field, schedule := make_schedule(this.steps, self.goal.x))
+        self.pursuit.run(partial(Climb, schedule=schedule), state, this.steps)
+        return field._replace(proposal=state["momentum"], value=state["peak"])
 
-def make_schedule(steps: int, is_warm: bool, like: Tensor) -> Tensor:
+
+class Ascending(ByClass):
+    """A candidate is a point, which takes ever shorter projected steps from a uniform start.
+
+    A climb ends on the ball's walls. This finds what lies inside it, or on a ridge.
+    """
+
+    def prepared(self, fresh: Candidates, turns: Tensor) -> Candidates:
+        return fresh._replace(proposal=self.goal.draw(len(turns)))
+
+    def strides(self, this: Round) -> tuple[float, float]:
+        """The first and the last, in radii."""
+        return stride_at(this.age), stride_at(this.age + this.steps)
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        state, (first, last) = self.state(field, field.proposal.clone()), self.strides(this)
+        state["stride"] = self.goal.region.stride(first).expand_as(self.goal.x).contiguous()
+        decay = self.goal.x.new_full((), (last / first) ** (1 / max(1, this.steps)))
+        rate = decay.new_full((), max(SMOOTH_RATE, fewness(this.steps, 12)))
+        self.pursuit.run(partial(Ascent, decay=decay, rate=rate), state, this.steps)
+        return field._replace(proposal=state["position"], value=state["peak"])
+
+
+class Restarting(Ascending):
+    """Its starts are where fresh climbs end, since only an ascent tells which basin has the top."""
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        if this.age:
+            return super().improve(field, this)
+        steps = int(this.steps * 0.5)
+        state = self.launched(field, schedule := make_schedule(steps, self.goal.x))
+        self.pursuit.run(partial(Climb, schedule=schedule), state, steps)
+        field = field._replace(proposal=state["position"])
+        return super().improve(field, this._replace(steps=this.steps - steps))
+
+    def strides(self, this: Round) -> tuple[float, float]:
+        return 1.5 / (this.steps + 4) ** 0.5, 0.5 / (this.steps + 4)
+
+
+class Smoothing(Restarting):
+    """Each round starts afresh, with gradients under noise that is wider than the ball.
+
+    In an ℓ2 ball each coordinate moves too little to cross a network's thresholds, so the gradient
+    there shows nothing of what a few large moves would do. A candidate's `spread` is its width.
+    """
+
+    def prepared(self, fresh: Candidates, turns: Tensor) -> Candidates:
+        widths = fresh.spread.new_tensor(WIDTHS)[turns // self.targets.shape[1] % len(WIDTHS)]
+        return fresh._replace(spread=fresh.spread * widths)
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        steps = math.ceil(this.steps * 0.75)
+        schedule = make_schedule(steps, self.goal.x)
+        schedule[:, 0].clamp_(SMOOTH_RATE / 2, SMOOTH_RATE)
+        state = self.launched(field, schedule)
+        state["width"] = field.spread[..., None].to(schedule) / self.goal.x.shape[1] ** 0.5
+        decay = schedule.new_full((), 0.2 ** (1 / steps))
+        self.pursuit.run(partial(WideClimb, schedule=schedule, decay=decay), state, steps)
+        field = field._replace(proposal=state["position"])
+        return Ascending.improve(self, field, this._replace(steps=this.steps - steps))
+
+
+def stride_at(age: int) -> float:
+    """Of an ascent, in radii."""
+    return 0.6 / (1 + age / 4) ** 1.5
+
+
+def make_schedule(steps: int, like: Tensor) -> Tensor:
     """(steps + 1, 3) rows for `attack_step`. The first only draws, since there is no gradient."""
 
     def sweep(first: tuple[float, float], last: tuple[float, float], most: float) -> Tensor:
@@ -73,12 +147,10 @@ def make_schedule(steps: int, is_warm: bool, like: Tensor) -> Tensor:
 
     taken = torch.arange(steps + 1, dtype=torch.float64, device="cpu")
     done = ((taken - 1) / max(1, steps - 2)).clamp(0, 1)
-    rate = sweep(WARM_RATE if is_warm else RATE[0], RATE[1], most=0.5)
-    rate = (rate if is_warm else rate.maximum(1 / taken)).where(taken > 0, 0)
-    sharpness = sweep(WARM_SHARPNESS if is_warm else SHARPNESS[0], SHARPNESS[1], most=2e4)
+    rate = sweep(*RATE, most=0.5).maximum(1 / taken).where(taken > 0, 0)
     # The noise fades out in the second half, but a short climb gains from it to the end.
     noise = (2 - done / 0.4).clamp(steps < 50, 1)
-    return torch.stack([rate, sharpness, noise], dim=1).to(like)
+    return torch.stack([rate, sweep(*SHARPNESS, most=2e4), noise], dim=1).to(like)
 
 
 @dataclass
@@ -109,34 +181,32 @@ class Climb(Mover):
         self.move(self.momentum, found.gradient)
 
 
-class Ascending(ByClass):
-    """A candidate is a point, which takes ever shorter projected steps from a uniform start.
+@dataclass(kw_only=True)
+class WideClimb(Climb):
+    width: Tensor  # (B, K, 1) in radii
+    decay: Tensor
 
-    A climb ends on the ball's walls. This finds what lies inside it, or on a ridge.
-    """
+    def __post_init__(self) -> None:
+        radius = self.problem.region.stride(1).expand_as(self.position[:, 0]).contiguous()
+        self.reach = -radius, radius
 
-    def improve(self, field: Candidates, this: Round) -> Candidates:
-        margins = self.pursuit.margins
-        peak = field.value.to(margins.x, copy=True)
-        position = field.proposal.clone() if this.age else margins.draw(peak.shape[1])
-        first, last = stride_at(this.age), stride_at(this.age + this.steps)
-        stride = margins.region.stride(first).expand_as(position[:, 0]).contiguous()
-        decay = stride.new_full((len(stride), 1), (last / first) ** (1 / this.steps))
-        self.pursuit.run(
-            Ascent, (position, stride, decay, field.target.contiguous(), peak), this.steps
+    def step(self) -> None:
+        problem, probe = self.problem, self.scratch("probe", self.position)
+        box_uniform(problem.backend, probe, *self.reach, self.counter)
+        torch.addcmul(self.position, probe, self.width.mul_(self.decay), out=probe)
+        probe.clamp_(*(side[:, None] for side in problem.region.outermost()))
+        found = problem(
+            probe, self.scratch, gradient=True, rivals=self.target, remember=False, watch=False
         )
-        return field._replace(proposal=position, value=peak)
-
-
-def stride_at(age: int) -> float:
-    """Of an ascent, in radii."""
-    return 0.6 / (1 + age / 4) ** 1.5
+        self.move(self.momentum, found.gradient)
 
 
 @dataclass
 class Ascent:
     problem: Problem
     position: Tensor
+    momentum: Tensor
+    rate: Tensor
     stride: Tensor
     decay: Tensor
     target: Tensor
@@ -147,4 +217,6 @@ class Ascent:
         found = self.problem(self.position, self.scratch, gradient=True, rivals=self.target)
         torch.fmax(self.peak, found.objective, out=self.peak)
         state = {"position": self.position, "stride": self.stride.mul_(self.decay)}
-        self.problem.region.ascent_step(**state, gradient=found.gradient)
+        self.problem.region.ascent_step(
+            **state, gradient=self.momentum.lerp_(found.gradient, self.rate)
+        )

@@ -1,53 +1,149 @@
-"""What the attack's step rules share: an example gets no more passes once it is broken."""
+"""What the attack's step rules share: which examples still get passes, and in how large a ball."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...model.problem import Problem
+from ...model.goal import Goal
+from ...model.record import Worst
 from ...model.rivals import rank_rivals
 from ..plan import clip
 
+State = dict[str, Tensor]  # of a step, with a row for each example
+
 # A margin of this share of the largest logit outlasts the rounding of another batch size.
 SURE_MARGIN = {False: 2e-3, True: 3e-2}  # by whether the search runs at a low precision
+SCOUTS, PAIRS = 16, 4  # plain draws that rank the classes, and close pairs that try the gradient
+SURVEY_COST = SCOUTS // 2 + 2 * PAIRS
+MOST_GROWTH, MOST_RADIUS = 4, 1e12
 
 
 class Pursuit:
-    """One batch under attack.
+    """One batch under attack. An example gets no more passes once it is broken.
 
     Attributes:
-        classes: (B, C - 1) the wrong classes, nearest at the clean input first.
-        clean: (B, C) each class's margin there.
+        classes: (B, T) the classes to aim at, nearest first.
+        clean: (B, C) each class's margin at the clean input.
         pursued: (B,) the examples that still get passes.
-        passes: (B,) what each has had.
+        is_masked: (B,) those that were set aside for a search with no gradient.
     """
 
-    def __init__(self, margins: Problem) -> None:
-        self.margins, clean = margins, margins.remember_clean()
-        is_low = margins.model.is_rough or margins.model.input_dtype.itemsize < 4
-        largest = clean.logits.nan_to_num(0, 0, 0).abs().amax((1, 2))
-        assert margins.classes is not None
-        self.classes, _ = rank_rivals(clean.logits, margins.classes)
-        self.clean = clean.logits[:, 0] - clean.logits[:, 0].gather(1, margins.classes[:, None])
-        self._sure = largest * SURE_MARGIN[is_low]
-        self.pursued, self.passes = clean.log_loss[:, 0] <= 0, torch.zeros_like(largest)
+    opening = 0  # steps at the nearest class, before any are compared
 
-    def run(self, make: Callable[..., Any], state: tuple[Tensor, ...], steps: int) -> None:
-        """Steps `make(problem, *state)` on the pursued rows of `state`, which changes in place."""
-        margins, done = self.margins, 0
+    def __init__(self, goal: Goal) -> None:
+        self.goal, clean = goal, goal.remember_clean()
+        is_low = goal.model.is_rough or goal.model.input_dtype.itemsize < 4
+        self.classes, _ = rank_rivals(clean.logits, goal.y)
+        self.clean = clean.logits[:, 0] - clean.logits[:, 0].gather(1, goal.y[:, None])
+        if goal.is_targeted:
+            self.classes, self.clean = goal.y[:, None], clean.log_loss.expand_as(self.clean)
+        self._sure = clean.logits.nan_to_num(0, 0, 0).abs().amax((1, 2)) * SURE_MARGIN[is_low]
+        # A random model is right less often the further it is pushed, so no margin is enough.
+        self.pursued = (clean.log_loss[:, 0] <= 0) | (goal.repeats > 1)
+        self.is_masked, self.is_shattered = self.pursued.new_zeros(2, len(goal))
+        self._passes = torch.zeros_like(self._sure, dtype=torch.float64)
+
+    def survey(self) -> None:
+        """Ranks the classes by their own spread, and looks for shattered gradients.
+
+        Those of two close inputs then disagree, as under fine ripples (Balduzzi et al., 2017).
+        """
+        streams, rows = self.goal.streams.branch(), self.pursued.nonzero()[:, 0]
+        if not len(rows):
+            return
+        with self.goal.only(rows, streams) as part:
+            if self.classes.shape[1] > 1:
+                logits = torch.cat([part(part.draw(k)).logits for k in part.stacks(SCOUTS)], dim=1)
+                self.classes[rows] = rank_rivals(logits, part.y, by_spread=True)[0]
+            disagree = []
+            for _ in range(PAIRS * (self.goal.repeats == 1)):
+                pair = (point := part.draw(1)), point.lerp(part.draw(1), 1 / 32)
+                one, other = (part(at, gradient=True).gradient.double()[:, 0] for at in pair)
+                disagree.append((one * other).sum(1) < one.norm(dim=1) * other.norm(dim=1) / 4)
+                self.is_shattered[rows] = torch.stack(disagree).all(0)
+        self._passes[rows] += part.meter.passes
+
+    def run(self, make: Callable[..., Any], state: State, steps: int) -> None:
+        """Steps `make(problem, **state)` on the pursued rows of `state`, which changes in place."""
+        goal, done = self.goal, 0
+        sure = self._sure if goal.repeats == 1 else self._sure + math.inf
         while done < steps and len(rows := self.pursued.nonzero()[:, 0]):
-            own, sure = [tensor[rows] for tensor in state], self._sure[rows]
-            with margins.only(rows) as part:
-                stepper, none_broke = make(part, *own), True
+            taken = {} if len(rows) == len(goal) else {name: t[rows] for name, t in state.items()}
+            with goal.only(rows) as part:
+                stepper, none_broke = make(part, **state | taken), True
                 while none_broke:
                     # Each look at which examples are broken waits for the device.
                     times = min(steps - done, clip(done / 2, 4, 64))
                     part.repeat(type(stepper).step, stepper, times)
                     done += times
-                    none_broke = done < steps and bool((part.worst.log_loss <= sure).all())
-            for tensor, changed in zip(state, own, strict=True):
-                tensor[rows] = changed
-            self.passes[rows] += part.meter.passes
-            self.pursued &= margins.worst.log_loss <= self._sure
+                    none_broke = done < steps and bool((part.worst.log_loss <= sure[rows]).all())
+            for name, changed in taken.items():
+                state[name][rows] = changed
+            self._passes[rows] += part.meter.passes
+            self.keep(goal.worst.log_loss <= sure)
+
+    def keep(self, is_open: Tensor) -> None:
+        self.pursued &= is_open
+
+    def set_aside_masked(self) -> None:
+        self.is_masked |= self.pursued & (self.goal.gradients.were_unusable | self.is_shattered)
+        self.pursued &= ~self.is_masked
+
+    def lacks_gradient(self) -> Tensor:
+        return self.goal.lacks_gradient() | self.is_masked & self.is_shattered
+
+    def passes(self) -> Tensor:
+        """(B,): each example's own, and those that the whole batch had."""
+        shared = round(self.goal.meter.passes - float(self._passes.mean()), 6)
+        return (self._passes + shared).to(self._sure)
+
+
+class Approach(Pursuit):
+    """The same attack, in a ball that stays a little smaller than its nearest success so far.
+
+    The radius shrinks after a success and grows after a failure, as in DDN (Rony et al., 2019).
+    """
+
+    opening = 32
+
+    def __init__(self, goal: Goal) -> None:
+        super().__init__(goal)
+        assert goal.clean
+        # A sure margin would add a visible share to the distance.
+        self._clean, self._needed = goal.clean.log_loss[:, 0], self._sure / 300
+        self.pursued, self._sure = self._clean <= 0, self._sure + math.inf
+        self.nearest, self.distance = goal.x.clone(), self._sure.where(self.pursued, 0)
+        self._radius, self._gap = goal.region.stride(1)[:, 0], torch.zeros_like(self._sure)
+
+    def run(self, make: Callable[..., Any], state: State, steps: int) -> None:
+        def in_new_ball(part: Goal, **own: Tensor) -> Any:
+            still = torch.zeros_like(own["position"])
+            part.region.ascent_step(position=own["position"], gradient=still, stride=still[:1, 0])
+            own["peak"].fill_(-math.inf)
+            return make(part, **own)
+
+        for done in range(0, steps, between := clip((2 * steps) ** 0.5, 1, 64)):
+            self.goal.worst = Worst(self.goal.backend, self.goal.x)
+            super().run(in_new_ball, state, min(between, steps - done))
+            self._resize()
+
+    def keep(self, is_open: Tensor) -> None:
+        """No example is ever done with."""
+
+    def _resize(self) -> None:
+        goal = self.goal
+        margin, point = goal.worst.log_loss - self._needed, goal.worst.point
+        distance = (point - goal.x).norm(goal.region.norm, dim=1).where(margin > 0, math.inf)
+        self.nearest = point.where((distance < self.distance)[:, None], self.nearest)
+        self.distance = self.distance.minimum(distance)
+        # The share of the radius at which the margin would be 0, if it were linear.
+        secant = (self._clean / (self._clean - margin)).nan_to_num(0)
+        self._gap = (1 - secant.clamp(0.5, 1)).where(margin > 0, 0.4 * self._gap)
+        growth = secant.where(secant > 0, MOST_GROWTH).clamp(1.2, MOST_GROWTH)
+        wider = (self._radius * growth).clamp_max(MOST_RADIUS)
+        self._radius = wider.where(self.distance.isinf(), self.distance * (1 - self._gap))
+        radius = self._radius[:, None].expand_as(point).contiguous()
+        goal.region = goal.region.resized(goal.x, radius)

@@ -5,6 +5,7 @@ The idea is that of Square Attack (Andriushchenko et al., ECCV 2020), for inputs
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,11 +22,13 @@ WINDOW_SHARES = 0.4, 0.004  # of a channel, that the first window covers and the
 def flip_windows(pursuit: Pursuit, counter: Tensor, hints: Tensor, steps: int) -> None:
     """Half a pass a step. It starts from the (B, 1, D) signs of whatever the gradients did show."""
     to_the_walls = hints.new_tensor([(0, 1e6, 0)])  # it learns nothing, and adds no noise
-    signs = stripes(Mover(pursuit.margins, to_the_walls, counter, hints))
+    signs = stripes(Mover(pursuit.goal, to_the_walls, counter, hints))
     signs = signs.where(hints == 0, hints.sign())
-    margin = torch.full_like(signs[..., 0], -math.inf)
-    state = counter, hints.clone(), signs, margin, torch.full_like(margin, steps)
-    pursuit.run(lambda part, *own: Windows(part, to_the_walls, *own), state, steps)
+    peak = torch.full_like(signs[..., 0], -math.inf)
+    state = {"counter": counter, "position": hints.clone(), "signs": signs, "peak": peak}
+    pursuit.run(
+        partial(Windows, schedule=to_the_walls, steps=peak.new_full((), steps)), state, steps
+    )
 
 
 def layout_of(input_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -44,7 +47,7 @@ def stripes(mover: Mover) -> Tensor:
 @dataclass
 class Windows(Mover):
     signs: Tensor  # (B, 1, D) the way that each coordinate is pushed
-    margin: Tensor  # (B, 1) that this gave
+    peak: Tensor  # (B, 1) the margin that this gave
     steps: Tensor  # over which the windows shrink
     scratch: Scratch = field(default_factory=Scratch)
 
@@ -53,8 +56,8 @@ class Windows(Mover):
         self.move(proposal, self.signs)
         found = self.problem(self.position, self.scratch).log_loss
         # A tie is kept too, so that the search can cross the plateaus that rounding makes.
-        torch.where((found >= self.margin)[..., None], proposal, self.signs, out=self.signs)
-        torch.fmax(self.margin, found, out=self.margin)
+        torch.where((found >= self.peak)[..., None], proposal, self.signs, out=self.signs)
+        torch.fmax(self.peak, found, out=self.peak)
 
     def _propose(self, signs: Tensor) -> Tensor:
         problem, counter, (first, last) = self.problem, self.counter, WINDOW_SHARES

@@ -39,6 +39,6 @@ from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
 from .loss import QNormLoss
 from .plots import Curve, new_axes, plot_against_q, plot_curves, plot_distances
 from .progress import progress_bar
-from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability
+from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability, min_distance
 from .session import perturb, predict, with_logits
 from .tables import IN_DOUBT, Table, latex_text, long_frame, shown

@@ -149,7 +149,7 @@ def test_saved_inputs_are_data_on_which_clean_accuracy_is_the_robust_one(is_late
 def with_chance(chance, count, **options):
     """Class 1 is right and wins above 0, so under N(0, 1) an example at x fails with Φ(-x)."""
     x = torch.full((count, 1), -torch.special.ndtri(torch.tensor(chance).double()).item())
-    noise = {"perturbation": qn.Gaussian(1.0), "bounds": None, "measure": [], "risk_budget": 40}
+    noise = {"perturbation": qn.Gaussian(1.0), "bounds": None, "measure": [], "risk_budget": 200}
     return quick(nn.Identity(), (x, torch.ones(count)), **noise | options)
 
 
@@ -187,7 +187,7 @@ def test_plain_draws_correct_a_search_that_found_nothing():
         return nn.functional.pad(0.01 * x[:, 1:] - 1 + 2 * ((x[:, :1] - 0.3).abs() < 0.001), (1, 0))
 
     data = torch.full((6, 2), 0.5), torch.zeros(6)
-    found = quick(notched, data, eps=0.5, rho=1e-4, risk_budget=20, batch_size=4096)
+    found = quick(notched, data, eps=0.5, rho=1e-4, risk_budget=200, batch_size=4096)
     assert found.risks["ProbAcc_0.0001"].value == found.robust_accuracy.value == 0
     assert "no_failure" not in found.risks["failure_probability"].flags
 
@@ -262,3 +262,34 @@ def test_a_new_measurement_is_one_file(tmp_path):
     expected = pytest.approx(2 * DATA[0].mean().item())
     assert qn.compare(tmp_path / "run").to_frame()["brightness"].item() == expected
     assert np.mean([float(row["brightness"]) for row in csv_rows(tmp_path / "run")]) == expected
+
+
+def distances_of_colours(x, y, norm):
+    """To where another channel's mean passes the true one's, if no pixel meets a bound."""
+    means = x.mean((2, 3))
+    gap = means.gather(1, y[:, None])[:, 0] - means.topk(2).values[:, 1]
+    return (gap / 2 * (1 if norm == math.inf else 32**0.5)).double()
+
+
+@pytest.mark.parametrize(("ball", "norm"), [(qn.LinfBall, math.inf), (qn.L2Ball, 2)])
+def test_distances_are_in_the_norm_of_the_ball(ball, norm, tmp_path):
+    exact = distances_of_colours(*DATA, norm)
+    options = {"perturbation": ball(float(exact.mean())), "bounds": None, "out": tmp_path}
+    quick(Colours(), DATA, measure=["distance"], **options)
+    found = qn.load(tmp_path)
+    assert found.examples["distance"].tolist() == pytest.approx(exact.tolist(), rel=0.02)
+    assert found.others["median_distance"].value == pytest.approx(float(exact.median()), rel=0.02)
+    assert found.plot().get_xlabel() == ("ε (ℓ2)" if norm == 2 else "ε (ℓ∞)")
+    assert "Robust accuracy at every ε" in Page(tmp_path / "report.html").text
+
+
+def test_a_wrong_class_that_only_the_distance_found_breaks_the_example():
+    def weak(*arguments, **options):
+        return qn.attack(*arguments, **options | {"perturbation": qn.LinfBall(0.01)})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(qn.api, "attack", weak)
+        found = quick(Colours(), DATA, eps=0.4, measure=["attack", "distance"])
+    assert found.robust_accuracy.value == 0
+    with pytest.raises(UsageError, match="needs classes and a norm"):
+        quick(Colours(), DATA, perturbation=qn.Spatial(), measure=["distance"])

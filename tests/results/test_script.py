@@ -13,8 +13,8 @@ def test_a_short_script_takes_three_networks_to_a_table_and_a_figure(tmp_path, m
     assert len(script.splitlines()) < 25
     monkeypatch.chdir(tmp_path)
     exec(script, found := {})
-    row = r"^([a-z ]+) & 17 & [\d.]+\\% \{\[\}[\d.]+, [\d.]+\] &"
-    assert re.findall(row, Path("table.tex").read_text(), re.M) == list(found["networks"])
+    row = r"^(width \d+) & 0.05 & 16 & [\d.]+\\% \{\[\}[\d.]+, [\d.]+\] &"
+    assert re.findall(row, Path("table.tex").read_text(), re.M) == list(found["runs"])
     assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
     axes = found["comparison"].plot()
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("ε (ℓ∞)", "robust accuracy")

@@ -48,7 +48,8 @@ def read_results(path: Path) -> Evaluation:
         raise UsageError(f"there is no {path}: name the --out folder of a finished evaluation")
     document = read_json(path, FORMAT, VERSION)
     try:
-        fields = {name: document[name] for name in PLAIN} | {"faults": document.get("faults")}
+        fields = {name: document[name] for name in PLAIN}
+        fields["faults"] = document.get("faults")
         fields |= {name: mean(document[name]) for name in MEANS if document.get(name)}
         fields |= {name: risks(document.get(name, {})) for name in KEYED}
         z = {entry["q"]: mean(entry) for entry in document["z"]}

@@ -1,0 +1,74 @@
+"""Each example's distance to a wrong class, which gives robust accuracy at every ε at once."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .... import api
+from ....messages import require_count
+from ...journal import Journal
+from ..batch import Batch
+from ..measurement import Measurement, Plot, setting
+from ..summary import Mean, Summary, risk_of
+
+
+def draw(axes: Any, runs: list[tuple[str, Summary]]) -> None:
+    norm = 2 if runs[0][1].settings["perturbation"].startswith("L2Ball") else math.inf
+    api.plot_distances(axes, [(name, run.examples["distance"]) for name, run in runs], norm)
+
+
+@dataclass
+class Distance(Measurement):
+    """It is in the norm of the ball, whose radius it may go past."""
+
+    distance_budget: int = setting(api.ATTACK_BUDGET, "most passes an example (1000)")
+
+    asked_as, order = "distance", 50
+    columns: ClassVar = {"distance": torch.float64}
+    meanings: ClassVar = {
+        "not_found": "No wrong class was found at any distance, which counts as infinitely far."
+    }
+    plot = Plot(
+        "eps",
+        "Robust accuracy at every ε",
+        "This is the share of examples whose nearest wrong class, as far as the search found, is "
+        "more than ε away. The band is a 95% interval.",
+        lambda run: "distance" in run.examples,
+        draw,
+    )
+
+    def __post_init__(self) -> None:
+        require_count("distance_budget", self.distance_budget, api.LEAST_ATTACK_BUDGET)
+
+    def obstacle(self) -> str | None:
+        if self.conditions.is_ball and self.conditions.has_classes:
+            return None
+        return "a distance needs classes and a norm: give --eps or --noise l2, and no loss"
+
+    def passes(self) -> float:
+        return self.distance_budget
+
+    def measure(self, batch: Batch) -> None:
+        arguments: Any = batch.conditions.arguments | {"index": batch.column("index").long()}
+        ball: Any = arguments.pop("perturbation")
+        arguments["norm"] = 2 if isinstance(ball, api.L2Ball) else math.inf
+        found = api.min_distance(
+            batch.model, batch.x, batch.y, budget=self.distance_budget, **arguments
+        )
+        batch.note(found)
+        distance = found.value.cpu().double()
+        if isinstance(ball.eps, int | float):  # this search and those in the ball inform each other
+            batch.mark_broken(distance <= ball.eps)
+            distance[(batch.column("robust") == 0) & ~(distance <= ball.eps)] = ball.eps
+        batch.record(distance=distance)
+
+    def summarise(self, examples: dict[str, Tensor], journal: Journal) -> dict[str, Any]:
+        distance = examples["distance"]
+        # One standard error of a median, in ranks, is half the square root of their number.
+        ranks = 0.5 + distance.new_tensor([-0.5, 0.5]) / math.sqrt(len(distance))
+        error = float(distance.quantile(ranks, interpolation="nearest").diff()) / 2
+        median = Mean(float(distance.median()), None, error if 0 < error < math.inf else None)
+        return {"others": {"median_distance": risk_of(median, not_found=distance.isinf())}}

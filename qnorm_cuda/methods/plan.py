@@ -153,5 +153,5 @@ def class_plan(budget: int, classes: int, size: int) -> Plan:
     if (steps := min(25, (budget - cost_of(rounds)) // (2 * survivors))) > 8:
         rounds.append(Round(survivors, steps))
     if steps := min(100, budget - cost_of(rounds)):
-        rounds.append(Round(1, steps))
+        rounds.append(Round(1, steps, is_last=True))
     return Plan(tuple(rounds), width_for(size), leader_first=True)

@@ -68,7 +68,8 @@ class Climbing(ByClass):
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
         state = self.launched(field, schedule := make_schedule(this.steps, self.goal.x))
-        self.pursuit.run(partial(Climb, schedule=schedule), state, this.steps)
+        climb = partial(Climb, schedule=schedule, watch=not this.is_last)
+        self.pursuit.run(climb, state, this.steps)
         return field._replace(proposal=state["momentum"], value=state["peak"])
 
 
@@ -168,17 +169,30 @@ class Mover:
         advance(self.counter)
 
 
-@dataclass
-class Climb(Mover):
+@dataclass(kw_only=True)
+class Stepper:
+    """What every step has. `watch` is whether its gradients count towards a masked one."""
+
+    problem: Problem
+    position: Tensor
     momentum: Tensor
     target: Tensor
     peak: Tensor
+    watch: bool = False
     scratch: Scratch = field(default_factory=Scratch)
 
+    def slope(self, at: Tensor, is_inside: bool = True) -> Tensor:
+        call = partial(self.problem, gradient=True, remember=is_inside, watch=self.watch)
+        found = call(at, self.scratch, rivals=self.target)
+        if is_inside:
+            torch.fmax(self.peak, found.objective, out=self.peak)
+        return found.gradient
+
+
+@dataclass(kw_only=True)
+class Climb(Mover, Stepper):
     def step(self) -> None:
-        found = self.problem(self.position, self.scratch, gradient=True, rivals=self.target)
-        torch.fmax(self.peak, found.objective, out=self.peak)
-        self.move(self.momentum, found.gradient)
+        self.move(self.momentum, self.slope(self.position))
 
 
 @dataclass(kw_only=True)
@@ -195,28 +209,18 @@ class WideClimb(Climb):
         box_uniform(problem.backend, probe, *self.reach, self.counter)
         torch.addcmul(self.position, probe, self.width.mul_(self.decay), out=probe)
         probe.clamp_(*(side[:, None] for side in problem.region.outermost()))
-        found = problem(
-            probe, self.scratch, gradient=True, rivals=self.target, remember=False, watch=False
-        )
-        self.move(self.momentum, found.gradient)
+        self.move(self.momentum, self.slope(probe, is_inside=False))
 
 
-@dataclass
-class Ascent:
-    problem: Problem
-    position: Tensor
-    momentum: Tensor
+@dataclass(kw_only=True)
+class Ascent(Stepper):
+    """Projected steps along a momentum (Dong et al., 2018), which follows a ridge."""
+
     rate: Tensor
     stride: Tensor
     decay: Tensor
-    target: Tensor
-    peak: Tensor
-    scratch: Scratch = field(default_factory=Scratch)
 
     def step(self) -> None:
-        found = self.problem(self.position, self.scratch, gradient=True, rivals=self.target)
-        torch.fmax(self.peak, found.objective, out=self.peak)
+        self.momentum.lerp_(self.slope(self.position), self.rate)
         state = {"position": self.position, "stride": self.stride.mul_(self.decay)}
-        self.problem.region.ascent_step(
-            **state, gradient=self.momentum.lerp_(found.gradient, self.rate)
-        )
+        self.problem.region.ascent_step(**state, gradient=self.momentum)

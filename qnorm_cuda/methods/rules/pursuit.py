@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,28 +59,31 @@ class Pursuit:
             if self.classes.shape[1] > 1:
                 logits = torch.cat([part(part.draw(k)).logits for k in part.stacks(SCOUTS)], dim=1)
                 self.classes[rows] = rank_rivals(logits, part.y, by_spread=True)[0]
-            disagree = []
-            for _ in range(PAIRS * (self.goal.repeats == 1)):
-                pair = (point := part.draw(1)), point.lerp(part.draw(1), 1 / 32)
-                one, other = (part(at, gradient=True).gradient.double()[:, 0] for at in pair)
-                disagree.append((one * other).sum(1) < one.norm(dim=1) * other.norm(dim=1) / 4)
-                self.is_shattered[rows] = torch.stack(disagree).all(0)
+            if part.repeats == 1:
+                pair = (points := part.draw(PAIRS)), points.lerp(part.draw(PAIRS), 1 / 32)
+                one, other = (part(at, gradient=True).gradient.double() for at in pair)
+                cosine = (one * other).sum(2) / (one.norm(dim=2) * other.norm(dim=2))
+                self.is_shattered[rows] = (cosine < 0.25).all(1)
         self._passes[rows] += part.meter.passes
 
     def run(self, make: Callable[..., Any], state: State, steps: int) -> None:
-        """Steps `make(problem, **state)` on the pursued rows of `state`, which changes in place."""
+        """Steps `make(problem=, **state)` on the pursued rows of `state`, which changes in place."""
         goal, done = self.goal, 0
         sure = self._sure if goal.repeats == 1 else self._sure + math.inf
         while done < steps and len(rows := self.pursued.nonzero()[:, 0]):
             taken = {} if len(rows) == len(goal) else {name: t[rows] for name, t in state.items()}
             with goal.only(rows) as part:
-                stepper, none_broke = make(part, **state | taken), True
+                stepper, own_sure, none_broke = (
+                    make(problem=part, **state | taken),
+                    sure[rows],
+                    True,
+                )
                 while none_broke:
                     # Each look at which examples are broken waits for the device.
                     times = min(steps - done, clip(done / 2, 4, 64))
                     part.repeat(type(stepper).step, stepper, times)
                     done += times
-                    none_broke = done < steps and bool((part.worst.log_loss <= sure[rows]).all())
+                    none_broke = done < steps and bool((part.worst.log_loss <= own_sure).all())
             for name, changed in taken.items():
                 state[name][rows] = changed
             self._passes[rows] += part.meter.passes
@@ -119,11 +123,12 @@ class Approach(Pursuit):
         self._radius, self._gap = goal.region.stride(1)[:, 0], torch.zeros_like(self._sure)
 
     def run(self, make: Callable[..., Any], state: State, steps: int) -> None:
-        def in_new_ball(part: Goal, **own: Tensor) -> Any:
+        def in_new_ball(problem: Goal, **own: Tensor) -> Any:
             still = torch.zeros_like(own["position"])
-            part.region.ascent_step(position=own["position"], gradient=still, stride=still[:1, 0])
+            step = partial(problem.region.ascent_step, gradient=still, stride=still[:1, 0])
+            step(position=own["position"])  # which only projects
             own["peak"].fill_(-math.inf)
-            return make(part, **own)
+            return make(problem=problem, **own)
 
         for done in range(0, steps, between := clip((2 * steps) ** 0.5, 1, 64)):
             self.goal.worst = Worst(self.goal.backend, self.goal.x)

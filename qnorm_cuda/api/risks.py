@@ -90,7 +90,7 @@ def min_distance(
     settings = {"norm": norm, "bounds": bounds} | vars(method)
     request = Request("min_distance", ball, Failure(), method, settings, uses_gradient=True)
     found = estimate(request, model, x, y, options)
-    return replace(found, noise=f"any change in the {norm:g}-norm, {clamping(bounds)}")
+    return replace(found, noise=f"any {'ℓ2' if norm == 2 else 'ℓ∞'} distance, {clamping(bounds)}")
 
 
 def failure_probability(

@@ -16,14 +16,14 @@ from ..model.record import Worst
 from ..questions.question import Outcome
 from .method import OVERHEAD, Method
 from .plan import HALVING, Plan, Round, class_plan, cost_of, fewness, halving
-from .rules.climb import Ascending, Climbing, Restarting, Smoothing
+from .rules.climb import Ascending, Climbing, Hopping, Restarting, Smoothing
 from .rules.pursuit import SURVEY_COST, Approach, Pursuit
 from .rules.windows import flip_windows
 from .search import Candidates, search
 
 LEAST_BUDGET = 5
 CLOSE = 0.15  # a call is close if this much more of its climb would have broken it
-WIDE_STEPS = 40  # of a first climb under wide noise
+WIDE_STEPS = 40  # of a first ascent under wide noise
 STRETCHES = 1, 1.001, 1.01, 1.1, 1.5  # of a nearest input's offset, until a fresh call confirms it
 
 
@@ -160,6 +160,12 @@ def search_further(pursuit: Pursuit, leaders: Candidates, budget: int) -> None:
     climbed = leaders.value - pursuit.clean.gather(1, targets)
     is_close = ~(leaders.value.abs() > CLOSE * climbed) & (leaders.value > -math.inf)
     pursuit.keep(is_close.any(1))
-    if budget >= 4 and pursuit.pursued.any():
-        restarts = halving(budget, int(1.2 * budget**0.5), size)
-        search(Restarting(pursuit, targets.where(is_close, targets[:, :1])), restarts)
+    if budget < 8 or not pursuit.pursued.any():
+        return
+    # Fresh starts find the best basin, and hops from its top the narrow ones near it.
+    plan = halving(0.5 * budget, int(0.9 * budget**0.5), size)
+    search(Restarting(pursuit, targets.where(is_close, targets[:, :1])), plan)
+    budget -= plan.cost
+    hops = max(1, round(budget**0.5 / 12))
+    rounds = (Round(3, budget // (3 * hops)),) * hops
+    search(Hopping(pursuit, torch.full_like(targets[:, :1], -1)), Plan(rounds, 3))

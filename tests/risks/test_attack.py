@@ -87,6 +87,83 @@ def test_it_races_the_rivals_and_a_variant_that_does_not_fails(monkeypatch):
     assert qn.attack(*hidden_rival(), eps=0.1).robust_accuracy == 1
 
 
+def test_a_steep_class_is_found_among_a_hundred_nearer_ones():
+    layer = nn.Linear(60, 100)
+    layer.weight.data *= 0.1
+    layer.weight.data[-1] = torch.randn(60).sign()
+    layer.bias.data = -torch.linspace(1, 5, 100)
+    layer.bias.data[0] = 0
+    found = qn.attack(layer, torch.zeros(4, 60), torch.zeros(4).long(), eps=0.1, bounds=None)
+    assert found.diagnostics["predicted"].tolist() == [99] * 4
+
+
+def test_wide_noise_crosses_thresholds_that_no_gradient_in_the_l2_ball_shows():
+    x, y = torch.zeros(8, 200), torch.zeros(8).long()
+
+    def model(x):
+        """The first coordinate has no effect below 0.5, and breaks it at 0.75."""
+        return (x[:, :1] - 0.5).relu() - 0.25 + 1e-3 * x[:, 1:].mean(1, keepdim=True)
+
+    assert qn.pgd(model, x, y, perturbation=qn.L2Ball(1.0)).robust_accuracy == 1
+    assert qn.attack(model, x, y, perturbation=qn.L2Ball(1.0), seed=0).robust_accuracy == 0
+
+
+def test_fine_ripples_do_not_pass_for_robustness():
+    model, x, y = linear_problem(3, examples=16, shape=(100,))
+    rippled = Wrapped(model, lambda model, x: model(x + 1e-4 * (1e5 * x).sin()))
+    with pytest.warns(qn.QNormWarning, match="ripples"):
+        found = qn.attack(rippled, x, y, eps=0.02, budget=200, seed=0)
+    robust = found.diagnostics["robust"]
+    assert robust.any()
+    assert found.flags["no_gradient"][robust].all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("ball", [qn.LinfBall(0.07), qn.L2Ball(0.3)], ids=["linf", "l2"])
+def test_the_worst_input_is_allowed_in_the_models_own_dtype(ball, dtype):
+    model, x, _ = linear_problem(3, examples=16)
+    model, x = model.to(dtype), x.clamp(0.11, 0.89).to(dtype)
+    y, norm = predicted(model, x), 2 if isinstance(ball, qn.L2Ball) else torch.inf
+    found = qn.attack(model, x, y, perturbation=ball, bounds=(0.1, 0.9), budget=40, seed=0)
+    seen = found.worst_input.to(dtype)
+    assert torch.equal(seen.float(), found.worst_input)
+    assert ((seen.float() - x).flatten(1).norm(norm, dim=1) <= ball.eps).all()
+    assert ((seen.float() >= 0.1) & (seen.float() <= 0.9)).all()
+    assert torch.equal(predicted(model, seen) == y, found.diagnostics["robust"])
+
+
+def test_a_target_must_beat_every_class_and_not_only_the_true_one(device):
+    """Class 2 wins where x0 > 0.6 and x0 > x1 + 0.1, and class 1 where x1 is large."""
+    layer = nn.Linear(2, 3)
+    layer.weight.data = torch.tensor([[0.0, 0], [0, 1], [1, 0]])
+    layer.bias.data = torch.tensor([0, -0.5, -0.6])
+    x = torch.tensor([[0.55, 0.1], [0.45, 0.45], [0.55, 0.62], [0.55, 0.7], [0.8, 0.1]])
+    y, target = torch.zeros(5).long(), torch.full((5,), 2)
+    found = qn.attack(layer.to(device), x, y, eps=0.1, target=target, budget=100, batch_size=2)
+    assert found.diagnostics["robust"].tolist() == [False, True, False, True, False]
+    assert torch.equal(found.diagnostics["predicted"] != 2, found.diagnostics["robust"])
+    assert found.diagnostics["margin"][[1, 3]].tolist() == pytest.approx([-0.05] * 2, abs=1e-3)
+
+
+def test_a_random_model_is_attacked_on_average_and_judged_by_fresh_calls():
+    model, x, y = linear_problem(2, examples=96)
+    noisy = PassCounter(Wrapped(model, lambda model, x: model(x + 0.1 * torch.randn_like(x))))
+    with pytest.raises(ValueError, match="repeats="):
+        qn.attack(noisy, x, y, eps=EPS)
+    noisy.passes = 0
+    found = qn.attack(noisy, x, y, eps=EPS, repeats=16, budget=30)
+    assert found.passes == pytest.approx(noisy.passes / len(x))
+    assert found.diagnostics["passes"].max() <= 16 * 30
+
+    def accuracy(margin):
+        spread = 0.1 * model[1].weight.diff(dim=0).norm().item()
+        return torch.special.ndtr(-margin / spread).mean().item()
+
+    reached = accuracy(exact_margin(model, found.worst_input, y, 0))
+    assert reached == pytest.approx(accuracy(exact_margin(model, x, y, EPS)), abs=0.015)
+    assert found.robust_accuracy == pytest.approx(reached, abs=0.035)  # 3 standard errors
+
+
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
 def test_the_scale_of_the_logits_changes_no_bit(scale):
     model, x, _ = small_problem()
@@ -111,7 +188,7 @@ def test_the_worst_input_is_allowed_and_proves_the_verdict(budget, classes, exam
     counted, y = PassCounter(model), predicted(model, x)
     found = qn.attack(counted, x, y, perturbation=ball, budget=budget)
     norm = 2 if isinstance(ball, qn.L2Ball) else torch.inf
-    assert ((found.worst_input - x).flatten(1).norm(norm, dim=1) <= ball.eps * (1 + 1e-5)).all()
+    assert ((found.worst_input - x).flatten(1).norm(norm, dim=1) <= ball.eps).all()
     assert torch.equal(found.worst_input, found.worst_input.clamp(0, 1))
     assert torch.equal(predicted(model, found.worst_input) == y, found.diagnostics["robust"])
     assert found.diagnostics["passes"].max() <= budget
@@ -130,7 +207,7 @@ def passes_on_a_mean(size):
 
 
 def test_passes_go_to_the_close_calls():
-    assert passes_on_a_mean(784) == [1.5, 13.5, 991.5, 166.5]
+    assert passes_on_a_mean(784) == [1.5, 13.5, 986.5, 166.5]
 
 
 def test_with_few_coordinates_even_a_far_example_gets_many_starts():
@@ -198,6 +275,11 @@ def test_a_nan_is_a_wrong_answer():
         ({"perturbation": qn.Spatial()}, "ps_mh"),
         ({"budget": 2}, "at least 5"),
         ({"budget": 10**12}, "limit"),
+        ({"repeats": 0}, "at least 1"),
+        ({"target": 4}, "0 to 3"),
+        ({"target": -1}, "0 to 3"),
+        ({"target": [1, 2]}, "each of the 4 examples"),
+        ({"target": 1.5}, "must be a class"),
     ],
 )
 def test_what_makes_no_sense_is_refused(options, message):

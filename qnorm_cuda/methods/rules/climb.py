@@ -19,8 +19,7 @@ from .pursuit import Pursuit, State
 # Each row has a first and a last value, as a factor and the power of the steps that it multiplies.
 SHARPNESS = (1.6, -0.25), (30, 0.7)
 RATE = (3, -0.5), (2, -1.4)
-SMOOTH_RATE = 0.2  # of a momentum that has to average over wide noise, or over a ridge's two sides
-WIDTHS = 12, 6, 24  # of that noise, in units of one coordinate's share of the radius
+LEAST_RATE = 0.2  # of an ascent's momentum, which averages over noise or a ridge's two sides
 
 
 class ByClass(Rule):
@@ -39,7 +38,7 @@ class ByClass(Rule):
         return fresh
 
     def state(self, field: Candidates, position: Tensor) -> State:
-        state = {"position": position, "momentum": torch.zeros_like(position)}
+        state = {"position": position.clone(), "momentum": torch.zeros_like(position)}
         peak = field.value.to(position, copy=True)
         return state | {"target": field.target.contiguous(), "peak": peak}
 
@@ -79,19 +78,24 @@ class Ascending(ByClass):
     A climb ends on the ball's walls. This finds what lies inside it, or on a ridge.
     """
 
-    def prepared(self, fresh: Candidates, turns: Tensor) -> Candidates:
-        return fresh._replace(proposal=self.goal.draw(len(turns)))
-
-    def strides(self, this: Round) -> tuple[float, float]:
-        """The first and the last, in radii."""
-        return stride_at(this.age), stride_at(this.age + this.steps)
-
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        state, (first, last) = self.state(field, field.proposal.clone()), self.strides(this)
-        state["stride"] = self.goal.region.stride(first).expand_as(self.goal.x).contiguous()
-        decay = self.goal.x.new_full((), (last / first) ** (1 / max(1, this.steps)))
-        rate = decay.new_full((), max(SMOOTH_RATE, fewness(this.steps, 12)))
-        self.pursuit.run(partial(Ascent, decay=decay, rate=rate), state, this.steps)
+        state = self.state(
+            field, field.proposal if this.age else self.goal.draw(field.value.shape[1])
+        )
+        self.ascend(state, this.steps, stride_at(this.age), stride_at(this.age + this.steps))
+        return field._replace(proposal=state["position"], value=state["peak"])
+
+    def ascend(self, state: State, steps: int, first: float, last: float) -> None:
+        """The strides are in radii."""
+        stride = self.goal.region.stride(first).expand_as(self.goal.x).contiguous()
+        decay = stride.new_full((), (last / first) ** (1 / max(1, steps)))
+        rate = stride.new_full((), max(LEAST_RATE, fewness(steps, 12)))
+        stepper = partial(WideAscent if "width" in state else Ascent, decay=decay, rate=rate)
+        self.pursuit.run(stepper, state | {"stride": stride}, steps)
+
+    def polished(self, field: Candidates, position: Tensor, steps: int) -> Candidates:
+        state = self.state(field._replace(value=field.value - math.inf), position)
+        self.ascend(state, steps, 1.5 / (steps + 4) ** 0.5, 0.3 / (steps + 4))
         return field._replace(proposal=state["position"], value=state["peak"])
 
 
@@ -100,38 +104,48 @@ class Restarting(Ascending):
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
         if this.age:
-            return super().improve(field, this)
-        steps = int(this.steps * 0.5)
-        state = self.launched(field, schedule := make_schedule(steps, self.goal.x))
-        self.pursuit.run(partial(Climb, schedule=schedule), state, steps)
-        field = field._replace(proposal=state["position"])
-        return super().improve(field, this._replace(steps=this.steps - steps))
-
-    def strides(self, this: Round) -> tuple[float, float]:
-        return 1.5 / (this.steps + 4) ** 0.5, 0.5 / (this.steps + 4)
+            return self.polished(field, field.proposal, this.steps)
+        state = self.launched(field, schedule := make_schedule(this.steps // 2, self.goal.x))
+        self.pursuit.run(partial(Climb, schedule=schedule), state, this.steps // 2)
+        return self.polished(field, state["position"], this.steps - this.steps // 2)
 
 
-class Smoothing(Restarting):
+class Smoothing(Ascending):
     """Each round starts afresh, with gradients under noise that is wider than the ball.
 
     In an ℓ2 ball each coordinate moves too little to cross a network's thresholds, so the gradient
     there shows nothing of what a few large moves would do. A candidate's `spread` is its width.
     """
 
+    # The share of the steps under noise, their first and last strides, and the middle width.
+    share, first, last, width = 0.75, 0.8, 0.15, 16
+
     def prepared(self, fresh: Candidates, turns: Tensor) -> Candidates:
-        widths = fresh.spread.new_tensor(WIDTHS)[turns // self.targets.shape[1] % len(WIDTHS)]
-        return fresh._replace(spread=fresh.spread * widths)
+        doublings = (turns // self.targets.shape[1] + 1) % 3 - 1
+        return fresh._replace(spread=fresh.spread * self.width * 2.0**doublings)
+
+    def origin(self) -> Tensor:
+        return self.goal.x
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        steps = math.ceil(this.steps * 0.75)
-        schedule = make_schedule(steps, self.goal.x)
-        schedule[:, 0].clamp_(SMOOTH_RATE / 2, SMOOTH_RATE)
-        state = self.launched(field, schedule)
-        state["width"] = field.spread[..., None].to(schedule) / self.goal.x.shape[1] ** 0.5
-        decay = schedule.new_full((), 0.2 ** (1 / steps))
-        self.pursuit.run(partial(WideClimb, schedule=schedule, decay=decay), state, steps)
-        field = field._replace(proposal=state["position"])
-        return Ascending.improve(self, field, this._replace(steps=this.steps - steps))
+        goal, count = self.goal, field.value.shape[1]
+        state = self.state(field, self.origin()[:, None].repeat(1, count, 1))
+        width = field.spread[..., None].to(goal.x) / goal.x.shape[1] ** (1 / goal.region.norm)
+        noise, steps = (
+            {"width": width, "counter": goal.streams.take(count)},
+            int(self.share * this.steps),
+        )
+        self.ascend(state | noise, steps, self.first, self.last)
+        return self.polished(field, state["position"], this.steps - steps)
+
+
+class Hopping(Smoothing):
+    """The same from the best input so far, to reach the basins beside it (Wales and Doye, 1997)."""
+
+    share, first, last, width = 0.4, 0.2, 0.02, 5
+
+    def origin(self) -> Tensor:
+        return self.pursuit.best()
 
 
 def stride_at(age: int) -> float:
@@ -196,23 +210,6 @@ class Climb(Mover, Stepper):
 
 
 @dataclass(kw_only=True)
-class WideClimb(Climb):
-    width: Tensor  # (B, K, 1) in radii
-    decay: Tensor
-
-    def __post_init__(self) -> None:
-        radius = self.problem.region.stride(1).expand_as(self.position[:, 0]).contiguous()
-        self.reach = -radius, radius
-
-    def step(self) -> None:
-        problem, probe = self.problem, self.scratch("probe", self.position)
-        box_uniform(problem.backend, probe, *self.reach, self.counter)
-        torch.addcmul(self.position, probe, self.width.mul_(self.decay), out=probe)
-        probe.clamp_(*(side[:, None] for side in problem.region.outermost()))
-        self.move(self.momentum, self.slope(probe, is_inside=False))
-
-
-@dataclass(kw_only=True)
 class Ascent(Stepper):
     """Projected steps along a momentum (Dong et al., 2018), which follows a ridge."""
 
@@ -221,6 +218,25 @@ class Ascent(Stepper):
     decay: Tensor
 
     def step(self) -> None:
-        self.momentum.lerp_(self.slope(self.position), self.rate)
+        self.momentum.lerp_(self.gradient(), self.rate)
         state = {"position": self.position, "stride": self.stride.mul_(self.decay)}
         self.problem.region.ascent_step(**state, gradient=self.momentum)
+
+    def gradient(self) -> Tensor:
+        return self.slope(self.position)
+
+
+@dataclass(kw_only=True)
+class WideAscent(Ascent):
+    """Its gradients are taken under uniform noise, which may leave the ball but not the bounds."""
+
+    width: Tensor  # (B, K, 1) in strides
+    counter: Tensor
+
+    def gradient(self) -> Tensor:
+        probe = self.scratch("probe", self.position)
+        box_uniform(self.problem.backend, probe, -self.stride, self.stride, self.counter)
+        advance(self.counter)
+        torch.addcmul(self.position, probe, self.width, out=probe)
+        probe.clamp_(*(side[:, None] for side in self.problem.region.outermost()))
+        return self.slope(probe, is_inside=False)

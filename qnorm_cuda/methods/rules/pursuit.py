@@ -63,11 +63,11 @@ class Pursuit:
                 pair = (points := part.draw(PAIRS)), points.lerp(part.draw(PAIRS), 1 / 32)
                 one, other = (part(at, gradient=True).gradient.double() for at in pair)
                 cosine = (one * other).sum(2) / (one.norm(dim=2) * other.norm(dim=2))
-                self.is_shattered[rows] = (cosine < 0.25).all(1)
+                self.is_shattered[rows] = (cosine < 0.5).all(1)
         self._passes[rows] += part.meter.passes
 
     def run(self, make: Callable[..., Any], state: State, steps: int) -> None:
-        """Steps `make(problem=, **state)` on the pursued rows of `state`, which changes in place."""
+        """Steps what `make` builds from the pursued rows of `state`, which changes in place."""
         goal, done = self.goal, 0
         sure = self._sure if goal.repeats == 1 else self._sure + math.inf
         while done < steps and len(rows := self.pursued.nonzero()[:, 0]):
@@ -88,6 +88,9 @@ class Pursuit:
                 state[name][rows] = changed
             self._passes[rows] += part.meter.passes
             self.keep(goal.worst.log_loss <= sure)
+
+    def best(self) -> Tensor:
+        return self.goal.worst.point
 
     def keep(self, is_open: Tensor) -> None:
         self.pursued &= is_open
@@ -138,9 +141,13 @@ class Approach(Pursuit):
     def keep(self, is_open: Tensor) -> None:
         """No example is ever done with."""
 
+    def best(self) -> Tensor:
+        return self.nearest
+
     def _resize(self) -> None:
         goal = self.goal
-        margin, point = goal.worst.log_loss - self._needed, goal.worst.point
+        margin = goal.worst.log_loss - self._needed
+        point = goal.worst.point.to(goal.model.input_dtype).to(goal.x)  # as the model saw it
         distance = (point - goal.x).norm(goal.region.norm, dim=1).where(margin > 0, math.inf)
         self.nearest = point.where((distance < self.distance)[:, None], self.nearest)
         self.distance = self.distance.minimum(distance)

@@ -2,69 +2,158 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...model.problem import Problem
 from ...model.state import Scratch
+from ...ops.box import box_uniform
 from ...ops.random import advance
-from ..plan import Plan, Round
+from ..plan import Plan, Round, fewness
 from ..search import Candidates, Rule
-from .pursuit import Pursuit
+from .pursuit import Pursuit, State
 
 # These were chosen on close calls of an adversarially trained MNIST network: bench/attack.py.
 # Each row has a first and a last value, as a factor and the power of the steps that it multiplies.
 SHARPNESS = (1.6, -0.25), (30, 0.7)
 RATE = (3, -0.5), (2, -1.4)
-WARM_SHARPNESS, WARM_RATE = (20, 0), (0.25, -0.5)  # to go on from an earlier climb, in its basin
+LEAST_RATE = 0.2  # of an ascent's momentum, which averages over noise or a ridge's two sides
 
 
 class ByClass(Rule):
     """The starts take the (B, T) target classes in turn."""
 
     def __init__(self, pursuit: Pursuit, targets: Tensor) -> None:
-        self.pursuit, self.targets = pursuit, targets
+        self.pursuit, self.goal, self.targets = pursuit, pursuit.goal, targets
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
         turns = torch.arange(numbers.start, numbers.stop, device=self.targets.device)
         target = self.targets[:, turns % self.targets.shape[1]]
-        blank = self.pursuit.margins.region.new_points(len(numbers)).zero_()
-        fresh = Candidates.new(blank, target)._replace(value=blank[..., 0] - math.inf)
-        return self.improve(fresh, plan.rounds[0])
+        fresh = Candidates.new(self.goal.region.new_points(len(numbers)), target)
+        return self.improve(self.prepared(fresh, turns), plan.rounds[0])
+
+    def prepared(self, fresh: Candidates, turns: Tensor) -> Candidates:
+        return fresh
+
+    def state(self, field: Candidates, position: Tensor) -> State:
+        state = {"position": position.clone(), "momentum": torch.zeros_like(position)}
+        peak = field.value.to(position, copy=True)
+        return state | {"target": field.target.contiguous(), "peak": peak}
+
+    def launched(self, field: Candidates, schedule: Tensor) -> State:
+        """The state of fresh climbs, at their first draws."""
+        state = self.state(field, torch.empty_like(field.proposal))
+        counter = state["counter"] = self.goal.streams.take(field.target.shape[1])
+        mover = Mover(self.goal, schedule, counter, state["position"])
+        mover.move(state["momentum"], state["momentum"].clone())
+        return state
 
 
 class Climbing(ByClass):
     """A candidate is the momentum of its margin's gradient, and its points are draws of that tilt.
 
     The tilt sharpens as it goes. Its early noise smooths the model, which carries the climb past
-    the small bumps that stop PGD. At age 0 a climb starts afresh.
+    the small bumps that stop PGD. Each round starts afresh. Once the starts have shown that an
+    example's gradients are of no use, it is left out.
+    """
+
+    def start(self, numbers: range, plan: Plan) -> Candidates:
+        found = super().start(numbers, plan)
+        if numbers.stop == plan.starts:
+            self.pursuit.set_aside_masked()
+        return found
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        state = self.launched(field, schedule := make_schedule(this.steps, self.goal.x))
+        climb = partial(Climb, schedule=schedule, watch=not this.is_last)
+        self.pursuit.run(climb, state, this.steps)
+        return field._replace(proposal=state["momentum"], value=state["peak"])
+
+
+class Ascending(ByClass):
+    """A candidate is a point, which takes ever shorter projected steps from a uniform start.
+
+    A climb ends on the ball's walls. This finds what lies inside it, or on a ridge.
     """
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        margins = self.pursuit.margins
-        peak = field.value.to(margins.x, copy=True)
-        momentum = field.proposal.clone() if this.age else torch.zeros_like(field.proposal)
-        counter, position = margins.streams.take(peak.shape[1]), torch.empty_like(momentum)
-        schedule = make_schedule(this.steps, this.age > 0, momentum)
-        Mover(margins, schedule, counter, position).move(momentum, torch.zeros_like(momentum))
-        state = counter, position, momentum, field.target.contiguous(), peak
-        self.pursuit.run(lambda part, *own: Climb(part, schedule, *own), state, this.steps)
-        return field._replace(proposal=momentum, value=peak)
+        state = self.state(
+            field, field.proposal if this.age else self.goal.draw(field.value.shape[1])
+        )
+        self.ascend(state, this.steps, stride_at(this.age), stride_at(this.age + this.steps))
+        return field._replace(proposal=state["position"], value=state["peak"])
+
+    def ascend(self, state: State, steps: int, first: float, last: float) -> None:
+        """The strides are in radii."""
+        stride = self.goal.region.stride(first).expand_as(self.goal.x).contiguous()
+        decay = stride.new_full((), (last / first) ** (1 / max(1, steps)))
+        rate = stride.new_full((), max(LEAST_RATE, fewness(steps, 12)))
+        stepper = partial(WideAscent if "width" in state else Ascent, decay=decay, rate=rate)
+        self.pursuit.run(stepper, state | {"stride": stride}, steps)
+
+    def polished(self, field: Candidates, position: Tensor, steps: int) -> Candidates:
+        state = self.state(field._replace(value=field.value - math.inf), position)
+        self.ascend(state, steps, 1.5 / (steps + 4) ** 0.5, 0.3 / (steps + 4))
+        return field._replace(proposal=state["position"], value=state["peak"])
 
 
-class FirstClimbs(Climbing):
-    """Once its starts have shown that an example's gradients are of no use, it leaves that out."""
+class Restarting(Ascending):
+    """Its starts are where fresh climbs end, since only an ascent tells which basin has the top."""
 
-    def start(self, numbers: range, plan: Plan) -> Candidates:
-        found, pursuit = super().start(numbers, plan), self.pursuit
-        if numbers.stop == plan.starts:
-            self.is_masked = pursuit.pursued & pursuit.margins.gradients.were_unusable
-            pursuit.pursued &= ~self.is_masked
-        return found
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        if this.age:
+            return self.polished(field, field.proposal, this.steps)
+        state = self.launched(field, schedule := make_schedule(this.steps // 2, self.goal.x))
+        self.pursuit.run(partial(Climb, schedule=schedule), state, this.steps // 2)
+        return self.polished(field, state["position"], this.steps - this.steps // 2)
 
 
-def make_schedule(steps: int, is_warm: bool, like: Tensor) -> Tensor:
+class Smoothing(Ascending):
+    """Each round starts afresh, with gradients under noise that is wider than the ball.
+
+    In an ℓ2 ball each coordinate moves too little to cross a network's thresholds, so the gradient
+    there shows nothing of what a few large moves would do. A candidate's `spread` is its width.
+    """
+
+    # The share of the steps under noise, their first and last strides, and the middle width.
+    share, first, last, width = 0.75, 0.8, 0.15, 16
+
+    def prepared(self, fresh: Candidates, turns: Tensor) -> Candidates:
+        doublings = (turns // self.targets.shape[1] + 1) % 3 - 1
+        return fresh._replace(spread=fresh.spread * self.width * 2.0**doublings)
+
+    def origin(self) -> Tensor:
+        return self.goal.x
+
+    def improve(self, field: Candidates, this: Round) -> Candidates:
+        goal, count = self.goal, field.value.shape[1]
+        state = self.state(field, self.origin()[:, None].repeat(1, count, 1))
+        width = field.spread[..., None].to(goal.x) / goal.x.shape[1] ** (1 / goal.region.norm)
+        noise, steps = (
+            {"width": width, "counter": goal.streams.take(count)},
+            int(self.share * this.steps),
+        )
+        self.ascend(state | noise, steps, self.first, self.last)
+        return self.polished(field, state["position"], this.steps - steps)
+
+
+class Hopping(Smoothing):
+    """The same from the best input so far, to reach the basins beside it (Wales and Doye, 1997)."""
+
+    share, first, last, width = 0.4, 0.2, 0.02, 5
+
+    def origin(self) -> Tensor:
+        return self.pursuit.best()
+
+
+def stride_at(age: int) -> float:
+    """Of an ascent, in radii."""
+    return 0.6 / (1 + age / 4) ** 1.5
+
+
+def make_schedule(steps: int, like: Tensor) -> Tensor:
     """(steps + 1, 3) rows for `attack_step`. The first only draws, since there is no gradient."""
 
     def sweep(first: tuple[float, float], last: tuple[float, float], most: float) -> Tensor:
@@ -73,12 +162,10 @@ def make_schedule(steps: int, is_warm: bool, like: Tensor) -> Tensor:
 
     taken = torch.arange(steps + 1, dtype=torch.float64, device="cpu")
     done = ((taken - 1) / max(1, steps - 2)).clamp(0, 1)
-    rate = sweep(WARM_RATE if is_warm else RATE[0], RATE[1], most=0.5)
-    rate = (rate if is_warm else rate.maximum(1 / taken)).where(taken > 0, 0)
-    sharpness = sweep(WARM_SHARPNESS if is_warm else SHARPNESS[0], SHARPNESS[1], most=2e4)
+    rate = sweep(*RATE, most=0.5).maximum(1 / taken).where(taken > 0, 0)
     # The noise fades out in the second half, but a short climb gains from it to the end.
     noise = (2 - done / 0.4).clamp(steps < 50, 1)
-    return torch.stack([rate, sharpness, noise], dim=1).to(like)
+    return torch.stack([rate, sweep(*SHARPNESS, most=2e4), noise], dim=1).to(like)
 
 
 @dataclass
@@ -96,55 +183,60 @@ class Mover:
         advance(self.counter)
 
 
-@dataclass
-class Climb(Mover):
+@dataclass(kw_only=True)
+class Stepper:
+    """What every step has. `watch` is whether its gradients count towards a masked one."""
+
+    problem: Problem
+    position: Tensor
     momentum: Tensor
     target: Tensor
     peak: Tensor
+    watch: bool = False
     scratch: Scratch = field(default_factory=Scratch)
 
+    def slope(self, at: Tensor, is_inside: bool = True) -> Tensor:
+        call = partial(self.problem, gradient=True, remember=is_inside, watch=self.watch)
+        found = call(at, self.scratch, rivals=self.target)
+        if is_inside:
+            torch.fmax(self.peak, found.objective, out=self.peak)
+        return found.gradient
+
+
+@dataclass(kw_only=True)
+class Climb(Mover, Stepper):
     def step(self) -> None:
-        found = self.problem(self.position, self.scratch, gradient=True, rivals=self.target)
-        torch.fmax(self.peak, found.objective, out=self.peak)
-        self.move(self.momentum, found.gradient)
+        self.move(self.momentum, self.slope(self.position))
 
 
-class Ascending(ByClass):
-    """A candidate is a point, which takes ever shorter projected steps from a uniform start.
+@dataclass(kw_only=True)
+class Ascent(Stepper):
+    """Projected steps along a momentum (Dong et al., 2018), which follows a ridge."""
 
-    A climb ends on the ball's walls. This finds what lies inside it, or on a ridge.
-    """
-
-    def improve(self, field: Candidates, this: Round) -> Candidates:
-        margins = self.pursuit.margins
-        peak = field.value.to(margins.x, copy=True)
-        position = field.proposal.clone() if this.age else margins.draw(peak.shape[1])
-        first, last = stride_at(this.age), stride_at(this.age + this.steps)
-        stride = margins.region.stride(first).expand_as(position[:, 0]).contiguous()
-        decay = stride.new_full((len(stride), 1), (last / first) ** (1 / this.steps))
-        self.pursuit.run(
-            Ascent, (position, stride, decay, field.target.contiguous(), peak), this.steps
-        )
-        return field._replace(proposal=position, value=peak)
-
-
-def stride_at(age: int) -> float:
-    """Of an ascent, in radii."""
-    return 0.6 / (1 + age / 4) ** 1.5
-
-
-@dataclass
-class Ascent:
-    problem: Problem
-    position: Tensor
+    rate: Tensor
     stride: Tensor
     decay: Tensor
-    target: Tensor
-    peak: Tensor
-    scratch: Scratch = field(default_factory=Scratch)
 
     def step(self) -> None:
-        found = self.problem(self.position, self.scratch, gradient=True, rivals=self.target)
-        torch.fmax(self.peak, found.objective, out=self.peak)
+        self.momentum.lerp_(self.gradient(), self.rate)
         state = {"position": self.position, "stride": self.stride.mul_(self.decay)}
-        self.problem.region.ascent_step(**state, gradient=found.gradient)
+        self.problem.region.ascent_step(**state, gradient=self.momentum)
+
+    def gradient(self) -> Tensor:
+        return self.slope(self.position)
+
+
+@dataclass(kw_only=True)
+class WideAscent(Ascent):
+    """Its gradients are taken under uniform noise, which may leave the ball but not the bounds."""
+
+    width: Tensor  # (B, K, 1) in strides
+    counter: Tensor
+
+    def gradient(self) -> Tensor:
+        probe = self.scratch("probe", self.position)
+        box_uniform(self.problem.backend, probe, -self.stride, self.stride, self.counter)
+        advance(self.counter)
+        torch.addcmul(self.position, probe, self.width, out=probe)
+        probe.clamp_(*(side[:, None] for side in self.problem.region.outermost()))
+        return self.slope(probe, is_inside=False)

@@ -9,29 +9,28 @@ from ...files import read_json, write_json
 from ...messages import UsageError, warn
 from . import examples_csv
 from .evaluation import Evaluation
-from .risks import Risk
-from .summary import Mean, summarise
-from .table import LOSSES, SHARES
+from .summary import Mean, Risk, tabulate
+from .table import MEANS
 
-FORMAT, VERSION, RESULTS = "qnorm-cuda results", 2, "results.json"
+FORMAT, VERSION, RESULTS = "qnorm-cuda results", 3, "results.json"
 SWEEP_FORMAT, SWEEP_VERSION, SWEEP = "qnorm-cuda sweep", 1, "sweep.json"
 PLAIN = (
     *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
     *("settings", "versions"),
 )
+KEYED = ("risks", "others")
 
 
-def write_results(evaluation: Evaluation, folder: Path) -> None:
+def write_results(run: Evaluation, folder: Path) -> None:
     def stored(mean: Mean | Risk) -> dict[str, Any]:  # JSON has no inf or NaN
         parts = mean._asdict().items()
         return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in parts}
 
-    plain = {name: getattr(evaluation, name) for name in PLAIN}
-    means = {name: (mean := getattr(evaluation, name)) and stored(mean) for name in LOSSES + SHARES}
-    z = [{"q": q, **stored(mean), "flags": evaluation.flags[q]} for q, mean in evaluation.z.items()]
-    if evaluation.risks:
-        plain["risks"] = {key: stored(risk) for key, risk in evaluation.risks.items()}
-    write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **plain, **means, "z": z})
+    document = {name: getattr(run, name) for name in (*PLAIN, "faults")}
+    document |= {name: (mean := getattr(run, name)) and stored(mean) for name in MEANS}
+    document |= {n: {k: stored(v) for k, v in (getattr(run, n) or {}).items()} for n in KEYED}
+    document["z"] = [{"q": q, **stored(mean), "flags": run.flags[q]} for q, mean in run.z.items()]
+    write_json(folder / RESULTS, {"format": FORMAT, "version": VERSION, **document})
 
 
 def read_results(path: Path) -> Evaluation:
@@ -41,18 +40,18 @@ def read_results(path: Path) -> Evaluation:
         value, *errors = (stored[name] for name in Mean._fields)
         return Mean(float(value), *(error and float(error) for error in errors))
 
+    def risks(stored: dict[str, Any]) -> dict[str, Risk] | None:
+        return {key: Risk(**risk | mean(risk)._asdict()) for key, risk in stored.items()} or None
+
     path = path / RESULTS if path.is_dir() else path
     if not path.exists():
         raise UsageError(f"there is no {path}: name the --out folder of a finished evaluation")
     document = read_json(path, FORMAT, VERSION)
     try:
         fields = {name: document[name] for name in PLAIN}
-        fields |= {name: mean(document[name]) for name in LOSSES + SHARES if document.get(name)}
-        risks = {
-            key: Risk(*mean(risk), risk["examples"], risk["flags"], risk["bound"])
-            for key, risk in document.get("risks", {}).items()
-        }
-        fields["risks"] = risks or None
+        fields["faults"] = document.get("faults")
+        fields |= {name: mean(document[name]) for name in MEANS if document.get(name)}
+        fields |= {name: risks(document.get(name, {})) for name in KEYED}
         z = {entry["q"]: mean(entry) for entry in document["z"]}
         found = Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -64,10 +63,9 @@ def read_results(path: Path) -> Evaluation:
 
 
 def _with_examples(evaluation: Evaluation, table: Path) -> Evaluation:
-    powers = tuple(evaluation.z)
+    columns = {k: v for k, v in examples_csv.COLUMNS.items() if evaluation.z or k != "flagged"}
     try:
-        rows = examples_csv.read_examples(table, powers)
-        found = summarise(rows, powers, evaluation.settings["draws"])
+        found = tabulate(examples_csv.read_examples(table, list(evaluation.z)), columns)
         if found["count"] != evaluation.count:
             raise ValueError(f"it has {found['count']} examples of {evaluation.count}")
     except examples_csv.DAMAGE as error:

@@ -75,7 +75,7 @@ def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Opti
         warn("This method scores every pass, so precision= changes nothing: leave it out.")
         options["precision"] = "full"
     session = Session(model, x, y, request.perturbation, request.settings["bounds"], options)
-    if isinstance(method, MonteCarlo) or settings.get("repeats", 1) > 1:
+    if isinstance(method, MonteCarlo) or request.settings.get("repeats", 1) > 1:
         session.tolerated = [RANDOM]  # they average over the model's own noise too
 
     batches, total = [], method.passes(len(questions), uses_gradient) * len(x)

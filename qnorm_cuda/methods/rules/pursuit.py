@@ -59,7 +59,7 @@ class Pursuit:
             if self.classes.shape[1] > 1:
                 logits = torch.cat([part(part.draw(k)).logits for k in part.stacks(SCOUTS)], dim=1)
                 self.classes[rows] = rank_rivals(logits, part.y, by_spread=True)[0]
-            if part.repeats == 1:
+            if self.goal.repeats == 1:
                 pair = (points := part.draw(PAIRS)), points.lerp(part.draw(PAIRS), 1 / 32)
                 one, other = (part(at, gradient=True).gradient.double() for at in pair)
                 cosine = (one * other).sum(2) / (one.norm(dim=2) * other.norm(dim=2))

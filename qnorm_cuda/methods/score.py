@@ -23,7 +23,6 @@ from .plan import chains_for, clip, fewness
 from .proposals import Mixture
 from .search import Candidates
 
-TEMPER = 1.5  # mixture weights are the masses to the power of 1 over this, as those are uncertain
 LEAST_WEIGHT = 1e-3  # of the largest. A component costs time at every draw
 STAGES = 3  # of a chain's path, each with its own step size
 SLACK = 12  # nats that a steep chain's moves may err by in all, for each nat of spread
@@ -64,7 +63,9 @@ def score(
     """By importance sampling, or by annealing for the examples that their tilts fit badly."""
 
     def weighed(part: Problem, rows: Tensor) -> Outcome:
-        return question.weigh(part, frozen.of(rows).mixture(part).blocks(part, int(2 * passes)))
+        mixture = frozen.of(rows).mixture(part)
+        draw = mixture.blocks if isinstance(question, QNorm) else mixture.stratified
+        return question.weigh(part, draw(part, int(2 * passes)))
 
     def annealed(part: Problem, rows: Tensor) -> Outcome:
         assert isinstance(question, QNorm | Failure)

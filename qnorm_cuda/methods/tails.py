@@ -10,6 +10,7 @@ from torch import Tensor
 from ..messages import require_count
 from ..model.backward import NoGradient
 from ..model.problem import Problem
+from ..model.record import share
 from ..questions.qnorm import FEW_DRAWS
 from ..questions.question import Block, Outcome
 from ..questions.tails import Failure, TailQuestion, mean_of, with_plain_draws
@@ -19,12 +20,13 @@ from .rules.norm import NormTilting
 from .rules.splitting import CubeAscending, Levels, Splitting, patches_around, through_levels
 from .rules.starts import Scouts
 from .rules.tail import TailTilting
-from .score import TEMPER, Frozen, fits_badly, freeze, score
+from .score import Frozen, freeze, score
 from .search import Candidates, search, unseen
 
 LEAST_BUDGET = 20
 PLAIN_SHARE, MOST_PLAIN_DRAWS = 0.075, 3000
 TRIAL_SHARE = 0.07  # of the passes, to try the candidates out
+TEMPER = 1.5  # mixture weights are the modes' chances to the power of 1 over this
 FEW_PARAMETERS = 16  # up to here, patches can cover what a search found
 MOST_UNSEEN = 1 / 3  # if so much is missing, the truth is half as large again
 
@@ -83,7 +85,8 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
     rule, left = TailTilting(problem, scouts, question), int(plan.scoring)
     # Where plain draws reach the tail, they are the safest proposal.
     reached = (~(scouts.scores <= rule.level)).sum(1)
-    plain_weight = (10 * reached[:, None].double() / scouts.scores.shape[1]).clamp(0.01, 0.3)
+    often = share(reached[:, None], scouts.scores.shape[1])
+    plain_weight = (10 * often).clamp(0.01, 0.3).maximum(often)
     is_rare = reached < 3
     try:
         with problem.searching():
@@ -92,8 +95,10 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
             if isinstance(question, Failure):
                 trial = Trial.of(problem, question, found, 2 * spare)
                 found, frozen = trial.found, freeze(trial.found, trial.weights, plain_weight)
-                is_hard = is_rare & trial.went_badly(last, left)
-                is_narrow = is_hard & (trial.hit_rate < 0.1) & (size <= FEW_PARAMETERS)
+                # Chains beat only very uneven draws, but patches beat any that seldom fail.
+                is_hard = is_rare & trial.went_badly(FEW_DRAWS / 2)
+                is_narrow = is_rare & trial.went_badly(FEW_DRAWS) & (trial.hit_rate < 0.1)
+                is_narrow &= size <= FEW_PARAMETERS and left >= 2 * LEAST_BUDGET
             else:
                 frozen = freeze(found, (found.level / TEMPER).softmax(1), plain_weight)
                 frozen = with_far_losses(scouts, frozen, spare)
@@ -117,10 +122,10 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
     )
 
 
-def with_unseen(outcome: Outcome, share: Tensor) -> Outcome:
-    outcome.flags["unseen"], outcome.diagnostics["unseen"] = share > MOST_UNSEEN, share.double()
+def with_unseen(outcome: Outcome, part: Tensor) -> Outcome:
+    outcome.flags["unseen"], outcome.diagnostics["unseen"] = part > MOST_UNSEEN, part.double()
     outcome.diagnostics.setdefault(
-        "acceptance", torch.full_like(share, math.nan, dtype=torch.float)
+        "acceptance", torch.full_like(part, math.nan, dtype=torch.float)
     )
     return outcome
 
@@ -135,13 +140,15 @@ class Trial:
         found: The candidates that were tried, with what they proved as their level.
         weights: (B, M) for their mixture.
         hit_rate: (B,) the share of the draws that failed.
-        effective: (B,) how many draws carried their weight.
+        effective: (B,) how many would have carried their weight, had they come from that mixture.
+        forecast: (B,) the leader's log-chance, as the search had it.
     """
 
     found: Candidates
     weights: Tensor
     hit_rate: Tensor
     effective: Tensor
+    forecast: Tensor
     draws: int
 
     @classmethod
@@ -163,13 +170,15 @@ class Trial:
         )
         found = found._replace(level=measured.where(trust > 0.5, forecast))
         hit_rate = log_weights.isfinite().double().mean(1)
-        return cls(found, before.lerp(after, trust), hit_rate, effective, draws)
+        weights = before.lerp(after, trust)
+        well_spent = weights.minimum(frozen.weights[:, :-1]).sum(1).clamp_min(0.25)
+        effective = effective + (effective - 1).relu() * (1 / well_spent - 1)
+        return cls(found, weights, hit_rate, effective, forecast[:, 0], draws)
 
-    def went_badly(self, last: Candidates, passes: float) -> Tensor:
-        """(B,): whether far fewer draws counted than would at a flat boundary as far away."""
-        usual = self.draws / (1 + (-math.pi * last.level[:, 0]).sqrt()).clamp_max(30)
-        is_few = self.effective < 2 * FEW_DRAWS
-        return (self.effective < usual / 4) | is_few & fits_badly(last, passes)
+    def went_badly(self, few: float) -> Tensor:
+        """(B,): whether few draws counted, and far fewer than at a flat boundary as far away."""
+        nats = -self.forecast.clamp(-300, 0)
+        return self.effective < (self.draws / 4 / (1 + (math.pi * nats).sqrt())).clamp_max(few)
 
 
 def with_far_losses(scouts: Scouts, frozen: Frozen, passes: int) -> Frozen:

@@ -79,9 +79,8 @@ class Ascending(ByClass):
     """
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        state = self.state(
-            field, field.proposal if this.age else self.goal.draw(field.value.shape[1])
-        )
+        position = field.proposal if this.age else self.goal.draw(field.value.shape[1])
+        state = self.state(field, position)
         self.ascend(state, this.steps, stride_at(this.age), stride_at(this.age + this.steps))
         return field._replace(proposal=state["position"], value=state["peak"])
 
@@ -131,11 +130,8 @@ class Smoothing(Ascending):
         goal, count = self.goal, field.value.shape[1]
         state = self.state(field, self.origin()[:, None].repeat(1, count, 1))
         width = field.spread[..., None].to(goal.x) / goal.x.shape[1] ** (1 / goal.region.norm)
-        noise, steps = (
-            {"width": width, "counter": goal.streams.take(count)},
-            int(self.share * this.steps),
-        )
-        self.ascend(state | noise, steps, self.first, self.last)
+        noise = {"width": width, "counter": goal.streams.take(count)}
+        self.ascend(state | noise, steps := int(self.share * this.steps), self.first, self.last)
         return self.polished(field, state["position"], this.steps - steps)
 
 
@@ -239,4 +235,4 @@ class WideAscent(Ascent):
         advance(self.counter)
         torch.addcmul(self.position, probe, self.width, out=probe)
         probe.clamp_(*(side[:, None] for side in self.problem.region.outermost()))
-        return self.slope(probe, is_inside=False)
+        return self.slope(probe, is_inside=False).nan_to_num(0, 0, 0)  # or the momentum is lost

@@ -46,11 +46,12 @@ class Tilted:
         rule = NormTilting(problem, scouts, q)
         # For the worst case any pass may be the result, so none is only a search.
         with problem.searching(question.is_mean):
-            last, *dropped = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
-        found = rule.pooled(last, dropped)
+            rounds = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
+        found, last = rule.pooled(*rounds), rounds[0]
         # Once a fit has settled, all that a step promises is noise.
         noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
-        missed = next_mode(found, [last, *dropped][-1]) / q
+        # The scoring's own draws find a mode that is within the log of their number.
+        missed = (next_mode(found) - math.log(2 * plan.scoring)) / q
         return cls(question, mixed(found, scouts, q), plan.scoring, missed, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
@@ -68,9 +69,8 @@ class Tilted:
         outcome = score(problem, question, self.frozen, passes, fits_badly(found, passes))
         # The more the scoring added to what the tilt alone accounts for, the more it left.
         gain = outcome.log_value.sub(found.level[:, 0], alpha=1 / question.temperature)
-        poor_fit = (PROMISE_WEIGHT * self.noise).add(
-            gain, alpha=GAIN_WEIGHT / math.sqrt(2 * passes)
-        )
+        weight = GAIN_WEIGHT / math.sqrt(2 * passes)
+        poor_fit = (PROMISE_WEIGHT * self.noise).add(gain, alpha=weight)
         exposed = 1 - covered(problem.region.coordinates) * (1 - fewness(passes**2, 20**2))
         room = poor_fit.fmax(self.missed) * exposed
         outcome.diagnostics["headroom"] = room.nan_to_num(0, 0, 0).relu()
@@ -90,13 +90,14 @@ def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
     return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
 
 
-def next_mode(found: Candidates, starts: Candidates) -> Tensor:
+def next_mode(found: Candidates) -> Tensor:
     """(B,) nats by which a mode that no start found may beat the best one.
 
     If the best was a lone find, the next is about as far above it as the modes of the same target
-    lie apart (Robson and Whitlock, 1964). Those are where the `starts` promised to end.
+    lie apart (Robson and Whitlock, 1964).
     """
-    is_peer = (starts.target == found.target[:, :1]) & (starts.value > -math.inf)
-    middle = starts.value.where(is_peer, math.nan).nanmedian(1).values
-    gaps = is_peer.sum(1) // 2  # one alone says too little
-    return (unseen(found) * (found.level[:, 0] - middle) / gaps).where(gaps > 1, 0)
+    levels = found.level.masked_fill(found.finders == 0, -math.inf)
+    best, place = levels.max(1, keepdim=True)
+    is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
+    middle = levels.where(is_peer, math.nan).nanmedian(1).values
+    return (unseen(found) * (best[:, 0] - middle) / (is_peer.sum(1) // 2)).nan_to_num(0, 0, 0)

@@ -1,7 +1,7 @@
 """Fitting tilts: the part of the step rule that Z_q and the tails share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -109,8 +109,30 @@ class TiltFit:
         return self._loss_trace[later:], self._sum_trace[later:]
 
 
+class HeadingFit(TiltFit):
+    """Its tilts keep their reach along their first heading, and their powers give way instead.
+
+    At a fixed power, a tilt on a convex score runs away, or falls back to nothing.
+    """
+
+    def __init__(self, problem: Problem, tilt: Tensor, *others: Any) -> None:
+        super().__init__(problem, tilt, *others)
+        squares = tilt.square().sum(2, keepdim=True)
+        self._heading = (tilt / squares).nan_to_num(0, 0, 0)[..., None]
+
+    def step(self) -> None:
+        super().step()
+        tilt, power = self.state.tilt, self.state.power
+        growth = self._scratch("growth", tilt, (*power.shape, 1, 1))
+        torch.matmul(tilt[:, :, None], self._heading, out=growth).clamp_(0.5, 2)
+        tilt.div_(growth[..., 0])
+        power.div_(growth[..., 0, 0])
+
+
 class Tilting(Rule):
     """A candidate is a tilt. Its value and level are logs of its mode's mass."""
+
+    kind_of_fit: ClassVar[type[TiltFit]] = TiltFit
 
     def __init__(self, problem: Problem, scouts: Scouts) -> None:
         self.problem, self.scouts, self._scratch = problem, scouts, Scratch()
@@ -121,17 +143,15 @@ class Tilting(Rule):
         tilts, figures = field.proposal.double(), torch.stack(field[2:6])
         heading = tilts.asinh()  # in a box, a steep coordinate moves a draw less and less
         products, merged = (tilts @ tilts.mT, heading @ heading.mT), torch.empty_like(figures)
-        mixing, homes = (
-            torch.empty_like(products[0]),
-            field.target.new_empty(2, *field.target.shape),
-        )
+        mixing = torch.empty_like(products[0])
+        homes = field.target.new_empty(2, *field.target.shape)
         merge_tilts(self.problem.backend, *products, figures, merged, mixing, homes)
         tilts = (mixing @ tilts).to(field.proposal)
         value, level, finders, noise = merged
         pooled = field._replace(value=value, level=level, finders=finders, noise=noise)
         return pooled._replace(proposal=tilts).best()
 
-    def pooled(self, last: Candidates, dropped: list[Candidates]) -> Candidates:
+    def pooled(self, last: Candidates, *dropped: Candidates) -> Candidates:
         """All that the search found, in order of their proved mass."""
         found = last.joined(*dropped)
         spread = found.spread.fmax(last.spread[:, :1])  # a short fit can miss most of it
@@ -166,13 +186,18 @@ class Tilting(Rule):
     ) -> tuple[Candidates, TiltFit]:
         """Its value is a forecast of the mean log weight, and its level is what the draws had."""
         tilt = field.proposal.clone(memory_format=torch.contiguous_format)
-        power, targets = field.power.to(tilt).contiguous(), self.scouts.targets(field.target)
-        fit = TiltFit(self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True)
-        self.problem.repeat(TiltFit.step, fit, steps)
+        power, targets = (
+            field.power.to(tilt, copy=True).contiguous(),
+            self.scouts.targets(field.target),
+        )
+        fit = self.kind_of_fit(
+            self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True
+        )
+        self.problem.repeat(type(fit).step, fit, steps)
         value, level, spread, step_squares = self.summary(*fit.traces(), power)
         noise = (step_squares / (1 + steps / 2)).clamp(1e-12, 1e30)
         assert fit.average is not None
-        figures = value, level, field.finders, noise, spread, field.power
+        figures = value, level, field.finders, noise, spread, power
         return Candidates(fit.average, field.target, *figures), fit
 
     def summary(self, loss_trace: Tensor, sum_trace: Tensor, power: Tensor) -> Tensor:

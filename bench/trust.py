@@ -85,7 +85,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", qn.QNormWarning)
     data, out, held_out = arguments.data, arguments.out, not arguments.calibration
-    first = 300 * held_out
+    first = 400 * held_out
     if "flags" in arguments.parts:
         flags(families(data, held_out), range(first, first + 2), data, out)
     if "walk" in arguments.parts:

@@ -93,11 +93,11 @@ def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
 def next_mode(found: Candidates) -> Tensor:
     """(B,) nats by which a mode that no start found may beat the best one.
 
-    If the best was a lone find, the next is about as far above it as the modes of the same target
-    lie apart (Robson and Whitlock, 1964).
+    If the best was a lone find, more are to come (Good, 1953). The best of those may be as far
+    above it as it is above the middle one of the same target.
     """
     levels = found.level.masked_fill(found.finders == 0, -math.inf)
     best, place = levels.max(1, keepdim=True)
     is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
     middle = levels.where(is_peer, math.nan).nanmedian(1).values
-    return (unseen(found) * (best[:, 0] - middle) / (is_peer.sum(1) // 2)).nan_to_num(0, 0, 0)
+    return (unseen(found) * (best[:, 0] - middle)).nan_to_num(0, 0, 0)

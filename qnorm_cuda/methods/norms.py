@@ -99,6 +99,6 @@ def next_mode(found: Candidates) -> Tensor:
     levels = found.level.masked_fill(found.finders == 0, -math.inf)
     best, place = levels.max(1, keepdim=True)
     is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
-    # A short fit's level is low by about its spread.
-    middle = (levels + found.spread).where(is_peer, math.nan).nanmedian(1).values
+    # A short fit has had about two spreads taken off its level, for luck.
+    middle = levels.add(found.spread, alpha=2).where(is_peer, math.nan).nanmedian(1).values
     return (unseen(found) * (best[:, 0] - middle)).nan_to_num(0, 0, 0)

@@ -51,7 +51,10 @@ class Tilted:
         # Once a fit has settled, all that a step promises is noise.
         noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
         # The scoring's own draws find a mode that is within the log of their number.
-        missed = (next_mode(found) - math.log(2 * plan.scoring)) / q
+        missed = next_mode(found)
+        if plan.rounds[-1].candidates == 1 and len(rounds) > 1 and rounds[1].value.shape[1] > 1:
+            missed = missed.fmax(upset(last, rounds[1]))
+        missed = (missed - math.log(2 * plan.scoring)) / q
         return cls(question, mixed(found, scouts, q), plan.scoring, missed, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
@@ -90,6 +93,12 @@ def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
     return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
 
 
+def upset(last: Candidates, before: Candidates) -> Tensor:
+    """(B,) nats by which the runner-up would have won, had it gained what the winner then did."""
+    winner, runner_up = before.value[:, 0], before.value[:, 1]
+    return (last.level[:, 0] + runner_up).sub(winner, alpha=2)
+
+
 def next_mode(found: Candidates) -> Tensor:
     """(B,) nats by which a mode that no start found may beat the best one.
 
@@ -101,4 +110,4 @@ def next_mode(found: Candidates) -> Tensor:
     is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
     # A short fit has had about two spreads taken off its level, for luck.
     middle = levels.add(found.spread, alpha=2).where(is_peer, math.nan).nanmedian(1).values
-    return (unseen(found) * (best[:, 0] - middle)).nan_to_num(0, 0, 0)
+    return unseen(found) * (best[:, 0] - middle)

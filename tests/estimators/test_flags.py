@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qnorm_cuda as qn
-from bench.exact import chain, equal_rivals, linear_modes, peak, ripples
+from bench.exact import chain, equal_rivals, linear_modes, linear_rivals, peak, ripples
 from qnorm_cuda.methods import norms
 
 from .checks import repeated
@@ -45,6 +45,17 @@ def test_a_right_value_is_not_flagged(target, q):
     found, exact = repeated(qn.ps_hmc, target, q, "cpu", copies=6)
     assert (found.log_value - exact).abs().max() < 0.05
     assert not found.flagged.any()
+
+
+def test_a_class_that_was_dropped_too_soon_is_flagged():
+    """Past the knee of the loss the first steps swing, so two near classes are ranked by chance."""
+    target, noise = linear_rivals(2, 70, examples=16, seed=2), qn.Gaussian(0.25)
+    found = qn.ps_hmc(
+        target.model, target.x, target.y, 1000, perturbation=noise, bounds=None, seed=2
+    )
+    low = found.log_value - target.log_z(1000, noise) < LOW
+    assert low.any()
+    assert found.flags["rising"][low].all()
 
 
 def test_the_walk_is_flagged_while_it_is_low():

@@ -33,10 +33,11 @@ def problem(digits_read_once):
 @pytest.mark.parametrize(
     ("estimator", "options", "chief_kernel"),
     [
-        (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(170)}, "anneal_turn"),
+        (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(170)}, "tilt_update"),
+        (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(400)}, "anneal_turn"),
         (qn.ps_mh, {"method": qn.Adaptive(60)}, "spatial_step"),
     ],
-    ids=["ps_hmc", "ps_mh"],
+    ids=["weighed", "annealed", "ps_mh"],
 )
 def test_the_cuda_kernels_agree_with_the_cpus(estimator, options, chief_kernel, problem, request):
     expected = estimator(*problem, 100, seed=0, **options)

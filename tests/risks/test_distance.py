@@ -129,7 +129,7 @@ def test_a_result_with_a_target_is_saved_and_shown(tmp_path):
     found = qn.min_distance(model, x, y, target=[0, 1, 2, 0], budget=50)
     found.save(tmp_path / "distance.npz")
     assert torch.equal(qn.load(tmp_path / "distance.npz").value, found.value)
-    assert "min distance" in repr(found)
+    assert "median distance" in repr(found)
     assert qn.min_distance(model, x[:0], y[:0]).value.shape == (0,)
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 import qnorm_cuda as qn
 from bench.many_modes import NOISES, TUNED_ON
 from qnorm_cuda.methods import plan, search, tails
-from qnorm_cuda.methods.rules import starts
+from qnorm_cuda.methods.rules import starts, tilting
 from qnorm_cuda.ops.candidates import merge_tilts
 
 from ..estimators.checks import assert_unbiased
@@ -130,3 +130,25 @@ def test_halving_keeps_the_best_and_spends_what_it_plans():
     assert rounds.starts > rounds.width
     assert last.target.tolist() == [[rounds.starts - 1]]
     assert 990 < rule.passes == rounds.cost <= 1000
+
+
+def test_candidates_are_compared_a_few_examples_at_a_time(monkeypatch):
+    def estimate():
+        pairs.clear()
+        found = qn.failure_probability(model, x, y, eps=0.5, method=qn.Adaptive(500), seed=0)
+        return found.value, max(pairs)
+
+    def counted(backend, products, *rest):
+        pairs.append(products.numel())
+        merge_tilts(backend, products, *rest)
+
+    torch.manual_seed(0)
+    model, x, pairs = torch.nn.Linear(4, 3), torch.rand(32, 4), []
+    y = model(x).argmax(1)
+    monkeypatch.setattr(tilting, "merge_tilts", counted)
+    together, all_pairs = estimate()
+    monkeypatch.setattr(tilting, "MOST_PAIRS", all_pairs // 8)
+    in_groups, most_pairs = estimate()
+    assert most_pairs <= all_pairs // 8
+    assert together.count_nonzero() > 4
+    torch.testing.assert_close(in_groups, together)

@@ -18,6 +18,7 @@ from .starts import Scouts
 # restless enough to leave poor local peaks.
 RATE, RATE_DELAY = 10, 15
 TRUST = 1.5  # of a careful fit, as `TiltFit` takes it
+MOST_PAIRS = 2**18  # of candidates that are compared at once, so that memory is bounded
 
 
 class Sums(NamedTuple):
@@ -138,8 +139,13 @@ class Tilting(Rule):
         self.problem, self.scouts, self._scratch = problem, scouts, Scratch()
 
     def merged(self, field: Candidates) -> Candidates:
-        if field.value.shape[1] == 1:
+        examples, count = field.value.shape
+        if count == 1:
             return field
+        if examples > (few := max(1, MOST_PAIRS // count**2)):
+            groups = zip(*(part.split(few) for part in field), strict=True)
+            done = [self.merged(Candidates(*group)) for group in groups]
+            return Candidates(*map(torch.cat, zip(*done, strict=True)))
         tilts, figures = field.proposal.double(), torch.stack(field[2:6])
         heading = tilts.asinh()  # in a box, a steep coordinate moves a draw less and less
         products, merged = (tilts @ tilts.mT, heading @ heading.mT), torch.empty_like(figures)

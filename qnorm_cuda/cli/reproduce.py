@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..messages import UsageError
 from ..paper.experiments import EXPERIMENTS
-from ..paper.reproduce import reproduce
+from ..paper.reproduce import Reproduction
 from ..paper.scale import FIXED_BY_ROW, QUICK, Scale, choose_rows
 from ..workflows.ranks import join_ranks
 from .common import add_job_arguments, count, fraction
@@ -17,18 +17,12 @@ MOST = {"seeds": 1000, "effort": 1000}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group(required=True)
     for kind in ("table", "figure"):
-        numbers = [each.number for each in EXPERIMENTS.values() if each.kind == kind]
+        numbers = [int(name.split()[1]) for name in EXPERIMENTS if name.startswith(kind)]
         which.add_argument(f"--{kind}", type=int, choices=numbers)
     add_job_arguments(parser)
     add = parser.add_argument
     add("--checkpoints", type=Path, metavar="DIR", help="measure the authors' runs; do not train")
-    add(
-        "--merge",
-        type=Path,
-        nargs="+",
-        metavar="DIR",
-        help="take in other runs; compute only --rows",
-    )
+    add("--merge", type=Path, nargs="+", metavar="DIR", help="take in runs; compute only --rows")
     add("--dry-run", action="store_true", help="print the cost, and stop")
 
     add = parser.add_argument_group("scaling down").add_argument
@@ -50,18 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"--{flag} is {value:,}, but the limit is {most:,}: lower it")
     sizes = (arguments.seeds, arguments.test_limit, arguments.ps_limit, arguments.effort)
     scale = Scale(setting_flags(arguments), *sizes)
-    only_merges = arguments.merge and not arguments.rows
+    scale, full = scale.or_else(QUICK) if arguments.quick else scale, EXPERIMENTS[name]
+    rows = [] if arguments.merge and not arguments.rows else choose_rows(full, arguments.rows)
     with join_ranks(arguments.device) as ranks:
-        reproduce(
-            EXPERIMENTS[name],
-            [] if only_merges else choose_rows(EXPERIMENTS[name], arguments.rows),
-            scale.or_else(QUICK) if arguments.quick else scale,
-            arguments.out,
-            ranks,
-            data=arguments.data,
-            checkpoints=arguments.checkpoints,
-            others=arguments.merge,
-            dry_run=arguments.dry_run,
-            graphs=arguments.graphs,
-        )
+        flags = (arguments.out, arguments.data, arguments.checkpoints, arguments.graphs)
+        Reproduction(full, scale, ranks, *flags).run(rows, arguments.merge or (), arguments.dry_run)
     return 0

@@ -4,51 +4,74 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..files import read_json, write_json
-from ..workflows.folders import ENVELOPE, SETTINGS
-from ..workflows.journal import Journal
+from torch import Tensor
+
+from ..files import read_json, write_atomically, write_json, writing
+from ..messages import UsageError, warn
+from ..workflows.folders import ENVELOPE, SETTINGS, claim_folder, require_same
+from ..workflows.training.run import METRICS, MODEL
 from .measures import Measure
 
 RUN = "qnorm-cuda reproduction", 3
 SUBJECT = "qnorm-cuda measured model", 1
 CELL = "qnorm-cuda cell", 1
 
-Cell = dict[str, Any]
+
+class Subject:
+    """One model in a run's folder, with a name like mnist-pgd-seed0."""
+
+    def __init__(self, run: Path, name: str) -> None:
+        self.folder, self.training_folder = run / "cells" / name, run / "models" / name
+
+    def description(self) -> dict[str, Any]:
+        """What it was trained with or loaded from, and its test set. Empty until it is measured."""
+        path = self.folder / SETTINGS
+        stored = read_json(path, *SUBJECT) if path.exists() else {}
+        return {name: value for name, value in stored.items() if name not in ENVELOPE}
+
+    def missing(self, measures: list[Measure]) -> list[Measure]:
+        return [m for m in measures if not (self.folder / f"{m.name}.json").exists()]
+
+    def read(self, measure: Measure) -> dict[str, Any]:
+        return read_json(self.folder / f"{measure.name}.json", *CELL)
+
+    def write(self, measure: Measure, figures: dict[str, Tensor]) -> None:
+        """Each figure's mean over the images, and that mean's standard error."""
+        images = len(figures.pop("index"))
+        cell = dict(zip(ENVELOPE, CELL, strict=True)) | {"images": images}
+        cell["means"] = {name: each.double().mean().item() for name, each in figures.items()}
+        cell["errors"] = {
+            name: each.double().std().item() / math.sqrt(images) if images > 1 else None
+            for name, each in figures.items()
+        }
+        write_json(self.folder / f"{measure.name}.json", cell)
+
+    def take_in(self, other: "Subject") -> int:
+        """Copies the cells that this lacks, and counts them."""
+        theirs = other.description()
+        if ours := self.description():
+            require_same(ours, theirs | {"weights": ours["weights"]}, self.folder)
+            if ours["weights"] != theirs["weights"]:
+                warn(f"{other.folder} is left out: it has the same settings, but other weights.")
+                return 0
+        with claim_folder(self.folder, *SUBJECT, theirs):
+            # The model comes too, so that later cells are measured on the same weights.
+            source, target = other.training_folder, self.training_folder
+            if (source / MODEL).exists() and not (target / SETTINGS).exists():
+                with writing(target):
+                    target.mkdir(parents=True, exist_ok=True)
+                    for name in (MODEL, METRICS, SETTINGS):
+                        write_atomically(target / name, (source / name).read_bytes())
+            new = [p for p in other.folder.glob("*.json") if not (self.folder / p.name).exists()]
+            for path in new:
+                write_json(self.folder / path.name, read_json(path, *CELL))
+        return len(new)
 
 
-def subject_folder(run: Path, recipe: str, seed: int) -> Path:
-    return run / "cells" / f"{recipe}-seed{seed}"
-
-
-def model_folder(subject: Path) -> Path:
-    return subject.parents[1] / "models" / subject.name
-
-
-def cell_path(subject: Path, measure: Measure) -> Path:
-    return subject / f"{measure.name}.json"
-
-
-def write_cell(path: Path, journal: Journal) -> None:
-    """Each figure's mean over the images, and that mean's standard error."""
-    columns = journal.columns()
-    images = len(columns.pop("index"))
-    cell = dict(zip(ENVELOPE, CELL, strict=True)) | {
-        "images": images,
-        "means": {name: values.double().mean().item() for name, values in columns.items()},
-        "errors": {
-            name: values.double().std().item() / math.sqrt(images) if images > 1 else None
-            for name, values in columns.items()
-        },
-    }
-    write_json(path, cell)
-
-
-def read_cell(subject: Path, measure: Measure) -> Cell | None:
-    path = cell_path(subject, measure)
-    return read_json(path, *CELL) if path.exists() else None
-
-
-def read_subject(subject: Path) -> dict[str, Any]:
-    """What the model was trained with or loaded from, and which test set it was measured on."""
-    stored = read_json(subject / SETTINGS, *SUBJECT)
-    return {name: value for name, value in stored.items() if name not in ENVELOPE}
+def merge(source: Path, run: Path) -> int:
+    """Takes in another machine's run, and counts the new cells."""
+    if not (source / SETTINGS).exists():
+        raise UsageError(f"{source} is not the --out folder of a run of reproduce")
+    read_json(source / SETTINGS, *RUN)
+    names = sorted(path.parent.name for path in source.glob(f"cells/*/{SETTINGS}"))
+    return sum(Subject(run, name).take_in(Subject(source, name)) for name in names)

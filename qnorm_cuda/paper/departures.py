@@ -9,10 +9,14 @@ from .experiments import Experiment
 from .measures import TITLES
 from .recipes import RECIPES
 
-Subject = dict[str, Any]
+SPATIAL_NOTE = (
+    "each image has its own transforms, the chain keeps their distribution, and clean images are "
+    "not padded; in the authors' code none of these holds"
+)
+Model = dict[str, Any]  # a subject's description
 
 
-def departures(full: Experiment, run: Experiment, subjects: dict[str, list[Subject]]) -> list[str]:
+def departures(full: Experiment, run: Experiment, subjects: dict[str, list[Model]]) -> list[str]:
     """`subjects` has each finished row's models. What holds for some rows only names them."""
     rows_by_note: dict[str, list[str]] = {}
     for row, models in subjects.items():
@@ -29,10 +33,11 @@ def departures(full: Experiment, run: Experiment, subjects: dict[str, list[Subje
         found.append("the rows were measured on different copies of the test set")
     if missing := [row for row in full.rows if row not in subjects]:
         found.append(f"rows not run or not found: {', '.join(missing)}")
-    return [*found, *dict.fromkeys(of_measures(full, run)), *full.notes]
+    is_spatial = RECIPES[full.rows["Standard"]].perturbation == "spatial"
+    return [*found, *dict.fromkeys(of_measures(full, run)), *[SPATIAL_NOTE] * is_spatial]
 
 
-def of_model(model: Subject, recipe: Settings) -> Iterator[str]:
+def of_model(model: Model, recipe: Settings) -> Iterator[str]:
     if not model["original_images"]:
         yield "the images are not the original set in its original order"
     if model["checkpoint"]:

@@ -1,7 +1,8 @@
 """What each table and figure trains and measures, at the paper's full settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..api import ATTACK_BUDGET, HMC_METHOD, MH_METHOD
 from .measures import TITLES, Measure
@@ -25,26 +26,29 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Experiment:
-    kind: str
-    number: int
+    name: str  # such as "table 4"
     caption: str
     rows: dict[str, str]  # each row's recipe
-    columns: tuple[Column, ...]
+    columns: list[Column]
     seeds: int = 3
-    notes: tuple[str, ...] = ()  # how it differs from the paper at any size
 
     @property
-    def name(self) -> str:
-        return f"{self.kind} {self.number}"
+    def is_figure(self) -> bool:
+        return self.name.startswith("figure")
 
     @property
     def measures(self) -> list[Measure]:
         return list(dict.fromkeys(m for column in self.columns for m in column.measures))
 
+    def with_each(self, change: Callable[[Measure], Measure]) -> "Experiment":
+        columns = [c._replace(measures=tuple(map(change, c.measures))) for c in self.columns]
+        return replace(self, columns=columns)
+
     def as_stored_by(self, protocol: int) -> "Experiment":
         """With the measures by which to find a protocol's cells. The first had no `attack`."""
-        changes = {"protocol": protocol} | ({"attack": 0} if protocol == 1 else {})
-        return replace(self, columns=with_each_measure(self.columns, **changes))
+        return self.with_each(
+            lambda m: replace(m, protocol=protocol, attack=m.attack if protocol > 1 else 0)
+        )
 
 
 def rows_of(family: str, mc: tuple[int, ...], ps: tuple[int, ...] = ()) -> dict[str, str]:
@@ -53,119 +57,89 @@ def rows_of(family: str, mc: tuple[int, ...], ps: tuple[int, ...] = ()) -> dict[
     return rows | {f"PS q={q}": f"{family}-ps-{q}" for q in ps}
 
 
-def loss_columns(
-    draws: int, path: Measure, budget: int, attack: Measure | None
-) -> tuple[Column, ...]:
+def loss_columns(draws: int, path: Measure, budget: int, attack: Measure | None) -> list[Column]:
     """With no attack, the adversarial loss is the largest that the samplers saw."""
-    clean, plain = Measure("clean"), Measure("mc", POWERS, m=draws)
+    clean, plain = Measure("clean", (), path.images), Measure("mc", POWERS, path.images, m=draws)
     paths = tuple(replace(path, q=(q,)) for q in POWERS)
-    adaptive = (Measure("adaptive", POWERS, budget=budget),)
+    adaptive = (Measure("adaptive", POWERS, path.images, budget=budget),)
     released = (attack,) if attack else paths
     projected = (replace(attack, kind="projected"),) if attack else adaptive
-    return (
+    return [
         Column(AS_PUBLISHED, "Clean", (clean,), "loss", "clean_loss"),
         *(Column(AS_PUBLISHED, f"MC q={q}", (plain,), str(q), f"mc {q}") for q in POWERS),
         *(Column(AS_PUBLISHED, f"PS q={p.q[0]}", (p,), str(p.q[0]), f"ps {p.q[0]}") for p in paths),
         Column(AS_PUBLISHED, "Adversarial", released, "worst", "adversarial_loss"),
         *(Column(CORRECTED, f"q={q}", adaptive, str(q), f"ps {q}") for q in POWERS),
         Column(CORRECTED, "Adversarial", projected, "worst", "adversarial_loss"),
-    )
+    ]
 
 
-def accuracy_columns(attack: Measure) -> tuple[Column, ...]:
+def accuracy_columns(attack: Measure) -> list[Column]:
     projected = replace(attack, kind="projected", attack=ATTACK_BUDGET)
-    return (
+    return [
         Column(AS_PUBLISHED, "Clean", (Measure("clean"),), "accuracy"),
         Column(AS_PUBLISHED, "Robust", (attack,), "accuracy", "robust_accuracy"),
         Column(CORRECTED, "Robust", (projected,), "accuracy", "robust_accuracy"),
-    )
+    ]
 
 
-def curve_columns(powers: tuple[int, ...], steps: int, pass_cost: int) -> tuple[Column, ...]:
+def curve_columns(powers: tuple[int, ...], steps: int, pass_cost: int) -> list[Column]:
     """An iteration is one call of the model, and `pass_cost` of them make a pass."""
-    columns = []
-    for count in (count for count in ITERATIONS if count >= 2 * steps):
-        for q in powers:
-            for measure in (
-                Measure("mc", powers, ONE_BATCH, m=count),
-                Measure("ps", (q,), ONE_BATCH, m=count // steps, L=steps),
-                Measure("adaptive", (q,), ONE_BATCH, budget=count // pass_cost),
-            ):
-                calls = measure.m * (measure.L or 1) or count
-                title = TITLES[measure.kind]
-                columns.append(Column(f"q = {q}", title, (measure,), str(q), iterations=calls))
-    return tuple(columns)
-
-
-def with_each_measure(columns: tuple[Column, ...], **changes: Any) -> tuple[Column, ...]:
-    return tuple(
-        column._replace(measures=tuple(replace(m, **changes) for m in column.measures))
-        for column in columns
-    )
+    return [
+        Column(f"q = {q}", TITLES[measure.kind], (measure,), str(q), iterations=calls)
+        for count in ITERATIONS
+        if count >= 2 * steps
+        for q in powers
+        for measure, calls in (
+            (Measure("mc", powers, ONE_BATCH, m=count), count),
+            (Measure("ps", (q,), ONE_BATCH, m=count // steps, L=steps), count // steps * steps),
+            (Measure("adaptive", (q,), ONE_BATCH, budget=count // pass_cost), count),
+        )
+    ]
 
 
 MNIST_ROWS = rows_of("mnist", mc=POWERS, ps=POWERS) | {"PGD-50": "mnist-pgd"}
 MNIST_ATTACK = Measure("released", steps=100, restarts=1)
-SPATIAL_NOTE = (
-    "each image has its own transforms, the chain keeps their distribution, and clean images are "
-    "not padded; in the authors' code none of these holds"
-)
+CIFAR10_ATTACK = Measure("released", steps=50, restarts=10)
 
-EXPERIMENTS = {
-    experiment.name: experiment
-    for experiment in (
-        Experiment(
-            "table",
-            4,
-            "Mean loss on MNIST under ℓ∞ perturbations",
-            MNIST_ROWS,
-            loss_columns(2000, Measure("ps", m=100, L=20), HMC_METHOD.budget, MNIST_ATTACK),
-        ),
-        Experiment(
-            "table",
-            5,
-            "Accuracy in percent on MNIST under ℓ∞ perturbations",
-            MNIST_ROWS,
-            accuracy_columns(MNIST_ATTACK),
-        ),
-        Experiment(
-            "table",
-            6,
-            "Mean loss on CIFAR-10 under ℓ∞ perturbations",
-            rows_of("cifar10", mc=POWERS) | {"PGD-10": "cifar10-pgd"},
-            loss_columns(
-                500,
-                Measure("ps", m=50, L=10),
-                HMC_METHOD.budget,
-                Measure("released", steps=50, restarts=10),
-            ),
-        ),
-        Experiment(
-            "table",
-            7,
-            "Mean loss on CIFAR-10 under spatial transforms",
-            rows_of("spatial", mc=POWERS[:3]),
-            with_each_measure(
-                loss_columns(500, Measure("ps", m=500, L=20), MH_METHOD.budget, None), images=1000
-            ),
-            notes=(SPATIAL_NOTE,),
-        ),
-        Experiment(
-            "figure",
-            2,
-            "Estimates against iterations on CIFAR-10 under ℓ∞ perturbations",
-            {"Standard": "cifar10-standard"},
-            curve_columns((10, 1000), steps=10, pass_cost=1),
-            seeds=1,
-        ),
-        Experiment(
-            "figure",
-            3,
-            "Estimates against iterations on CIFAR-10 under spatial transforms",
-            {"Standard": "spatial-standard"},
-            curve_columns((1, 100), steps=20, pass_cost=2),
-            seeds=1,
-            notes=(SPATIAL_NOTE,),
-        ),
-    )
-}
+_ALL = (
+    Experiment(
+        "table 4",
+        "Mean loss on MNIST under ℓ∞ perturbations",
+        MNIST_ROWS,
+        loss_columns(2000, Measure("ps", m=100, L=20), HMC_METHOD.budget, MNIST_ATTACK),
+    ),
+    Experiment(
+        "table 5",
+        "Accuracy in percent on MNIST under ℓ∞ perturbations",
+        MNIST_ROWS,
+        accuracy_columns(MNIST_ATTACK),
+    ),
+    Experiment(
+        "table 6",
+        "Mean loss on CIFAR-10 under ℓ∞ perturbations",
+        rows_of("cifar10", mc=POWERS) | {"PGD-10": "cifar10-pgd"},
+        loss_columns(500, Measure("ps", m=50, L=10), HMC_METHOD.budget, CIFAR10_ATTACK),
+    ),
+    Experiment(
+        "table 7",
+        "Mean loss on CIFAR-10 under spatial transforms",
+        rows_of("spatial", mc=POWERS[:3]),
+        loss_columns(500, Measure("ps", images=1000, m=500, L=20), MH_METHOD.budget, None),
+    ),
+    Experiment(
+        "figure 2",
+        "Estimates against iterations on CIFAR-10 under ℓ∞ perturbations",
+        {"Standard": "cifar10-standard"},
+        curve_columns((10, 1000), steps=10, pass_cost=1),
+        seeds=1,
+    ),
+    Experiment(
+        "figure 3",
+        "Estimates against iterations on CIFAR-10 under spatial transforms",
+        {"Standard": "spatial-standard"},
+        curve_columns((1, 100), steps=20, pass_cost=2),
+        seeds=1,
+    ),
+)
+EXPERIMENTS = {experiment.name: experiment for experiment in _ALL}

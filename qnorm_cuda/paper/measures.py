@@ -6,23 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from ..api import (
-    LEAST_ATTACK_BUDGET,
-    LEAST_BUDGET,
-    Adaptive,
-    Estimate,
-    Options,
-    Paper,
-    Spatial,
-    attack,
-    mc,
-    pgd,
-    ps_hmc,
-    ps_mh,
-)
-from ..messages import without_warnings
+from .. import api
 from ..workflows.folders import PROTOCOL
 from ..workflows.training.settings import Settings
 
@@ -34,8 +19,9 @@ TITLES = {
     "released": "the released attack",
     "projected": "projected PGD",
 }
-LEAST_COUNTS = {"m": 2, "L": 1, "budget": LEAST_BUDGET, "steps": 1, "restarts": 1}
-LEAST_COUNTS |= {"attack": LEAST_ATTACK_BUDGET}
+WEAK_ATTACK = "weak released attack"  # stands beside every figure that comes from it
+LEAST_COUNTS = {"m": 2, "L": 1, "budget": api.LEAST_BUDGET, "steps": 1, "restarts": 1}
+LEAST_COUNTS |= {"attack": api.LEAST_ATTACK_BUDGET}
 
 
 @dataclass(frozen=True)
@@ -67,13 +53,15 @@ class Measure:
             parts.append(f"protocol{self.protocol}")
         return "-".join([self.kind, *parts, f"first{self.images}" if self.images else "all"])
 
+    @property
+    def attacker(self) -> str | None:
+        projected = "projected PGD and qnorm_cuda.attack" if self.attack else "projected PGD"
+        return {"released": WEAK_ATTACK, "projected": projected}.get(self.kind)
+
     def with_effort(self, effort: float) -> "Measure":
         """MC's draws scale with the effort, and every other count with its square root."""
         factor = effort if self.kind == "mc" else math.sqrt(effort)
-        counts: dict[str, Any] = {
-            name: max(LEAST_COUNTS[name], round(count * factor))
-            for name, count in self.counts.items()
-        }
+        counts: Any = {k: max(LEAST_COUNTS[k], round(n * factor)) for k, n in self.counts.items()}
         return replace(self, **counts)
 
     def passes(self, training: Settings) -> float:
@@ -84,39 +72,32 @@ class Measure:
         return costs.get(self.kind, self.steps * self.restarts + self.attack)
 
     def run(
-        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, options: Options
+        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, options: dict[str, Any]
     ) -> dict[str, Tensor]:
         """Each image's figures, by name. A q's value is named by that q."""
         if self.kind == "clean":
             with torch.no_grad():
                 logits = model(x)
-            loss = cross_entropy(logits.double(), y, reduction="none")
+            loss = nn.functional.cross_entropy(logits.double(), y, reduction="none")
             return {"loss": loss, "accuracy": 100 * (logits.argmax(1) == y)}
-        with without_warnings("flags"):  # they are counted below
-            found = self._estimate(model, training, x, y, options)
-        figures = {"worst": found.worst_loss}
-        if not self.q:
+        in_ball = training.perturbation == "linf"
+        noise = {"eps": training.eps} if in_ball else {"perturbation": api.Spatial()}
+        options = {"seed": training.seed, **noise, **options}
+        if self.kind in ("released", "projected"):
+            effort: Any = {"steps": self.steps, "restarts": self.restarts}
+            found = api.pgd(model, x, y, variant=self.kind, **effort, **options)
             robust = found.diagnostics["robust"]
             if self.attack:
-                seeded: Options = {"seed": training.seed, **options}
-                attacked = attack(model, x, y, eps=training.eps, budget=self.attack, **seeded)
+                attacked = api.attack(model, x, y, budget=self.attack, **options)
                 robust = robust & attacked.diagnostics["robust"]
-            return figures | {"accuracy": 100 * robust}
+            return {"worst": found.worst_loss, "accuracy": 100 * robust}
+        if self.kind == "mc":
+            found = api.mc(model, x, y, self.q, m=self.m, **options)
+        else:
+            method = api.Paper(self.m, self.L) if self.kind == "ps" else api.Adaptive(self.budget)
+            sampler = api.ps_hmc if in_ball else api.ps_mh
+            found = sampler(model, x, y, self.q, method=method, **options)
+        figures = {"worst": found.worst_loss}
         for q, value, flagged in zip(self.q, found.value, found.flagged, strict=True):
             figures |= {str(q): value, f"{q} flagged": flagged}
         return figures
-
-    def _estimate(
-        self, model: nn.Module, training: Settings, x: Tensor, y: Tensor, options: Options
-    ) -> Estimate:
-        in_ball = training.perturbation == "linf"
-        shared: dict[str, Any] = {"eps": training.eps} if in_ball else {"perturbation": Spatial()}
-        shared |= {"seed": training.seed, **options}
-        if self.kind in ("released", "projected"):
-            return pgd(
-                model, x, y, steps=self.steps, restarts=self.restarts, variant=self.kind, **shared
-            )
-        if self.kind == "mc":
-            return mc(model, x, y, self.q, m=self.m, **shared)
-        method = Paper(self.m, self.L) if self.kind == "ps" else Adaptive(self.budget)
-        return (ps_hmc if in_ball else ps_mh)(model, x, y, self.q, method=method, **shared)

@@ -1,94 +1,96 @@
 """An experiment's finished cells, averaged over seeds and set beside the paper's."""
 
-from dataclasses import dataclass
+import csv
+import functools
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..messages import UsageError
-from .cells import read_cell, read_subject, subject_folder
+from .cells import Subject
 from .departures import departures
-from .experiments import Column, Experiment
-from .published import Published, published_cells
-from .scale import Scale
+from .experiments import AS_PUBLISHED, Column, Experiment
 
 
 class Entry(NamedTuple):
+    """A cell of a table or a point of a figure, as a row of the CSV file."""
+
+    part: str
     row: str
-    column: Column
+    column: str
+    iterations: int | None
     mean: float
     sd: float | None  # over the seeds
+    published: float | None
+    published_sd: float | None
+    difference: float | None
     seeds: int
     images: int
     sampling_error: float | None  # of a mean over so many images; the seeds share them
     flagged: float | None  # the share of images
-    published: Published | None
-
-    @property
-    def difference(self) -> float | None:
-        return self.published and self.mean - self.published.mean
+    attack: str | None  # which gave `mean`
+    published_attack: str | None
 
 
-@dataclass(frozen=True)
-class Results:
-    experiment: Experiment  # as it was scaled
-    entries: list[Entry]
-    departures: list[str]
-
-    @property
-    def stem(self) -> str:
-        return self.experiment.name.replace(" ", "")
-
-    @property
-    def title(self) -> str:
-        return f"{self.experiment.name.capitalize()}. {self.experiment.caption}"
-
-    def parts(self) -> dict[str, list[Entry]]:
-        parts: dict[str, list[Entry]] = {}
-        for entry in self.entries:
-            parts.setdefault(entry.column.part, []).append(entry)
-        return parts
+@functools.cache
+def published_cells() -> dict[tuple[int, str, str], tuple[float, float | None]]:
+    """The paper's mean and any sd, by table, row and column."""
+    lines = resources.files(__package__).joinpath("published.csv").read_text("utf-8").splitlines()
+    cells = {}
+    for record in csv.DictReader(line for line in lines if not line.startswith("#")):
+        table, row = int(record.pop("table")), record.pop("row")
+        for column, text in record.items():
+            if text:
+                mean, _, sd = text.partition("±")
+                cells[table, row, column] = float(mean), float(sd) if sd else None
+    return cells
 
 
-def gather(full: Experiment, scale: Scale, run: Path) -> Results:
-    """Of each row, the seeds that have every cell, whichever command or machine made them."""
-    experiment, entries, subjects = scale.shrink(full), [], {}
-    for row, recipe in experiment.rows.items():
-        folders = (subject_folder(run, recipe, seed) for seed in range(experiment.seeds))
-        if done := [f for f in folders if all(read_cell(f, m) for m in experiment.measures)]:
-            subjects[row] = [read_subject(folder) for folder in done]
-            entries += [entry(experiment, row, column, done) for column in experiment.columns]
+def gather(full: Experiment, small: Experiment, run: Path) -> tuple[list[Entry], list[str]]:
+    """The entries, and their departures from the paper.
+
+    A row has the seeds that have every cell, whichever command or machine made them.
+    """
+    entries, models = [], {}
+    for row, recipe in small.rows.items():
+        subjects = (Subject(run, f"{recipe}-seed{seed}") for seed in range(small.seeds))
+        if done := [subject for subject in subjects if not subject.missing(small.measures)]:
+            models[row] = [subject.description() for subject in done]
+            entries += [_entry(small, row, column, done) for column in small.columns]
     if not entries:
         raise UsageError(
             f"{run} has no finished row of {full.name} at this size: give the same --quick, "
             "--effort and limits as the runs had"
         )
-    return Results(experiment, entries, departures(full, experiment, subjects))
+    return entries, departures(full, small, models)
 
 
-def entry(experiment: Experiment, row: str, column: Column, subjects: list[Path]) -> Entry:
-    figure = column.figure
-    cells = [
-        max(
-            filter(None, (read_cell(subject, measure) for measure in column.measures)),
-            key=lambda cell: cell["means"][figure],
-        )
-        for subject in subjects
-    ]
+def _entry(experiment: Experiment, row: str, column: Column, subjects: list[Subject]) -> Entry:
+    figure, number = column.figure, int(experiment.name.split()[1])
+    cells = [max(map(s.read, column.measures), key=lambda c: c["means"][figure]) for s in subjects]
     means = np.array([cell["means"][figure] for cell in cells])
+    published, published_sd = published_cells().get((number, row, column.published), (None, None))
+    as_published = {c.published: c for c in experiment.columns if c.part == AS_PUBLISHED}
 
     def mean_of(values: list[Any]) -> float | None:
         return None if None in values else float(np.mean(values))
 
     return Entry(
-        row,
-        column,
+        part=column.part,
+        row=row,
+        column=column.title,
+        iterations=column.iterations or None,
         mean=float(means.mean()),
         sd=float(means.std(ddof=1)) if len(means) > 1 else None,
+        published=published,
+        published_sd=published_sd,
+        difference=published and float(means.mean()) - published,
         seeds=len(cells),
         images=cells[0]["images"],
         sampling_error=mean_of([cell["errors"][figure] for cell in cells]),
         flagged=mean_of([cell["means"].get(f"{figure} flagged") for cell in cells]),
-        published=published_cells().get((experiment.number, row, column.published)),
+        attack=column.measures[0].attacker,
+        published_attack=as_published.get(column.published, column).measures[0].attacker,
     )

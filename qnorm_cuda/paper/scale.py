@@ -6,7 +6,7 @@ from typing import Any
 
 from ..messages import UsageError
 from ..workflows.training.settings import Settings
-from .experiments import ITERATIONS, Column, Experiment
+from .experiments import ITERATIONS, Experiment
 from .measures import Measure
 from .recipes import RECIPES
 
@@ -23,11 +23,8 @@ class Scale:
     effort: float | None = None
 
     def or_else(self, other: "Scale") -> "Scale":
-        given: dict[str, Any] = {
-            name: value for name, value in vars(self).items() if value is not None
-        }
-        given["training"] = other.training | self.training
-        return replace(other, **given)
+        given: Any = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(other, **given | {"training": other.training | self.training})
 
     def settings(self, recipe: str, seed: int) -> Settings:
         """An override reaches only the rows that use it."""
@@ -42,23 +39,19 @@ class Scale:
         return replace(full, **changes, seed=seed)
 
     def shrink(self, full: Experiment) -> Experiment:
-        effort = 1 if self.effort is None else self.effort
-        if full.kind == "figure":  # less effort ends the curves sooner
-            reach = max(effort * ITERATIONS[-1], ITERATIONS[2])
-            columns = [self._limited(c, 1) for c in full.columns if c.iterations <= reach]
-        else:
-            columns = [self._limited(column, effort) for column in full.columns]
-        return replace(full, columns=tuple(columns), seeds=self.seeds or full.seeds)
+        """Less effort lowers a table's counts, and ends a figure's curves sooner."""
+        effort = self.effort or 1
 
-    def _limited(self, column: Column, effort: float) -> Column:
         def limited(measure: Measure) -> Measure:
             limits = [measure.images, self.test_limit or self.training.get("limit")]
-            if measure.kind in ("ps", "adaptive") or column.iterations:
+            if measure.kind in ("ps", "adaptive") or full.is_figure:
                 limits.append(self.ps_limit)
             images = min((n for n in limits if n and n < TEST_IMAGES), default=None)
-            return replace(measure.with_effort(effort), images=images)
+            return replace(measure.with_effort(1 if full.is_figure else effort), images=images)
 
-        return column._replace(measures=tuple(map(limited, column.measures)))
+        reach = max(effort * ITERATIONS[-1], ITERATIONS[2])
+        columns = [column for column in full.columns if column.iterations <= reach]
+        return replace(full, columns=columns, seeds=self.seeds or full.seeds).with_each(limited)
 
 
 QUICK = Scale(

@@ -5,8 +5,8 @@ import torch
 
 import qnorm_cuda as qn
 from qnorm_cuda.paper.experiments import AS_PUBLISHED, EXPERIMENTS
-from qnorm_cuda.paper.published import published_cells
 from qnorm_cuda.paper.recipes import RECIPES
+from qnorm_cuda.paper.results import published_cells
 from qnorm_cuda.paper.scale import Scale
 from qnorm_cuda.workflows.folders import PROTOCOL
 from qnorm_cuda.workflows.training.objectives import method_of

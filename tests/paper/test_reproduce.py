@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import qnorm_cuda as qn
+from qnorm_cuda.paper.cells import merge
 from qnorm_cuda.paper.experiments import EXPERIMENTS
 from qnorm_cuda.paper.measures import Measure
-from qnorm_cuda.paper.merging import merge
 from qnorm_cuda.paper.recipes import RECIPES
 from qnorm_cuda.paper.scale import choose_rows
 from qnorm_cuda.zoo.checkpoints import load_network
@@ -272,4 +272,20 @@ def test_finishing_an_old_run_measures_again_only_what_has_changed(data, tmp_pat
 def test_a_stored_run_still_gives_its_table(data, tmp_path, sample):
     shutil.copytree(frozen := FROZEN.with_name(sample), tmp_path / "old")
     assert reproduce(tmp_path / "no data", tmp_path / "old", "--table", 5, "--rows", "pgd") == 0
-    assert records(tmp_path / "old/table5.csv") == records(frozen / "table5.csv")
+    found = records(tmp_path / "old/table5.csv")
+    for record in found:  # the columns that have been added since
+        del record["attack"], record["published_attack"]
+    assert found == records(frozen / "table5.csv")
+
+
+def test_every_figure_of_the_weak_attack_names_it(data, tmp_path, capsys):
+    shutil.copytree(FROZEN.with_name("run-3"), tmp_path / "run")
+    assert reproduce(data, tmp_path / "run", "--table", 5, "--rows", "pgd") == 0
+    weak, strong = "weak released attack", "projected PGD and qnorm_cuda.attack"
+    found = [(r["attack"], r["published_attack"]) for r in records(tmp_path / "run/table5.csv")]
+    assert found == [("", ""), (weak, weak), (strong, weak)]
+    files = [(tmp_path / f"run/table5.{suffix}").read_text("utf-8") for suffix in ("md", "tex")]
+    for text in (capsys.readouterr().out, *files):
+        assert text.count(f"Robust ({weak})") == 1
+        assert text.count(f"91.55 ({weak})") == 2
+        assert "overstates robustness" in text

@@ -11,14 +11,7 @@ from ..workflows.interrupts import Stopped
 from . import compare, demo, doctor, evaluate, reproduce, train
 from .common import join_sizes
 
-COMMANDS = {
-    "demo": demo,
-    "evaluate": evaluate,
-    "compare": compare,
-    "train": train,
-    "reproduce": reproduce,
-    "doctor": doctor,
-}
+COMMANDS = (demo, evaluate, compare, train, reproduce, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="qnorm-cuda", description="Robustness between the average and the worst case."
     )
     commands = parser.add_subparsers(title="commands", required=True)
-    for name, module in COMMANDS.items():
+    for module in COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -37,12 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
             return arguments.run(arguments)
-    except UsageError as error:
+    except (UsageError, Stopped) as error:
         print(f"qnorm-cuda: {error}", file=sys.stderr)
-        return 2
-    except Stopped as stop:
-        print(f"qnorm-cuda: {stop}", file=sys.stderr)
-        return stop.exit_code
+        return error.exit_code if isinstance(error, Stopped) else 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`; Python would try the pipe again at exit

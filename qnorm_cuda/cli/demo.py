@@ -20,11 +20,10 @@ AS_COSTLY = Adaptive(budget=2000)  # as the published estimator, so that the two
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--examples", type=count, default=24, help="digits to measure (24)")
-    parser.add_argument("--epochs", type=count, default=10, help="epochs of training (10)")
-    parser.add_argument(
-        "--plot", type=Path, default=Path("qnorm-demo.png"), help="the plot's file (%(default)s)"
-    )
+    add = parser.add_argument
+    add("--examples", type=count, default=24, help="digits to measure (24)")
+    add("--epochs", type=count, default=10, help="epochs of training (10)")
+    add("--plot", type=Path, default=Path("qnorm-demo.png"), help="the plot's file (%(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -33,8 +33,10 @@ def find_checkpoints(root: Path, settings: Settings) -> list[Path]:
     pattern = re.compile(rf"{re.escape(run_name(settings))}(?:_\d+(?:_epochs)?)?(?:_seed=(\d+))?")
     by_seed: dict[int, Path] = {}
     for folder in sorted(root.resolve().rglob("checkpoints")):
-        named, last = pattern.fullmatch(folder.parent.name), last_checkpoint(folder)
-        if not (named and last and fits(last, settings)):
+        files = (re.fullmatch(r"checkpoint_(\d+)\.pth", path.name) for path in folder.glob("*"))
+        epochs = {int(file[1]): folder / file[0] for file in files if file}
+        named = pattern.fullmatch(folder.parent.name)
+        if not (named and epochs and fits(last := epochs[max(epochs)], settings)):
             continue
         if (other := by_seed.setdefault(int(named[1] or 1), last)) != last:
             raise UsageError(
@@ -42,12 +44,6 @@ def find_checkpoints(root: Path, settings: Settings) -> list[Path]:
                 "give --checkpoints a folder that holds only one of them"
             )
     return [path for _, path in sorted(by_seed.items())]
-
-
-def last_checkpoint(folder: Path) -> Path | None:
-    matches = (re.fullmatch(r"checkpoint_(\d+)\.pth", path.name) for path in folder.glob("*.pth"))
-    last = max(filter(None, matches), key=lambda match: int(match[1]), default=None)
-    return last and folder / last[0]
 
 
 def fits(checkpoint: Path, settings: Settings) -> bool:

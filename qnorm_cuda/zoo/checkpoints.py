@@ -151,10 +151,6 @@ def _home(name: str) -> str:
     return name[: name.rfind("/") + 1]
 
 
-def weights_checksum(path: Path) -> str:
-    return Checkpoint(path).checksum()
-
-
 def load_network(path: Path) -> nn.Module:
     """The one of the paper's networks whose shape the weights have, in float32 and eval mode."""
     checkpoint = Checkpoint(path)

@@ -3,11 +3,12 @@
 import difflib
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..messages import UsageError, require_extra
+from .class_order import fits_another_order
 from .datasets import CLASSES
 from .examples import OTHER_TASKS, Label, LabelCell, printable, quote, some
 from .label_table import read_text
@@ -17,7 +18,6 @@ SYNSET = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # 1.000 is 1 in English and 1000 in German
 MISSING = re.compile(r"#.*[!?]|#?n/a|<na>|nan|null|[-?]+", re.IGNORECASE)
 LEAST_AGREEING = 900  # names that make a list ImageNet's; lists differ in spelling
-BETTER = 3  # another order of the classes is likelier if it gets over this many times as many right
 ADVICE = "name the model's classes in order with --classes, or give --labels none"
 
 
@@ -96,16 +96,9 @@ class Classes:
         return self._found[label]
 
     def require_likely_order(self, labels: Sequence[int], predicted: Sequence[int]) -> None:
-        """Refuses an assumed order if the predictions fit another far better, whole or in part."""
-        if not self._assumed:
-            return
-        pairs = Counter(zip(labels, predicted, strict=True))
-        right = sum(n for (label, answer), n in pairs.items() if label == answer)
-        # No order gets more right than each label's commonest answer, or each answer's label.
-        rising = pairs.most_common()[::-1]
-        best = min(sum({pair[side]: n for pair, n in rising}.values()) for side in (0, 1))
-        has_swap = any(n > BETTER * (1 + pairs[a, a] + pairs[b, b]) for (a, b), n in rising)
-        if has_swap or best > max(BETTER * right, len(labels) / 2, 1):
+        """Refuses an order that was only assumed, if the predictions fit another."""
+        if self._assumed and fits_another_order(labels, predicted):
+            right = sum(map(int.__eq__, labels, predicted))
             raise UsageError(
                 f"the model's classes were taken to be in {self._assumed}, but its predictions "
                 f"fit another order: {right} of {len(labels)} are right in this one. To settle "

@@ -7,6 +7,7 @@ import operator
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from .arrays import INPUT_NAMES, LABEL_NAMES
 from .examples import Example, Examples, Unreadable, explained, printable
 from .labels import LabelReader
 
-IMAGE_FOLDER = "torchvision.datasets.folder.ImageFolder"
+FOLDERS = "torchvision.datasets.folder"  # by name, since it is too slow to import just to ask
 HEAD = 16  # the first examples, which stand for data that is too costly to read twice
 
 
@@ -39,10 +40,32 @@ def open_loader(loader: Any, read: LabelReader) -> Examples:
         examples = Stream(loader, _unbatched(loader, read))
     while isinstance(dataset, data.Subset):
         dataset = dataset.dataset
-    # It numbers whichever subfolders it finds, so its indices may not be the model's.
-    if _is_image_folder(dataset) and dataset.target_transform is None:
-        examples.classes = dataset.classes
+    if any(kind.__module__ == FOLDERS for kind in type(dataset).__mro__):
+        examples.classes = _folder_names(dataset)
     return examples
+
+
+def _folder_names(dataset: Any) -> Sequence[str]:
+    """What an ImageFolder's indices stand for. It numbers whichever subfolders it finds.
+
+    A subclass or a `target_transform` may number them in its own way, which then stands. An
+    example of each class shows that.
+    """
+    if type(dataset).__module__ == FOLDERS and dataset.target_transform is None:
+        return dataset.classes
+    # In torchvision's ImageNet, class_to_idx has the synonyms of each folder.
+    folders = dict(enumerate(getattr(dataset, "wnid_to_idx", getattr(dataset, "class_to_idx", ()))))
+    samples = getattr(dataset, "samples", ()) if folders else ()
+    for position in {sample[1]: n for n, sample in enumerate(samples)}.values():
+        try:
+            index = operator.index(_split(dataset[position])[1])
+        except (OSError, IndexError):  # damaged, or left out by a subclass
+            continue
+        except TypeError:  # a name, or a target
+            return ()
+        if folders.get(index) not in Path(samples[position][0]).parts:
+            return ()
+    return list(folders.values())
 
 
 def is_dataset(value: object) -> bool:
@@ -83,7 +106,7 @@ class IndexedDataset(Examples):
 
     def name(self, index: int) -> str:
         position = self._positions[index]
-        is_folder = _is_image_folder(self._dataset)
+        is_folder = type(self._dataset).__module__ == FOLDERS
         return printable(str(self._dataset.samples[position][0] if is_folder else position))
 
     def fingerprint(self, indices: Sequence[int]) -> str:
@@ -126,11 +149,6 @@ class Stream(Examples):
 
     def fingerprint(self, indices: Sequence[int]) -> str:
         return super().fingerprint(sorted(self._kept)[:HEAD])
-
-
-def _is_image_folder(dataset: object) -> bool:
-    """Whether it is torchvision's ImageFolder, which is too slow to import just to ask."""
-    return f"{type(dataset).__module__}.{type(dataset).__name__}" == IMAGE_FOLDER
 
 
 def _example(item: Any, row: int, read: LabelReader) -> Example:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.zoo.checkpoints import Checkpoint, load_network, weights_checksum
+from qnorm_cuda.zoo.checkpoints import Checkpoint, load_network
 from qnorm_cuda.zoo.examples import checksum
 from qnorm_cuda.zoo.model_names import open_model
 from qnorm_cuda.zoo.networks import PreActResNet
@@ -62,7 +62,7 @@ def test_any_wrappers_and_keys_give_the_same_weights(tmp_path_factory, wrappers,
     torch.save(stored, path := tmp_path_factory.getbasetemp() / "wrapped.pth")
     Checkpoint(path).load_into(fresh)
     torch.testing.assert_close(fresh.state_dict(), saved.state_dict())
-    assert weights_checksum(path) == checksum(saved.state_dict().values())
+    assert Checkpoint(path).checksum() == checksum(saved.state_dict().values())
 
 
 @pytest.mark.parametrize(

@@ -231,6 +231,34 @@ def test_torchvisions_numbering_of_subfolders_is_matched_by_name(tmp_path):
     assert (found.examples["label"].tolist(), found.clean_accuracy.value) == ([1, 0], 1)
 
 
+@pytest.mark.parametrize("kind", ["plain", "with paths", "tensors", "own labels", "own indices"])
+def test_other_image_folders_are_matched_by_name_unless_they_do_their_own_numbering(tmp_path, kind):
+    from torchvision.datasets import ImageFolder
+
+    class Plain(ImageFolder):
+        pass
+
+    class WithPaths(ImageFolder):
+        def __getitem__(self, index):
+            return *super().__getitem__(index), self.samples[index][0]
+
+    class OwnLabels(ImageFolder):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image, COLOURS.index(self.classes[label])
+
+    class OwnIndices(ImageFolder):
+        def find_classes(self, directory):
+            return ["green", "red"], {"green": 1, "red": 0}
+
+    kinds = {"plain": Plain, "with paths": WithPaths, "own labels": OwnLabels}
+    kinds |= {"tensors": ImageFolder, "own indices": OwnIndices}
+    save_images(tmp_path, ["red/a.png", "green/b.png"])
+    dataset = kinds[kind](tmp_path, target_transform=torch.tensor if kind == "tensors" else None)
+    found = quick(Colours(), data.Subset(dataset, [0, 1]), classes=COLOURS)
+    assert (found.examples["label"].tolist(), found.clean_accuracy.value) == ([1, 0], 1)
+
+
 def test_an_example_with_nan_is_skipped():
     x = X.clone()
     x[0, 0, 0, 0] = torch.nan

@@ -252,6 +252,22 @@ def test_a_poor_or_constant_model_is_not_taken_for_another_order(count, examples
     assert classes.require_likely_order(labels, [0] * examples) is None
 
 
+@pytest.mark.parametrize("swap", [{3: 5, 5: 3}, {1: 2, 2: 7, 7: 1}])
+@pytest.mark.parametrize(("each", "confused"), [(1, 0), (3, 0), (100, 30)])
+def test_a_small_swap_is_refused(swap, each, confused):
+    """In a few examples of a good model, or many of one that also confuses those classes."""
+    labels = [label for label in range(10) for _ in range(each)]
+    predicted = [y if n % each < confused else swap.get(y, y) for n, y in enumerate(labels)]
+    with pytest.raises(UsageError, match=r"fit another order.*--classes"):
+        sorted_classes(10).require_likely_order(labels, predicted)
+
+
+def test_two_classes_that_look_alike_are_not_taken_for_a_swap():
+    labels = [label for label in range(10) for _ in range(50)]
+    predicted = [1 - y if y < 2 and n % 50 < 28 else y for n, y in enumerate(labels)]
+    assert sorted_classes(10).require_likely_order(labels, predicted) is None
+
+
 @pytest.mark.parametrize("source", ["synsets", "a data set"])
 def test_other_assumed_orders_are_checked_on_one_example_of_each_class(source):
     classes = Classes(1000 if source == "synsets" else 3, None)

@@ -1,11 +1,8 @@
 """Put several evaluations in one table, and on one plot."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from ..messages import UsageError, collected_warnings
-from ..workflows.evaluation.comparison import SUFFIXES
 from ..workflows.evaluation.loading import compare
 from ..workflows.evaluation.measurements import PLOTS
 from ..workflows.evaluation.table import SIZES
@@ -34,18 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     paths = arguments.out or [DEFAULT_OUT]
-    for path in paths:
-        if path.suffix.lower() not in SUFFIXES or not path.parent.is_dir():
-            raise UsageError(
-                f"--out must be a file in an existing folder that ends in one of "
-                f"{', '.join(SUFFIXES)}, got {path}"
-            )
-    with collected_warnings() as notices:
-        comparison = compare(
-            *arguments.runs, columns=arguments.columns, intervals=arguments.intervals
-        )
-    for notice in notices:
-        print(f"qnorm-cuda: warning: {notice.text}", file=sys.stderr)
+    comparison = compare(*arguments.runs, columns=arguments.columns, intervals=arguments.intervals)
     for path in paths:
         comparison.save(path, against=arguments.against, show=arguments.show)
     print(f"{comparison}\n\nWritten: {', '.join(map(str, paths))}")

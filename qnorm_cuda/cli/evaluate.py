@@ -51,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     for name in NAMES:
         add = parser.add_argument_group(f"settings of {name}").add_argument
-        own = {f.name: f for kind in KINDS if kind.asked_as == name for f in fields(kind)[1:]}
+        own = {
+            f.name: f for kind in KINDS.values() if kind.asked_as == name for f in fields(kind)[1:]
+        }
         for setting in own.values():
             form = LISTS.get(setting.name, {"type": count if setting.type is int else fraction})
             add(f"--{setting.name.replace('_', '-')}", **form, help=setting.metadata["help"])

@@ -18,15 +18,13 @@ from .wording import notes_of
 
 SAMPLE = 64
 
-Beside = dict[int, Mapping[str, Any]]  # the other numbers that a loader gave for each example
-
 
 class Readings(NamedTuple):
     indices: list[int]
     inputs: list[Tensor]
     labels: list[Label | Tensor | None]
     skipped: dict[int, str]  # why each of the others could not be read
-    beside: Beside
+    beside: list[Mapping[str, Any]]  # the other numbers that a loader gave
 
 
 class Feed:
@@ -48,7 +46,7 @@ class Feed:
         self._first: tuple[str, torch.Size] | None = None
 
     def read(self, indices: Iterable[int]) -> Readings:
-        batch = Readings([], [], [], {}, {})
+        batch = Readings([], [], [], {}, [])
         for index in indices:
             try:
                 if (example := self.examples.read(index)) is None:
@@ -64,7 +62,7 @@ class Feed:
             batch.indices.append(index)
             batch.inputs.append(x)
             batch.labels.append(example.label)
-            batch.beside[index] = example.beside
+            batch.beside.append(example.beside)
         return batch
 
     def sample(self) -> Readings:

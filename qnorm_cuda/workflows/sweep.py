@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 
 from ..api import progress_bar
-from ..messages import require_whole
 from .journal import Journal, Row
 from .ranks import Ranks
 
@@ -33,7 +32,6 @@ def sweep_indices(
     `folder`. `progress` is the label of a progress bar. `indices` rise. They may be endless, in
     which case `work` returns no rows past the data's end.
     """
-    require_whole("batch_size", batch_size, 1)
     journal = Journal(folder)
 
     def share() -> Iterator[list[Row]]:

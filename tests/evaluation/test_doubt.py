@@ -1,7 +1,6 @@
 """Going on until a value settles, and what is shown of one that did not."""
 
 import csv
-import io
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 import qnorm_cuda as qn
 from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.evaluation import exports
 
 from .helpers import Colours, quick, same_examples, tinted
 
@@ -60,7 +58,8 @@ def test_a_flagged_mean_shows_no_sampling_error_anywhere(tmp_path):
     qn.compare(run).save(tmp_path / "page.html")
     for text in (str(run), run._repr_html_(), (tmp_path / "page.html").read_text("utf-8")):
         assert ("± 0.0011" in text, "± 0.0022" in text, "in doubt" in text) == (True, False, True)
-    (row,) = csv.DictReader(io.StringIO(exports.as_csv([run])))
+    qn.compare(run).save(table := tmp_path / "table.csv")
+    (row,) = csv.DictReader(table.read_text().splitlines())
     assert (row["Z_1_sampling_error"], row["Z_100_sampling_error"]) == ("0.0011", "nan")
     assert row["Z_100_flags"] == "1 rising"
 
@@ -75,5 +74,5 @@ def test_in_doubt_is_explained_only_where_a_cell_says_it():
 def test_an_accuracys_interval_lets_doubtful_examples_count_either_way():
     sound = replace(quick(Colours(), tinted(4)), flags={1: {}, 100: {}})
     blind = replace(sound, flags={1: {"no_gradient": 1}, 100: {"no_gradient": 1}})
-    low = [record["robust_accuracy_low"] for record in exports.records([sound, blind])]
+    low = qn.Comparison([sound, blind]).to_frame()["robust_accuracy_low"]
     assert low[1] == pytest.approx(low[0] - 1 / 4)

@@ -8,7 +8,7 @@ import torch
 
 import qnorm_cuda as qn
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.evaluation.job import Job
+from qnorm_cuda.workflows.evaluation.run import Run
 from qnorm_cuda.workflows.folders import PROTOCOL
 
 from .helpers import Colours, quick, same_examples, tinted
@@ -70,7 +70,7 @@ def test_a_stop_while_the_old_files_move_loses_none(tmp_path, monkeypatch):
 
 def test_a_run_of_version_3_opens_and_is_not_measured_again(tmp_path, monkeypatch):
     out = shutil.copytree(FROZEN / "evaluation-4", tmp_path / "run")
-    monkeypatch.setattr(Job, "work", lambda *_, **__: pytest.fail("it was measured again"))
+    monkeypatch.setattr(Run, "work", lambda *_, **__: pytest.fail("it was measured again"))
     found, stored = quick(Colours(), (X, Y), out=out, measure=[]), qn.load(FROZEN / "evaluation-4")
     assert (found.z, found.robust_accuracy) == (stored.z, stored.robust_accuracy)
 

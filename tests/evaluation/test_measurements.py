@@ -222,7 +222,6 @@ def test_a_log_gets_few_updates_of_a_bar(capsys):
 
 
 NEW = """
-import torch
 from dataclasses import dataclass
 from ..measurement import Measurement, setting
 from ..summary import Risk, mean_of
@@ -230,7 +229,7 @@ from ..summary import Risk, mean_of
 @dataclass
 class Brightness(Measurement):
     gain: float = setting(1.0, "a factor")
-    asked_as, order, columns = "brightness", 60, {"brightness": torch.float64}
+    asked_as, order, columns = "brightness", 60, {"brightness": float}
 
     def passes(self):
         return 0
@@ -238,7 +237,7 @@ class Brightness(Measurement):
     def measure(self, batch):
         batch.record(brightness=self.gain * batch.x.flatten(1).mean(1))
 
-    def summarise(self, examples, journal):
+    def summarise(self, examples):
         values = examples["brightness"]
         return {"others": {"brightness": Risk(*mean_of(values), len(values), {})}}
 """

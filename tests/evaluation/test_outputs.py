@@ -13,8 +13,7 @@ import torch
 from PIL import Image
 
 from qnorm_cuda.cli import main
-from qnorm_cuda.workflows.evaluation.examples_csv import as_cell
-from qnorm_cuda.workflows.evaluation.results import read_results
+from qnorm_cuda.workflows.evaluation.results import as_cell, read_results
 
 from .helpers import QUICK_FLAGS, Colours, csv_rows, quick, save_images, tinted
 
@@ -81,6 +80,7 @@ def test_the_command_warns_and_fails_without_a_traceback(tmp_path, capsys, recwa
     assert capsys.readouterr().err.startswith("qnorm-cuda: give eps or")
 
 
+@pytest.mark.filterwarnings("ignore:These runs have different")
 def test_names_stay_text(tmp_path):
     photos = save_images(tmp_path / "photos", [f"={MARKUP}\x1b\n.png"])
     out, classes = tmp_path / "run", [f"@{MARKUP}", "-1+1", "+2"]
@@ -135,7 +135,7 @@ def test_nan_losses_give_strict_json_and_a_flag(tmp_path):
     assert math.isnan(read_results(tmp_path).clean_loss.value)
 
 
-def test_runs_share_a_curve_and_unlike_ones_are_pointed_out(tmp_path, capsys):
+def test_runs_share_a_curve_and_unlike_ones_are_pointed_out(tmp_path, capsys, recwarn):
     results = json.loads((FROZEN / "results.json").read_text())
     results["settings"]["eps"] = 0.3
     (tmp_path / "results.json").write_text(json.dumps(results | {"name": "_other"}))

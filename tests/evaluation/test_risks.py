@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import qnorm_cuda as qn
 from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.evaluation.measurements.chance import Chance
+from qnorm_cuda.workflows.evaluation.measurements.risks import Chance
 
 from .helpers import QUICK_FLAGS, Colours, csv_rows, quick, same_examples, tinted
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 import qnorm_cuda as qn
 from qnorm_cuda.cli import main
 from qnorm_cuda.messages import UsageError
-from qnorm_cuda.workflows.evaluation import exports
 from qnorm_cuda.workflows.evaluation.summary import Mean
 
 from ..evaluation.helpers import QUICK_FLAGS, Colours, quick, same_examples, save_images, tinted
@@ -26,7 +25,7 @@ DATA = tinted(3)
 
 
 def table_of(runs):
-    return exports.as_table(runs, (), intervals=False)
+    return qn.Comparison(runs)._table()
 
 
 def blunt():

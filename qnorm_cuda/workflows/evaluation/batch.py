@@ -41,13 +41,16 @@ class Batch:
     rows: list[Row]
     sights: dict[str, dict[int, Sight]] = field(default_factory=lambda: defaultdict(dict))
 
-    def only(self, chosen: Iterable[object]) -> "Batch | None":
-        """The examples whose entry is true, if there are any. They share this batch's rows."""
-        if not (places := [place for place, is_chosen in enumerate(chosen) if is_chosen]):
-            return None
+    def take(self, places: list[int]) -> "Batch":
+        """Some of its examples. They share this batch's rows."""
         conditions = self.conditions.for_examples(places, self.x, None)
         rows = [self.rows[place] for place in places]
         return replace(self, x=self.x[places], y=self.y[places], conditions=conditions, rows=rows)
+
+    def only(self, chosen: Iterable[object]) -> "Batch | None":
+        """The examples whose entry is true, if there are any."""
+        places = [place for place, is_chosen in enumerate(chosen) if is_chosen]
+        return self.take(places) if places else None
 
     def column(self, name: str) -> Tensor:
         return torch.tensor([row[name] for row in self.rows], dtype=torch.float64, device="cpu")
@@ -55,12 +58,25 @@ class Batch:
     def record(self, **columns: Any) -> None:
         fill(self.rows, columns)
 
+    def call(self, estimator: Callable[..., Estimate], **arguments: Any) -> Estimate:
+        """Keeps the clean loss, which every estimator gives, and the faults of the model."""
+        own, index = self.conditions, self.column("index").long()
+        usual = {**own.options, "bounds": own.bounds, "extra": own.extra, "index": index}
+        found = estimator(self.model, self.x, self.y, **usual | arguments)
+        for row, loss in zip(self.rows, found.clean_loss.tolist(), strict=True):
+            row.setdefault("clean_loss", loss)
+        for name in OF_THE_MODEL & found.flags.keys():
+            flags = torch.atleast_2d(found.flags[name]).any(0).tolist()
+            for row, is_flagged in zip(self.rows, flags, strict=True):
+                row["faults"] = sorted({*row.get("faults", ()), *[name] * is_flagged})
+            self.mark_broken(flags if name == "nan" else ())
+        return found
+
     def search(
         self, estimator: Callable[..., Estimate], **arguments: Any
     ) -> tuple[Estimate, list[Sight]]:
         """Calls an estimator under the noise. Whatever it meets counts towards the worst case."""
-        arguments = self.conditions.arguments | {"index": self.column("index").long()} | arguments
-        found = estimator(self.model, self.x, self.y, **arguments)
+        found = self.call(estimator, perturbation=self.conditions.noise, **arguments)
         answers = [None] * len(self.rows)
         if "predicted" in found.diagnostics:
             answers = found.diagnostics["predicted"].tolist()
@@ -71,22 +87,11 @@ class Batch:
             Sight(found.worst_input[n], loss, answers[n], {k: v[n] for k, v in transforms.items()})
             for n, loss in enumerate(found.worst_loss.tolist())
         ]
-        self.note(found)
         for name in {"robust", "accuracy"} & found.diagnostics.keys():
             self.mark_broken((found.diagnostics[name] != 1).tolist())
         for row, sight in zip(self.rows, sights, strict=True):
             self._keep_worst(row, sight)
         return found, sights
-
-    def note(self, found: Estimate) -> None:
-        """Keeps the clean loss, which every estimator gives, and the faults of the model."""
-        for row, loss in zip(self.rows, found.clean_loss.tolist(), strict=True):
-            row.setdefault("clean_loss", loss)
-        for name in OF_THE_MODEL & found.flags.keys():
-            flags = torch.atleast_2d(found.flags[name]).any(0).tolist()
-            for row, is_flagged in zip(self.rows, flags, strict=True):
-                row["faults"] = sorted({*row.get("faults", ()), *[name] * is_flagged})
-            self.mark_broken(flags if name == "nan" else ())
 
     def mark_broken(self, broken: Iterable[object]) -> None:
         for row, is_broken in zip(self.rows, broken, strict=False):

@@ -7,19 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...api import (
-    Bounds,
-    Forward,
-    L2Ball,
-    LinfBall,
-    Options,
-    PerChannel,
-    Perturbation,
-    check_shortcuts,
-    describe,
-    predict,
-)
-from ...messages import UsageError, brief, require_choice, require_whole
+from ... import api
+from ...messages import UsageError, brief
 from ...zoo.examples import checksum
 from ..folders import PROTOCOL
 from .table import SIZES
@@ -27,40 +16,22 @@ from .table import SIZES
 
 @dataclass(frozen=True)
 class Conditions:
-    """`eps` is None where there is a `perturbation`.
+    """The noise's size, `bounds` and `extra` may have a row for each example.
 
-    Either one's size, `bounds` and `extra` may have a row for each example, from which
-    `for_examples` picks some.
+    Attributes:
+        is_plain: Whether the noise was given as `eps=`, which its settings record apart.
     """
 
-    eps: PerChannel | None
-    perturbation: Perturbation | None
-    bounds: Bounds
+    noise: Any
+    is_plain: bool
+    bounds: api.Bounds
     extra: Mapping[str, Tensor]
-    options: Options
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.perturbation, Perturbation | None):
-            raise UsageError(
-                f"perturbation must be one such as Gaussian(0.25), got {self.perturbation!r}. "
-                "Give several as sweep="
-            )
-        if self.eps is not None and self.perturbation is not None:
-            raise UsageError("give eps or another perturbation (--spatial), not both")
-        require_whole("seed", self.options["seed"], -(2**63))
-        if self.options["batch_size"] is not None:
-            require_whole("batch_size", self.options["batch_size"], 1)
-        require_choice("outputs", self.options["outputs"], ("logits", "probabilities"))
-        check_shortcuts(self.options["compile"], self.options["precision"])
-
-    @property
-    def noise(self) -> Perturbation:
-        return self.perturbation or LinfBall(self.eps)  # type: ignore[arg-type]
+    options: api.Options
 
     @property
     def is_ball(self) -> bool:
         """Whether `pgd` and `attack` can search it."""
-        return isinstance(self.noise, LinfBall | L2Ball)
+        return isinstance(self.noise, api.LinfBall | api.L2Ball)
 
     @property
     def has_classes(self) -> bool:
@@ -68,14 +39,12 @@ class Conditions:
         return self.options["loss"] is None
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        """For any estimator."""
-        own = {"perturbation": self.noise, "bounds": self.bounds, "extra": self.extra}
-        return {**own, **self.options}
+    def sampler(self) -> Callable[..., api.Estimate]:
+        return api.ps_hmc if self.noise.has_gradient else api.ps_mh
 
-    def logits(self, model: Forward, x: Tensor) -> Tensor:
+    def logits(self, model: api.Forward, x: Tensor) -> Tensor:
         options = self.options
-        return predict(model, x, dict(self.extra), options["outputs"], options["batch_size"])
+        return api.predict(model, x, dict(self.extra), options["outputs"], options["batch_size"])
 
     def for_examples(self, indices: list[int], x: Tensor, count: int | None) -> "Conditions":
         """For inputs like x, which are at these `indices` among `count`, if that is known."""
@@ -101,11 +70,11 @@ class Conditions:
         return {
             "protocol": PROTOCOL,
             "extra": {name: checksum([rows]) for name, rows in self.extra.items()} or None,
-            "perturbation": "linf" if self.perturbation is None else describe(short.perturbation),
+            "perturbation": "linf" if self.is_plain else api.describe(short.noise),
             "gradient": self.noise.has_gradient,
-            "eps": _plain(short.eps),
-            "size": size_argument(self.perturbation),
-            "loss": None if self.has_classes else describe(self.options["loss"]),
+            "eps": _plain(short.noise.eps) if self.is_plain else None,
+            "size": None if self.is_plain else size_argument(self.noise),
+            "loss": None if self.has_classes else api.describe(self.options["loss"]),
             "bounds": None if short.bounds is None else [_plain(side) for side in short.bounds],
             "outputs": self.options["outputs"],
             "precision": self.options["precision"],
@@ -122,15 +91,15 @@ class Conditions:
             return change(value) if is_by_example else value
 
         bounds: Any = self.bounds if self.bounds is None else tuple(map(changed, self.bounds))
-        noise: Any = self.perturbation
+        noise = self.noise
         if sizes := {name: changed(getattr(noise, name)) for name in SIZES if hasattr(noise, name)}:
             noise = replace(noise, **sizes)
-        return replace(self, eps=changed(self.eps), perturbation=noise, bounds=bounds)
+        return replace(self, noise=noise, bounds=bounds)
 
 
-def size_argument(perturbation: Perturbation | None) -> list[Any] | None:
+def size_argument(noise: api.Perturbation) -> list[Any] | None:
     """The name and value of its argument, if one number says how large it is."""
-    sizes = ((name, getattr(perturbation, name, None)) for name in SIZES)
+    sizes = ((name, getattr(noise, name, None)) for name in SIZES)
     return next(([name, float(v)] for name, v in sizes if isinstance(v, int | float)), None)
 
 
@@ -141,7 +110,7 @@ def _numbers(value: Any) -> Tensor:
         raise UsageError(f"eps and bounds must be made of numbers, got {value!r}") from None
 
 
-def _plain(value: PerChannel | None) -> Any:
+def _plain(value: api.PerChannel | str | None) -> Any:
     if value is None or isinstance(value, str):
         return value
     numbers = _numbers(value)

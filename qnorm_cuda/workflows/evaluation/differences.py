@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..folders import PROTOCOL
 from .evaluation import Evaluation
@@ -20,6 +20,7 @@ COMPARABLE = {
     "bounds": "bounds",
     "protocol": "protocols",
 }
+NAMED = ("examples", "loss", "threshold", "bounds", "precision", "seed", "tolerance")  # in a legend
 # Settings that count only between runs that used them. The others have columns of their own.
 WHERE_USED = [name for name in SETTINGS if name not in ("q", "rho", "alpha", *COMPARABLE)]
 OLD_PROTOCOL = "An earlier release measured some of them, by other methods: evaluate those again."
@@ -37,34 +38,28 @@ def noise_of(run: Evaluation) -> str:
     return text
 
 
-def _setting(name: str) -> Callable[[Evaluation], str]:
-    words = name.replace("_", " ")
-    return lambda run: "" if run.settings.get(name) is None else f"{words} {run.settings[name]}"
-
-
-def _protocol(run: Evaluation) -> str:
+def _aspects(run: Evaluation) -> dict[str, str | None]:
+    """All that a legend may say of it. None sets it apart from no other run."""
+    found: dict[str, str | None] = {"noise": noise_of(run), "data": run.data}
+    found["labels"] = "" if run.labels else "unlabelled"
+    for name in (*NAMED, *WHERE_USED):
+        value, unused = run.settings.get(name), None if name in WHERE_USED else ""
+        found[name] = unused if value is None else f"{name.replace('_', ' ')} {value}"
     protocol = run.settings.get("protocol") or 1
-    return f"old protocol {protocol}" if protocol < PROTOCOL else ""
+    return found | {"protocol": f"old protocol {protocol}" if protocol < PROTOCOL else ""}
 
 
-ASPECTS: tuple[Callable[[Evaluation], str], ...] = (
-    noise_of,
-    lambda run: run.data,
-    lambda run: "" if run.labels else "unlabelled",
-    *map(_setting, ("examples", "loss", "threshold", "bounds", "precision", "seed", "tolerance")),
-    _protocol,
-)
-
-
-def _differing(runs: Sequence[Evaluation]) -> list[str]:
-    return [key for key in WHERE_USED if len({run.settings.get(key) for run in runs} - {None}) > 1]
+def _differing(runs: Sequence[Evaluation]) -> dict[str, list[str | None]]:
+    """Each run's words for each aspect in which they differ."""
+    aspects = list(map(_aspects, runs))
+    words = {key: [each[key] for each in aspects] for key in aspects[0]}
+    return {key: each for key, each in words.items() if len(set(each) - {None}) > 1}
 
 
 def contexts(runs: Sequence[Evaluation]) -> list[str]:
     """For each run, what sets it apart beside its model and its size. It may be empty."""
-    differing = [aspect for aspect in ASPECTS if len(set(map(aspect, runs))) > 1]
-    differing += map(_setting, _differing(runs))
-    return [", ".join(filter(None, (aspect(run) for aspect in differing))) for run in runs]
+    differing = _differing(runs).values()
+    return [", ".join(filter(None, (each[n] for each in differing))) for n in range(len(runs))]
 
 
 def series(runs: Sequence[Evaluation]) -> list[str]:
@@ -87,10 +82,11 @@ def unlike(runs: Sequence[Evaluation]) -> list[str]:
         if any(run.settings.get(name) != runs[0].settings.get(name) for run in runs)
     ]
     found += [f"{key.replace('_', ' ')}s" for key in _differing(runs) if key.endswith("budget")]
-    for words, aspect in (("perturbations", noise_of), ("values of eps", _size)):
+    noises, sizes = map(noise_of, runs), (size_of(run.settings) for run in runs)
+    for words, aspects in (("perturbations", noises), ("values of eps", map(str, sizes))):
         by_model = defaultdict(set)
-        for run in runs:
-            by_model[run.name].add(aspect(run))
+        for run, aspect in zip(runs, aspects, strict=True):
+            by_model[run.name].add(aspect)
         if len(set(map(frozenset, by_model.values()))) > 1:
             found.append(words)
     values = [value for run in runs if (value := run.settings.get("loss_value")) is not None]
@@ -102,7 +98,3 @@ def unlike(runs: Sequence[Evaluation]) -> list[str]:
     advice = f" {OLD_PROTOCOL}" * ("protocols" in found)
     sentence = f"These runs have different {' and '.join(dict.fromkeys(found))}.{advice}"
     return [sentence] if found else []
-
-
-def _size(run: Evaluation) -> str:
-    return str(size_of(run.settings))

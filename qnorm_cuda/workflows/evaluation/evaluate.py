@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ... import api
 from ...files import PathLike
-from ...messages import UsageError, require_extra
+from ...messages import UsageError, require_choice, require_extra, require_whole
 from ...zoo.class_names import read_class_file
 from ...zoo.data_names import NO_LABELS, open_data
 from ...zoo.examples import Choices
@@ -26,7 +26,7 @@ from .conditions import Conditions
 from .job import Job
 from .measurement import Measurement
 from .measurements import choose
-from .run import Wishes, run_job
+from .run import Run, Wishes
 from .sweeps import Noise, read_sweep_values, run_sweep
 
 
@@ -116,7 +116,18 @@ def evaluate(
 
     The other arguments are those that `ps_hmc` describes.
     """
-    choices = Choices(label_column, skip_unlabelled, first_label, layout)
+    if not isinstance(perturbation, api.Perturbation | None):
+        raise UsageError(
+            f"perturbation must be one such as Gaussian(0.25), got {perturbation!r}. "
+            "Give several as sweep="
+        )
+    if eps is not None and perturbation is not None:
+        raise UsageError("give eps or another perturbation (--spatial), not both")
+    # The estimators check these too, but only once the model and the data have been fetched.
+    require_whole("seed", seed, -(2**63))
+    require_whole("batch_size", 1 if batch_size is None else batch_size, 1)
+    require_choice("outputs", outputs, ("logits", "probabilities"))
+    api.check_shortcuts(compile, precision)
     options: api.Options = {
         "loss": open_loss(loss),
         "outputs": outputs,
@@ -128,34 +139,35 @@ def evaluate(
         "precision": precision,
     }
 
-    def under(eps: api.PerChannel | None, noise: api.Perturbation | None) -> list[Measurement]:
-        eps = api.DEFAULT_EPS if eps is None and noise is None else eps
-        conditions = Conditions(eps, noise, bounds, api.read_extra(extra, None), options)
+    def under(noise: api.PerChannel | api.Perturbation) -> list[Measurement]:
+        is_plain = not isinstance(noise, api.Perturbation)
+        noise = noise if isinstance(noise, api.Perturbation) else api.LinfBall(noise)
+        conditions = Conditions(noise, is_plain, bounds, api.read_extra(extra, None), options)
         chosen = choose(measure, risks, settings | {"q": q}, conditions)
         if save_inputs and not (out and any(each.attacks for each in chosen)):
             raise UsageError("--save-inputs needs --out, and an attack or pgd to find the inputs")
         return chosen
 
-    members = {"": under(eps, perturbation)} if sweep is None else {}
-    if sweep is not None:
-        if eps is not None or perturbation is not None:
-            raise UsageError("a sweep takes the place of eps and of a perturbation: give only one")
-        if isinstance(data, Iterator):
-            raise UsageError("a sweep reads the data again for each value: give a list or a loader")
-        members = {
-            member: under(v, None) if isinstance(v, float) else under(None, v)
-            for member, v in read_sweep_values(sweep).items()
-        }
+    if sweep is None:
+        members = {"": under(perturbation or (api.DEFAULT_EPS if eps is None else eps))}
+    elif eps is not None or perturbation is not None:
+        raise UsageError("a sweep takes the place of eps and of a perturbation: give only one")
+    elif isinstance(data, Iterator):
+        raise UsageError("a sweep reads the data again for each value: give a list or a loader")
+    else:
+        members = {member: under(noise) for member, noise in read_sweep_values(sweep).items()}
     if out is not None:
         require_extra("evaluate", "jinja2", "matplotlib", "PIL")
     if isinstance(classes, str | os.PathLike):
         classes = read_class_file(Path(classes))
+    names = None if classes is None else [str(name) for name in classes]
+    choices = Choices(label_column, skip_unlabelled, first_label, layout)
 
     chosen = _device_for(model, device)
     with join_ranks(chosen or "cpu") as ranks, contextlib.ExitStack() as scratch:
         if out is None and ranks.size > 1:
             raise UsageError("several ranks need a folder that they all can reach: give --out")
-
+        wishes = Wishes(name, out is not None, save_inputs, progress and ranks.is_first)
         classifier = functools.cache(lambda: open_model(model, size, ranks.device, weights))
 
         @functools.cache
@@ -163,23 +175,19 @@ def evaluate(
             examples = open_data(data, labels, root, split, loss is not None, choices)
             return Feed(classifier(), examples, limit, seed)
 
-        def make_job(measurements: list[Measurement]) -> Job:
+        def begin(asked: list[Measurement], folder: Path) -> Run:
             if isinstance((feed := open_feed()).examples, Stream):
-                open_feed.cache_clear()  # this job uses it up
+                open_feed.cache_clear()  # this run uses it up
             place = ranks.device if chosen else None
-            return Job(feed, measurements, place, names, use_labels=labels != NO_LABELS)
+            job = Job(feed, asked[0].conditions, place, names, use_labels=labels != NO_LABELS)
+            return Run(job, asked, folder, ranks, wishes)
 
         if isinstance(data, str):
             ranks.on_first(open_feed)  # so that one rank downloads, and the others find the files
-        names = None if classes is None else [str(name) for name in classes]
         folder = scratch.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        folder, wishes = (
-            Path(folder).expanduser(),
-            Wishes(name, out is not None, save_inputs, progress),
-        )
         if sweep is None:
-            return run_job(make_job(members[""]), folder, ranks, wishes)
-        return run_sweep(members, make_job, folder, ranks, wishes)
+            return begin(members[""], Path(folder).expanduser()).finish()
+        return run_sweep(members, begin, Path(folder).expanduser(), ranks)
 
 
 def _device_for(model: Any, device: str | torch.device | None) -> str | torch.device | None:

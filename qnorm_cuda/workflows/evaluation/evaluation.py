@@ -13,7 +13,7 @@ from ...messages import UsageError, require_choice
 from ...pickles import settle
 from ..wording import counted
 from .measurement import Plot
-from .measurements import KINDS, PLOTS
+from .measurements import KINDS, MEANINGS, PLOTS
 from .summary import Mean, Risk, Summary
 from .table import OF_THE_MODEL, figures_of, perturbation_of
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 HEADINGS = ("", "mean", "sampling error", "data-set error", "flags")
 MOST_LISTED = 10
-FLAG_MEANINGS = {flag: text for kind in KINDS for flag, text in kind.meanings.items()} | {
+FLAG_MEANINGS = MEANINGS | {
     "nan": "The loss was NaN somewhere, which counts as a wrong class and leaves no mean loss.",
     "no_gradient": "The model gave no gradient to follow, so what rests on a search is withheld.",
     IN_DOUBT: "The sampling error is left out, as a flagged example can be far outside it.",
@@ -106,7 +106,7 @@ def choose_plot(runs: Sequence[Summary], against: str | None) -> Plot:
     shared = (key for key, plot in PLOTS.items() if all(map(plot.is_in, runs)))
     plot = PLOTS[against or next(shared, "q")]
     for run in (run for run in runs if not plot.is_in(run)):
-        name = next(kind.asked_as for kind in KINDS if kind.plot is plot)
+        name = next(kind.asked_as for kind in KINDS.values() if kind.plot is plot)
         raise UsageError(
             f"{run.name} has nothing to plot against {plot.against}: evaluate it with --measure "
             f"{name}, and keep its examples.csv"

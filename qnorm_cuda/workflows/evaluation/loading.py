@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from ...api import read_archive
-from ...files import PathLike
+from ...files import PathLike, read_json
 from ...messages import UsageError, warn
 from ...zoo.examples import printable
 from .comparison import Comparison
 from .differences import titles, unlike
 from .evaluation import Evaluation
-from .results import SWEEP, read_results, read_sweep
+from .results import RESULTS, read_results
 from .table import figures_of
+
+# The file that lists a sweep's subfolders.
+SWEEP_FORMAT, SWEEP_VERSION, SWEEP = "qnorm-cuda sweep", 1, "sweep.json"
 
 
 def load(path: PathLike) -> Any:
@@ -27,8 +30,11 @@ def load(path: PathLike) -> Any:
     path = Path(path).expanduser()
     if not path.exists():
         raise UsageError(f"there is no {path}: name a saved result, or a finished evaluation")
-    if (path / SWEEP).is_file():
-        return Comparison(read_sweep(path))
+    if (listing := path / SWEEP).is_file():
+        members = read_json(listing, SWEEP_FORMAT, SWEEP_VERSION).get("runs")
+        if not members or not isinstance(members, list):
+            raise UsageError(f"{listing} is damaged: run its sweep again, which will rewrite it")
+        return Comparison([read_results(path / Path(str(m)).name / RESULTS) for m in members])
     if path.is_file():
         with path.open("rb") as file:
             if file.read(1) != b"{":

@@ -1,21 +1,17 @@
-"""What a measurement is. Each file in `measurements/` holds one, and nothing else names it."""
+"""What a measurement is. They live in `measurements/`, and nothing else names them."""
 
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ...api import Table
-from ...messages import UsageError
-from ..journal import Journal, Row
+from ..journal import Row
 from .batch import Batch
 from .conditions import Conditions
-from .summary import Summary
+from .summary import Examples, Summary
 
 
 class Plot(NamedTuple):
@@ -53,12 +49,6 @@ def setting(default: Any, help: str, asks: bool = False, may_change: bool = Fals
     return field(default=default, metadata={"help": help, "asks": asks, "may_change": may_change})
 
 
-def read_share(name: str, value: object) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise UsageError(f"{name} must lie between 0 and 1, as 0.01 does, got {value!r}")
-    return float(value)
-
-
 @dataclass
 class Measurement(abc.ABC):
     """Its other fields are its settings, which `__post_init__` checks.
@@ -74,7 +64,7 @@ class Measurement(abc.ABC):
 
     asked_as: ClassVar[str]
     order: ClassVar[int]
-    columns: ClassVar[Mapping[str, torch.dtype]]
+    columns: ClassVar[Mapping[str, type]]
     meanings: ClassVar[Mapping[str, str]] = {}
     plot: ClassVar[Plot | None] = None
     exhibit: ClassVar[Exhibit | None] = None
@@ -113,9 +103,9 @@ class Measurement(abc.ABC):
         """Fills in its columns."""
 
     @abc.abstractmethod
-    def summarise(self, examples: dict[str, Tensor], journal: Journal) -> dict[str, Any]:
+    def summarise(self, examples: Examples) -> dict[str, Any]:
         """Its part of the fields of a `Summary`."""
 
-    def tables(self, examples: dict[str, Tensor], class_name: Callable[[int], str]) -> list[Table]:
+    def tables(self, examples: Examples, class_name: Callable[[int], str]) -> list[Table]:
         """For the report."""
         return []

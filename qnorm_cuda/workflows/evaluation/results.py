@@ -1,24 +1,51 @@
-"""results.json, which stores an evaluation, and sweep.json, which lists a sweep's folders."""
+"""An evaluation in its folder: the figures in results.json, and the examples in examples.csv."""
 
+import codecs
+import csv
+import itertools
 import math
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...files import read_json, write_json
+import numpy as np
+
+from ...files import read_json, replacing, write_json
 from ...messages import UsageError, warn
-from . import examples_csv
+from ..journal import Row
 from .evaluation import Evaluation
-from .summary import Mean, Risk, tabulate
+from .measurements import COLUMNS
+from .summary import Mean, Risk, flags_of, tabulate
 from .table import MEANS
 
-FORMAT, VERSION, RESULTS = "qnorm-cuda results", 3, "results.json"
-SWEEP_FORMAT, SWEEP_VERSION, SWEEP = "qnorm-cuda sweep", 1, "sweep.json"
+FORMAT, VERSION = "qnorm-cuda results", 3
+RESULTS, EXAMPLES = "results.json", "examples.csv"
+REWRITE = "run its evaluation again, which will rewrite it"
 PLAIN = (
     *("name", "data", "labels", "count", "flagged", "skipped", "notes", "warnings"),
     *("settings", "versions"),
 )
 KEYED = ("risks", "others")
+# The columns of examples.csv. Later releases only ever add to them, at the end.
+RELEASED = (
+    *("index", "name", "q", "log_value", "value", "stderr", "flags"),
+    *("label", "label_name", "predicted", "predicted_name", "clean_loss", "random_accuracy"),
+    *("worst_loss", "worst_predicted", "worst_predicted_name", "robust"),
+    *("failure_probability", "failure_log_value", "failure_stderr", "failure_upper_bound"),
+    *("failure_flagged", "no_failure", "cvar", "cvar_stderr", "cvar_flagged"),
+)
+HEADINGS = list(dict.fromkeys([*RELEASED, *COLUMNS]))
+# Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
+FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+ESCAPED = re.compile(FORMULA.pattern.replace("(?=", "'(?="))
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, csv.Error)
+
+
+def as_cell(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from reading a name as a formula."""
+    return FORMULA.sub(r"\1'", text)
 
 
 def write_results(run: Evaluation, folder: Path) -> None:
@@ -55,34 +82,63 @@ def read_results(path: Path) -> Evaluation:
         z = {entry["q"]: mean(entry) for entry in document["z"]}
         found = Evaluation(**fields, z=z, flags={e["q"]: e["flags"] for e in document["z"]})
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(
-            f"{path} is damaged ({error!r}): run its evaluation again, which will rewrite it"
-        ) from error
-    table = path.with_name(examples_csv.FILE)
-    return _with_examples(found, table) if path.name == RESULTS and table.exists() else found
-
-
-def _with_examples(evaluation: Evaluation, table: Path) -> Evaluation:
-    columns = {k: v for k, v in examples_csv.COLUMNS.items() if evaluation.z or k != "flagged"}
+        raise UsageError(f"{path} is damaged ({error!r}): {REWRITE}") from error
+    table = path.with_name(EXAMPLES)
+    if path.name != RESULTS or not table.exists():
+        return found
     try:
-        found = tabulate(examples_csv.read_examples(table, list(evaluation.z)), columns)
-        if found["count"] != evaluation.count:
-            raise ValueError(f"it has {found['count']} examples of {evaluation.count}")
-    except examples_csv.DAMAGE as error:
-        warn(
-            f"{table} is damaged or was edited ({error!r}), so only the means were read: run its "
-            "evaluation again, which will rewrite it."
-        )
-        return evaluation
-    return replace(evaluation, examples=found["examples"], example_names=found["example_names"])
+        read = tabulate(_read_examples(table, list(z)), COLUMNS, list(z))
+        if read["count"] != found.count:
+            raise ValueError(f"it has {read['count']} examples of {found.count}")
+    except DAMAGE as error:
+        cause = f"{table} is damaged or was edited ({error!r})"
+        warn(f"{cause}, so only the means were read: {REWRITE}.")
+        return found
+    return replace(found, examples=read["examples"], example_names=read["example_names"])
 
 
-def write_sweep(members: list[str], folder: Path) -> None:
-    write_json(folder / SWEEP, {"format": SWEEP_FORMAT, "version": SWEEP_VERSION, "runs": members})
+def write_examples(
+    run: Evaluation, rows: Iterable[Row], class_name: Callable[[int], str], folder: Path
+) -> None:
+    """A line for each example and q."""
+    with replacing(folder / EXAMPLES) as file:
+        text = codecs.getwriter("utf-8")(file)
+        writer = csv.DictWriter(text, HEADINGS, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        for row in (row for row in rows if "skipped" not in row):
+            # A row may also hold a part of a measurement that was not finished.
+            cells = {name: row[name] for name in run.examples.keys() & row.keys()}
+            cells |= {"name": as_cell(row["name"]), "worst_predicted": row.get("worst_predicted")}
+            for column in ("label", "predicted", "worst_predicted"):
+                if cells.get(column) is not None:
+                    cells[f"{column}_name"] = as_cell(class_name(cells[column]))
+            for number, q in enumerate(run.z or [None]):
+                line = {k: v[number] if isinstance(v, list) else v for k, v in cells.items()}
+                line |= {"q": q, "value": np.exp(line["log_value"])} if q else {}
+                line["flags"] = " ".join(flags_of(row, bool(q))[number])
+                writer.writerow({name: _text(value) for name, value in line.items()})
 
 
-def read_sweep(folder: Path) -> list[Evaluation]:
-    members = read_json(folder / SWEEP, SWEEP_FORMAT, SWEEP_VERSION).get("runs")
-    if not members or not isinstance(members, list):
-        raise UsageError(f"{folder / SWEEP} is damaged: run its sweep again, which will rewrite it")
-    return [read_results(folder / Path(str(member)).name / RESULTS) for member in members]
+def _read_examples(path: Path, powers: list[float]) -> Iterator[Row]:
+    """The rows that were written, with the columns that an evaluation keeps."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        for _, group in itertools.groupby(csv.DictReader(file), lambda line: line["index"]):
+            first, *_ = lines = list(group)
+            if [float(line["q"]) for line in lines if powers] != [float(_text(q)) for q in powers]:
+                raise ValueError("its rows are not in their first order")
+            row: Row = {key: _number(first[key]) for key in ("index", *COLUMNS) if first.get(key)}
+            for key in {"log_value", "stderr"} & row.keys():
+                row[key] = [_number(line[key]) for line in lines]
+            flags = [line["flags"].split() for line in lines]
+            yield row | {"name": ESCAPED.sub(r"\1", first["name"]), "flags": flags}
+
+
+def _text(value: Any) -> Any:
+    return f"{value:.9g}" if isinstance(value, float | bool) else value
+
+
+def _number(text: str) -> float:
+    """Nine digits give a float32 back exactly."""
+    with np.errstate(over="ignore"):
+        single = float(np.float32(text))
+    return single if f"{single:.9g}" == text else float(text)

@@ -15,6 +15,8 @@ from ..journal import Row
 Z_95 = 1.96  # standard errors either side
 IF_RIGHT = "_if_right"  # ends the key of a figure over only the examples that are right when clean
 
+Examples = dict[str, Tensor]  # columns, whose last dimension is the examples
+
 
 class Mean(NamedTuple):
     """A mean over the examples. Each error is a standard error, or None where there is none.
@@ -77,24 +79,16 @@ class Summary:
     warnings: list[str]
     settings: dict[str, Any]
     versions: dict[str, str]
-    examples: dict[str, Tensor] = field(default_factory=dict)
+    examples: Examples = field(default_factory=dict)
     example_names: Sequence[str] = ()
 
 
 WITHHELD = Mean(math.nan, None, None)
 
 
-def right_when_clean(examples: Mapping[str, Tensor]) -> Tensor:
+def right_when_clean(examples: Examples) -> Tensor:
     """NaN outputs are no answer, though argmax makes one of them."""
     return (examples["predicted"] == examples["label"]) & ~examples["clean_loss"].isnan()
-
-
-def conventions(examples: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """All the examples, and those that are right when clean, by the ending of their keys."""
-    found = {"": {name: column for name, column in examples.items() if column.dim() == 1}}
-    if "predicted" in examples and (right := right_when_clean(examples)).any():
-        found[IF_RIGHT] = {name: column[right] for name, column in found[""].items()}
-    return found
 
 
 def errors_of(values: Tensor, relative: Tensor) -> Tensor:
@@ -139,22 +133,26 @@ def interval_of(share: Mean, count: int) -> tuple[float, float]:
     return max((centre - half) / (count + z2), 0.0), min((centre + half) / (count + z2), 1.0)
 
 
-def flags_of(row: Row, has_q: bool = True) -> list[list[str]]:
+def flags_of(row: Row, has_q: bool) -> list[list[str]]:
     """For each q, or once if there is none. The model's faults count whichever search met them."""
     return [sorted({*names, *row.get("faults", ())}) for names in (row["flags"] if has_q else [[]])]
 
 
-def tabulate(rows: Iterable[Row], columns: Mapping[str, torch.dtype]) -> dict[str, Any]:
+def tabulate(
+    rows: Iterable[Row], columns: Mapping[str, type], powers: Sequence[float]
+) -> dict[str, Any]:
     """The fields of a `Summary` that are no one measurement's."""
-    columns = {"index": torch.int64, **columns}
-    packed = {name: array("d") for name in columns}  # so that an example costs a few dozen bytes
+    forms: dict[str, Any] = {"index": int, **columns} | ({"flagged": bool} if powers else {})
+    packed = {name: array("d") for name in forms}  # so that an example costs a few dozen bytes
     names, skipped, warnings, by_q, flagged = [], [], [], set(), 0
-    faults = Counter[str]()
+    faults, counts = Counter[str](), {q: Counter[str]() for q in powers}
     for row in rows:
         if "skipped" in row:
             skipped.append({"name": row["name"], "cause": row["skipped"]})
             continue
-        row["flagged"] = list(map(bool, flags_of(row, "flagged" in columns)))
+        row["flagged"] = list(map(bool, flags := flags_of(row, bool(powers))))
+        for counter, words in zip(counts.values(), flags, strict=False):
+            counter.update(words)
         for name in packed.keys() & row.keys():
             if is_by_q := isinstance(row[name], list):
                 by_q.add(name)
@@ -162,15 +160,16 @@ def tabulate(rows: Iterable[Row], columns: Mapping[str, torch.dtype]) -> dict[st
         names.append(row["name"])
         faults.update(row.get("faults", ()))
         warnings += row.get("warnings", ())
-        flagged += any(row["flagged"])
+        flagged += any(flags)
     examples = {
-        name: torch.frombuffer(values, dtype=torch.float64).to(columns[name], copy=True)
+        name: torch.frombuffer(values, dtype=torch.float64).to(forms[name], copy=True)
         for name, values in packed.items()
         if values
     }
     return {
         "count": len(names),
         "flagged": flagged,
+        "flags": {q: dict(sorted(counter.items())) for q, counter in counts.items()},
         "faults": dict(faults),
         "skipped": skipped,
         "warnings": warnings,

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ...api import Perturbation, describe
+from ...files import write_json
 from ...messages import UsageError
 from ...zoo.examples import checksum
 from ..folders import check_folder, subfolders_of_work
@@ -19,10 +20,10 @@ from ..ranks import Ranks
 from .comparison import Comparison
 from .conditions import size_argument
 from .evaluation import Evaluation
-from .job import Job
+from .loading import SWEEP, SWEEP_FORMAT, SWEEP_VERSION
 from .measurement import Measurement
-from .results import RESULTS, SWEEP_FORMAT, SWEEP_VERSION, read_results, write_sweep
-from .run import FORMAT, VERSION, Wishes, require_unmixed, run_job, shared_settings
+from .results import RESULTS, read_results
+from .run import FORMAT, VERSION, Run, require_unmixed
 from .table import perturbation_of, size_of
 
 Noise = float | Perturbation
@@ -63,36 +64,34 @@ def read_sweep_values(sweep: Any) -> dict[str, Noise]:
 
 def run_sweep(
     members: dict[str, list[Measurement]],
-    make_job: Callable[[list[Measurement]], Job],
+    begin: Callable[[list[Measurement], Path], Run],
     folder: Path,
     ranks: Ranks,
-    wishes: Wishes,
 ) -> Comparison:
     # Those that have begun go first, so that a refusal comes before any new one is written.
-    order = sorted(members, key=lambda member: not (folder / member).exists())
-    order = ranks.gather(order)[0]
-    jobs, runs = (make_job(members[member]) for member in order), dict[str, Evaluation]()
-    first = next(jobs)
-    shared = {k: v for k, v in shared_settings(first, ranks).items() if k not in OF_ONE_MEMBER}
+    order = ranks.gather(sorted(members, key=lambda member: not (folder / member).exists()))[0]
+    runs, done = (begin(members[name], folder / name) for name in order), dict[str, Evaluation]()
+    first = next(runs)
+    shared = {name: value for name, value in first.settings.items() if name not in OF_ONE_MEMBER}
 
     def check_members() -> None:
         for path in subfolders_of_work(folder):
-            first.require_same_behaviour(Journal(path / "journal").rows(), of_model_alone=True)
+            first.job.require_same_behaviour(Journal(path / "journal").rows(), of_model_alone=True)
             if asked := members.get(path.name):
-                check_folder(path, FORMAT, VERSION, asked[0].conditions.settings(first.dimensions))
+                own = asked[0].conditions.settings(first.job.dimensions)
+                check_folder(path, FORMAT, VERSION, own)
                 require_unmixed(path, asked)
 
     with ranks.claim(folder, SWEEP_FORMAT, SWEEP_VERSION, shared):
         ranks.on_first(check_members)
-        for member, job in zip(order, itertools.chain([first], jobs), strict=True):
-            if wishes.progress and ranks.is_first:
-                noise = perturbation_of(job.conditions.settings(job.dimensions))
-                print(f"{len(runs) + 1} of {len(members)}: {noise}", file=sys.stderr)
-            runs[member] = run_job(job, folder / member, ranks, wishes)
-        runs = {member: runs[member] for member in members}
-        if wishes.keep:
-            ranks.on_first(lambda: _write_files(runs, folder))
-    return Comparison(list(runs.values()))
+        for number, run in enumerate(itertools.chain([first], runs), 1):
+            if run.wishes.progress:
+                print(f"{number} of {len(order)}: {perturbation_of(run.settings)}", file=sys.stderr)
+            done[run.folder.name] = run.finish()
+        done = {member: done[member] for member in members}
+        if first.wishes.keep:
+            ranks.on_first(lambda: _write_files(done, folder))
+    return Comparison(list(done.values()))
 
 
 def _write_files(runs: dict[str, Evaluation], folder: Path) -> None:
@@ -101,6 +100,6 @@ def _write_files(runs: dict[str, Evaluation], folder: Path) -> None:
     if earlier := {path.name: read_results(path) for path in finished if path.name not in runs}:
         both = (earlier | runs).items()
         runs = dict(sorted(both, key=lambda member: size_of(member[1].settings) or ()))
-    write_sweep(list(runs), folder)
+    write_json(folder / SWEEP, {"format": SWEEP_FORMAT, "version": SWEEP_VERSION, "runs": [*runs]})
     for file in ("table.csv", "report.html"):
         Comparison(list(runs.values())).save(folder / file)

@@ -78,6 +78,16 @@ class Figure(NamedTuple):
         (low, high), form = self.limits, ".1%" if self.is_share else ".3g"
         return f"{low:{form}} to {high:{form}}" if low < high else ""
 
+    def in_full(self) -> dict[str, Any]:
+        """Its columns in a frame, by what they add to its key."""
+        found = {"": self.mean.value, "_bound": self.bound, "_flags": self.counts or None}
+        if self.is_share or self.interval:
+            found["_low"], found["_high"] = self.limits
+        if not self.is_share:
+            found["_dataset_error"] = self.mean.dataset_error
+            found["_sampling_error"] = math.nan if self.doubts else self.mean.sampling_error
+        return found
+
 
 class Size(NamedTuple):
     name: str

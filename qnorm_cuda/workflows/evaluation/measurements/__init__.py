@@ -12,11 +12,14 @@ from ..measurement import Measurement
 for module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{module.name}")
 
-KINDS: list[Any] = sorted(Measurement.__subclasses__(), key=lambda kind: kind.order)
-NAMES = tuple(dict.fromkeys(kind.asked_as for kind in KINDS))
+_IN_ORDER: list[Any] = sorted(Measurement.__subclasses__(), key=lambda kind: kind.order)
+KINDS = {kind.__name__.lower(): kind for kind in _IN_ORDER}
+NAMES = tuple(dict.fromkeys(kind.asked_as for kind in _IN_ORDER))
 ALWAYS, USUAL = "clean", ("qnorm", "attack")
-SETTINGS = {name: about for kind in KINDS for name, about in kind.fields().items()}
-PLOTS = {kind.plot.against: kind.plot for kind in KINDS if kind.plot}
+SETTINGS = {name: about for kind in _IN_ORDER for name, about in kind.fields().items()}
+COLUMNS = {name: form for kind in _IN_ORDER for name, form in kind.columns.items()}
+MEANINGS = {flag: text for kind in _IN_ORDER for flag, text in kind.meanings.items()}
+PLOTS = {kind.plot.against: kind.plot for kind in _IN_ORDER if kind.plot}
 
 
 def may_become(name: str, before: Any, now: Any) -> bool:
@@ -37,7 +40,7 @@ def choose(
     wanted = {ALWAYS, *named, *["risks"] * risks, *(USUAL if measure is None else ())}
     given = {name: value for name, value in given.items() if value is not None}
     chosen, obstacles = [], {}
-    for kind in KINDS:
+    for kind in _IN_ORDER:
         each = kind(conditions, **{name: given[name] for name in kind.fields() & given.keys()})
         is_asked = any(SETTINGS[name]["asks"] for name in each.fields() & given.keys())
         if (obstacle := each.obstacle()) and is_asked:
@@ -48,7 +51,7 @@ def choose(
         raise UsageError(obstacles[name])
     # The usual settings may stand in any call, so that only `measure` need change between calls.
     used = {name for each in chosen for name in each.fields()}
-    for kind in (kind for kind in KINDS if kind.asked_as not in USUAL):
+    for kind in (kind for kind in _IN_ORDER if kind.asked_as not in USUAL):
         for name in (kind.fields() & given.keys()) - used:
             raise UsageError(f"{name} does nothing alone: add {kind.asked_as} to --measure")
     return chosen

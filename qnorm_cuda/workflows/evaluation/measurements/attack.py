@@ -4,15 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
 from .... import api
 from ....messages import require_count
-from ...journal import Journal, Row
+from ...journal import Row
 from ..batch import Batch
 from ..measurement import Measurement, setting
-from ..summary import WITHHELD, mean_of, share_of
+from ..summary import Examples, mean_of, share_of
 
 
 @dataclass
@@ -25,7 +22,7 @@ class Attack(Measurement):
 
     asked_as, order = "attack", 20
     attacks = True
-    columns: ClassVar = {"worst_loss": torch.float64, "robust": torch.bool}
+    columns: ClassVar = {"worst_loss": float, "robust": bool}
 
     def __post_init__(self) -> None:
         least = api.LEAST_ATTACK_BUDGET if self.conditions.is_ball else api.LEAST_BUDGET
@@ -52,15 +49,13 @@ class Attack(Measurement):
         if self.conditions.is_ball:
             batch.search(api.attack, budget=self.attack_budget)
         else:
-            estimator = api.ps_hmc if self.conditions.noise.has_gradient else api.ps_mh
-            batch.search(estimator, q=math.inf, method=api.Adaptive(self.attack_budget))
+            method = api.Adaptive(self.attack_budget)
+            batch.search(self.conditions.sampler, q=math.inf, method=method)
 
-    def summarise(self, examples: dict[str, Tensor], journal: Journal) -> dict[str, Any]:
+    def summarise(self, examples: Examples) -> dict[str, Any]:
         found = {}
         if not self.conditions.is_ball:
             found["adversarial_loss"] = mean_of(examples["worst_loss"])
         if self.conditions.has_classes:
-            unbroken = (row for row in journal.rows() if row.get("robust"))
-            is_unknown = any("no_gradient" in row.get("faults", ()) for row in unbroken)
-            found["robust_accuracy"] = WITHHELD if is_unknown else share_of(examples["robust"])
+            found["robust_accuracy"] = share_of(examples["robust"])
         return found

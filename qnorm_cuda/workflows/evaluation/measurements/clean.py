@@ -3,14 +3,11 @@
 import math
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
 from ....api import mc
-from ...journal import Journal, Row
+from ...journal import Row
 from ..batch import Batch
 from ..measurement import Exhibit, Measurement
-from ..summary import mean_of, right_when_clean, share_of
+from ..summary import Examples, mean_of, right_when_clean, share_of
 
 
 def fragility(row: Row) -> tuple[float, ...]:
@@ -22,11 +19,7 @@ def fragility(row: Row) -> tuple[float, ...]:
 
 class Clean(Measurement):
     asked_as, order = "clean", 99  # by then, any other has given the clean loss
-    columns: ClassVar = {
-        "label": torch.int64,
-        "predicted": torch.int64,
-        "clean_loss": torch.float64,
-    }
+    columns: ClassVar = {"label": int, "predicted": int, "clean_loss": float}
     exhibit = Exhibit(
         "worst",
         "The most fragile images",
@@ -40,10 +33,9 @@ class Clean(Measurement):
 
     def measure(self, batch: Batch) -> None:
         if rest := batch.only("clean_loss" not in row for row in batch.rows):
-            arguments: Any = rest.conditions.arguments | {"precision": "full"}
-            rest.note(mc(rest.model, rest.x, rest.y, 1, m=1, **arguments))
+            rest.call(mc, q=1, m=1, perturbation=rest.conditions.noise, precision="full")
 
-    def summarise(self, examples: dict[str, Tensor], journal: Journal) -> dict[str, Any]:
+    def summarise(self, examples: Examples) -> dict[str, Any]:
         found = {"clean_loss": mean_of(examples["clean_loss"])}
         if self.conditions.has_classes:
             found["clean_accuracy"] = share_of(right_when_clean(examples))

@@ -4,15 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
 from .... import api
 from ....messages import require_count
-from ...journal import Journal
 from ..batch import Batch
 from ..measurement import Measurement, Plot, setting
-from ..summary import Mean, Summary, risk_of
+from ..summary import Examples, Mean, Summary, risk_of
 
 
 def draw(axes: Any, runs: list[tuple[str, Summary]]) -> None:
@@ -27,7 +23,7 @@ class Distance(Measurement):
     distance_budget: int = setting(api.ATTACK_BUDGET, "most passes an example (1000)")
 
     asked_as, order = "distance", 50
-    columns: ClassVar = {"distance": torch.float64}
+    columns: ClassVar = {"distance": float}
     meanings: ClassVar = {
         "not_found": "No wrong class was found at any distance, which counts as infinitely far."
     }
@@ -52,20 +48,16 @@ class Distance(Measurement):
         return self.distance_budget
 
     def measure(self, batch: Batch) -> None:
-        arguments: Any = batch.conditions.arguments | {"index": batch.column("index").long()}
-        ball: Any = arguments.pop("perturbation")
-        arguments["norm"] = 2 if isinstance(ball, api.L2Ball) else math.inf
-        found = api.min_distance(
-            batch.model, batch.x, batch.y, budget=self.distance_budget, **arguments
-        )
-        batch.note(found)
+        ball = self.conditions.noise
+        norm = 2 if isinstance(ball, api.L2Ball) else math.inf
+        found = batch.call(api.min_distance, norm=norm, budget=self.distance_budget)
         distance = found.value.cpu().double()
         if isinstance(ball.eps, int | float):  # this search and those in the ball inform each other
             batch.mark_broken(distance <= ball.eps)
             distance[(batch.column("robust") == 0) & ~(distance <= ball.eps)] = ball.eps
         batch.record(distance=distance)
 
-    def summarise(self, examples: dict[str, Tensor], journal: Journal) -> dict[str, Any]:
+    def summarise(self, examples: Examples) -> dict[str, Any]:
         distance = examples["distance"]
         # One standard error of a median, in ranks, is half the square root of their number.
         ranks = 0.5 + distance.new_tensor([-0.5, 0.5]) / math.sqrt(len(distance))

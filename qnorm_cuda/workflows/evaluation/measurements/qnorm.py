@@ -1,21 +1,17 @@
 """The loss from the average to the worst case: under plain draws, at each q, and by `pgd`."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from .... import api
 from ....messages import MOST_PASSES, UsageError, require_count, require_positive
-from ...journal import Journal
 from ..batch import Batch
 from ..measurement import Measurement, Plot, setting
-from ..summary import Summary, errors_of, flags_of, mean_of, share_of
+from ..summary import Examples, Summary, errors_of, mean_of, share_of
 from ..table import curve_of, figures_of
 
 BUDGET_WITH_TOLERANCE = 5000
@@ -43,10 +39,9 @@ class QNorm(Measurement):
     steps: int = setting(100, "of pgd, for the largest loss (100)")
 
     asked_as, order = "qnorm", 10
-    columns: ClassVar = {
-        **dict.fromkeys(("random_accuracy", "worst_loss", "log_value", "stderr"), torch.float64),
-        "flagged": torch.bool,
-    }
+    columns: ClassVar = dict.fromkeys(
+        ("random_accuracy", "worst_loss", "log_value", "stderr"), float
+    )
     meanings: ClassVar = {
         "rising": "A longer search would probably have found higher losses, so the value may read "
         "low.",
@@ -97,9 +92,8 @@ class QNorm(Measurement):
         plain, _ = batch.search(api.mc, q=1, m=self.draws, precision="full")
         if self.conditions.has_classes:
             batch.record(random_accuracy=plain.diagnostics["accuracy"])
-        estimator = api.ps_hmc if self.conditions.noise.has_gradient else api.ps_mh
         method = api.Adaptive(self.budget, self.tolerance)
-        norms, _ = batch.search(estimator, q=self.q, method=method)
+        norms, _ = batch.search(self.conditions.sampler, q=self.q, method=method)
         flags = {name: flag.T.tolist() for name, flag in norms.flags.items()}
         names = [
             [[name for name in flags if flags[name][row][n]] for n in range(len(self.q))]
@@ -110,16 +104,10 @@ class QNorm(Measurement):
         if self.conditions.is_ball:  # for the largest loss, which `attack` does not aim at
             batch.search(api.pgd, steps=self.steps)
 
-    def summarise(self, examples: dict[str, Tensor], journal: Journal) -> dict[str, Any]:
-        counts = {q: Counter[str]() for q in self.q}
-        for row in (row for row in journal.rows() if "skipped" not in row):
-            for counter, names in zip(counts.values(), flags_of(row), strict=True):
-                counter.update(names)
+    def summarise(self, examples: Examples) -> dict[str, Any]:
         means = zip(self.q, examples["log_value"].exp(), examples["stderr"], strict=True)
-        found: dict[str, Any] = {
-            "z": {q: mean_of(values, errors_of(values, stderr)) for q, values, stderr in means},
-            "flags": {q: dict(sorted(counter.items())) for q, counter in counts.items()},
-        }
+        z = {q: mean_of(values, errors_of(values, stderr)) for q, values, stderr in means}
+        found: dict[str, Any] = {"z": z}
         if self.conditions.is_ball:
             found["adversarial_loss"] = mean_of(examples["worst_loss"])
         if (share := examples.get("random_accuracy")) is not None:

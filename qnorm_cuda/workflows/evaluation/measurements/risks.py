@@ -1,12 +1,13 @@
-"""The chance of failure under one random perturbation, and ProbAcc: how often it is at most ρ.
+"""The risks of one random perturbation: the chance of failure, ProbAcc and CVaR.
 
-A search estimates each chance, however small, but may miss a way to fail. Plain draws cannot, so
-they go on until a sequential test has settled the example at each ρ.
+ProbAcc is how often the chance is at most ρ. A search estimates each chance, however small, but may
+miss a way to fail. Plain draws cannot, so they go on until a sequential test has settled each ρ.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,20 +15,21 @@ import torch
 from torch import Tensor
 
 from .... import api
-from ....messages import MOST_PASSES, require_count, require_positive
-from ...journal import Journal, Row
+from ....messages import MOST_PASSES, UsageError, require_count, require_positive
+from ...journal import Row
 from ..batch import Batch, Sight
-from ..measurement import Exhibit, Measurement, Plot, read_share, setting
+from ..measurement import Exhibit, Measurement, Plot, setting
 from ..summary import (
     IF_RIGHT,
     WITHHELD,
     Z_95,
+    Examples,
     Mean,
     Risk,
     Summary,
-    conventions,
     errors_of,
     mean_of,
+    right_when_clean,
     risk_of,
     share_of,
 )
@@ -37,7 +39,19 @@ MARKOV_95 = 0.05  # an unbiased estimate times this is a lower bound, at 95% con
 PATIENCE = 100  # over ρ, the most draws at ρ: enough to prove a chance of about 0.6ρ
 LEAST_RHO, RHO_POINTS, MOST_CLASSES = 1e-30, 600, 12
 
-Examples = Mapping[str, Tensor]
+
+def read_share(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise UsageError(f"{name} must lie between 0 and 1, as 0.01 does, got {value!r}")
+    return float(value)
+
+
+def conventions(examples: Examples) -> dict[str, Examples]:
+    """All the examples, and those that are right when clean, by the ending of their keys."""
+    found = {"": {name: column for name, column in examples.items() if column.dim() == 1}}
+    if "predicted" in examples and (right := right_when_clean(examples)).any():
+        found[IF_RIGHT] = {name: column[right] for name, column in found[""].items()}
+    return found
 
 
 def round_size(number: int) -> int:
@@ -89,10 +103,10 @@ class Chance(Measurement):
 
     asked_as, order = "risks", 30
     columns: ClassVar = {
-        **dict.fromkeys(("failure_probability", "failure_log_value"), torch.float64),
-        **dict.fromkeys(("failure_stderr", "failure_upper_bound"), torch.float64),
-        **dict.fromkeys(("failure_flagged", "no_failure"), torch.bool),
-        **dict.fromkeys(("plain_draws", "plain_failures", "failure_class"), torch.int64),
+        **dict.fromkeys(("failure_probability", "failure_log_value"), float),
+        **dict.fromkeys(("failure_stderr", "failure_upper_bound"), float),
+        **dict.fromkeys(("failure_flagged", "no_failure"), bool),
+        **dict.fromkeys(("plain_draws", "plain_failures", "failure_class"), int),
     }
     meanings: ClassVar = {
         "no_failure": "No draw failed, which counts as a chance of 0. An attack may still succeed.",
@@ -158,7 +172,7 @@ class Chance(Measurement):
             missed.record(failure_stderr=failures[is_refuted].rsqrt())
             missed.record(failure_flagged=yes, no_failure=~yes)
 
-    def summarise(self, examples: dict[str, Tensor], journal: Journal) -> dict[str, Any]:
+    def summarise(self, examples: Examples) -> dict[str, Any]:
         both = conventions(examples).items()
         return {"risks": {k + end: risk for end, some in both for k, risk in self.figures(some)}}
 
@@ -181,7 +195,7 @@ class Chance(Measurement):
             yield f"ProbAcc_{rho:g}", risk_of(share, None, **doubts)
             yield f"ProbAcc_{rho:g}_proved", Risk(*share_of(proved), len(proved), {})
 
-    def tables(self, examples: dict[str, Tensor], class_name: Callable[[int], str]) -> Any:
+    def tables(self, examples: Examples, class_name: Callable[[int], str]) -> Any:
         if not (right := conventions(examples).get(IF_RIGHT)):
             return []
         labels, ends = right["label"], right["failure_class"]
@@ -268,3 +282,32 @@ class Chance(Measurement):
     @property
     def _draws_for_a_picture(self) -> int:
         return min(self.proof_draws, self.risk_budget)
+
+
+@dataclass
+class Cvar(Measurement):
+    """The mean loss over each example's worst perturbations."""
+
+    alpha: float = setting(0.05, "add CVaR, over this worst share (0.05)", asks=True)
+    risk_budget: int = setting(api.TAIL_METHOD.budget, "passes an example for each risk (2000)")
+
+    asked_as, order = "risks", 40
+    columns: ClassVar = {"cvar": float, "cvar_stderr": float, "cvar_flagged": bool}
+
+    def __post_init__(self) -> None:
+        self.alpha = read_share("alpha", self.alpha)
+        require_count("risk_budget", self.risk_budget, api.LEAST_TAIL_BUDGET)
+
+    def passes(self) -> float:
+        return self.risk_budget + self.conditions.has_classes / 2
+
+    def measure(self, batch: Batch) -> None:
+        found, _ = batch.search(api.cvar, alpha=self.alpha, method=api.Adaptive(self.risk_budget))
+        batch.record(cvar=found.value, cvar_stderr=found.stderr, cvar_flagged=found.flagged)
+
+    def summarise(self, examples: Examples) -> dict[str, Any]:
+        risks = {}
+        for ending, some in conventions(examples).items():
+            mean = mean_of(some["cvar"], errors_of(some["cvar"], some["cvar_stderr"]))
+            risks[f"CVaR_{self.alpha:g}{ending}"] = risk_of(mean, rough=some["cvar_flagged"])
+        return {"risks": risks}

@@ -15,11 +15,10 @@ from ..model.model import Precision
 from ..model.outputs import OutputKind
 from ..model.task import LossFunction
 from ..ops.backend import BackendChoice
-from ..perturbations.inputs import PerChannel
+from ..perturbations.inputs import Bounds, PerChannel
 from ..perturbations.l2 import L2Ball
 from ..perturbations.linf import DEFAULT_EPS, LinfBall
 from ..perturbations.region import Perturbation
-from ..perturbations.transform import Transform
 
 Powers = float | Sequence[float] | Tensor
 Classes = int | Sequence[int] | Tensor | None
@@ -97,7 +96,7 @@ def read_examples(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(
             f"x and y must have the same length, got shapes {tuple(x.shape)} and {tuple(y.shape)}"
         )
-    if (at := first_true(~x.isfinite())) is not None:
+    if not math.isfinite(x.sum()) and (at := first_true(~x.isfinite())) is not None:
         kind = "NaN" if x[at].isnan().any() else "inf"
         raise ValueError(f"x[{at}] contains {kind}: repair the example or leave it out")
     return x, y
@@ -153,17 +152,12 @@ def read_noise(eps: PerChannel | None, perturbation: object) -> Perturbation:
     return read_perturbation(perturbation) if eps is None else LinfBall(eps)
 
 
-def noise_settings(eps: PerChannel | None, perturbation: object) -> dict[str, object]:
-    """The same two arguments, as a result records them."""
-    return {"eps": read_eps(eps, perturbation), "perturbation": perturbation}
-
-
-def require_differentiable(estimator: str, perturbation: Perturbation) -> None:
-    """A `Transform` is tried when it is first called, since only that can tell."""
-    if not (perturbation.has_gradient or isinstance(perturbation, Transform)):
-        raise TypeError(
-            f"{estimator} follows gradients, and {perturbation!r} has none: use ps_mh, or mc"
-        )
+def read_space(
+    eps: PerChannel | None, perturbation: object, bounds: Bounds
+) -> tuple[Perturbation, dict[str, object]]:
+    """The noise, and these arguments as a result records them."""
+    settings = {"eps": read_eps(eps, perturbation), "perturbation": perturbation, "bounds": bounds}
+    return read_noise(eps, perturbation), settings
 
 
 def require_ball(estimator: str, perturbation: Perturbation) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,8 +12,9 @@ from ..messages import warn
 from ..methods.method import Method
 from ..methods.monte_carlo import MonteCarlo
 from ..model.model import Forward, check_shortcuts
-from ..model.probe import RANDOM
+from ..model.probe import CLEAN_PASSES, FOLLOW_UP_PASSES, RANDOM
 from ..model.problem import Problem
+from ..model.trees import map_tensors
 from ..perturbations.region import Perturbation
 from ..questions.qnorm import QNorm, q_norm
 from ..questions.question import Outcome, Question
@@ -23,6 +23,7 @@ from .estimate import Estimate
 from .progress import progress_bar
 from .session import Session
 
+UNRECORDED = ("index", "extra", "progress")
 NAN_ADVICE = "had a NaN loss somewhere, so their value is NaN"
 NAN_FAILS = "had a NaN loss somewhere; such inputs were counted as failures"
 NO_GRADIENT_ADVICE = (
@@ -32,7 +33,7 @@ NO_GRADIENT_ADVICE = (
     "x + (f(x) - x).detach(), or use a method that needs no gradient: mc, or ps_mh"
 )
 
-Named = dict[str, Tensor]
+Figures = dict[str, Any]  # a batch's `outcomes`, and some fields of an `Estimate`
 
 
 class Request(NamedTuple):
@@ -44,57 +45,79 @@ class Request(NamedTuple):
     method: Method[Any]
     settings: dict[str, Any]  # the estimator's own arguments, `bounds` among them
     uses_gradient: bool = False
-
-    @property
-    def q(self) -> float | tuple[float, ...] | None:
-        return None if isinstance(self.asked, Question) else self.asked
-
-    @property
-    def questions(self) -> list[Question]:
-        each = self.asked if isinstance(self.asked, tuple) else [self.asked]
-        return [asked if isinstance(asked, Question) else q_norm(asked) for asked in each]
-
-
-class BatchResult(NamedTuple):
-    outcomes: list[Outcome]
-    losses: Named  # clean_loss, worst_loss and worst_input
-    worst_transform: Named
-    passes: float
+    least_budget: int = 0  # of a method that has a budget
 
 
 def estimate(request: Request, model: Forward, x: Tensor, y: Tensor, given: Options) -> Estimate:
     (x, y), options = read_examples(x, y), read_options(request.estimator, given)
-    settings = request.settings | {
-        k: v for k, v in options.items() if k not in ("index", "extra", "progress")
-    }
-    method, questions, uses_gradient = request.method, request.questions, request.uses_gradient
-    require_suited(request.perturbation, request.q, method, uses_gradient)
+    name, noise, asked, method, settings, uses_gradient, _ = request
+    settings = settings | {k: v for k, v in options.items() if k not in UNRECORDED}
+    q = None if isinstance(asked, Question) else asked
+    each = asked if isinstance(asked, tuple) else [asked]
+    questions = [one if isinstance(one, Question) else q_norm(one) for one in each]
+    require_suited(noise, q, method, uses_gradient)
     method.check(uses_gradient)
     check_shortcuts(options["compile"], options["precision"])
     if options["precision"] != "full" and not method.searches:
         warn("This method scores every pass, so precision= changes nothing: leave it out.")
         options["precision"] = "full"
-    session = Session(model, x, y, request.perturbation, request.settings["bounds"], options)
-    if isinstance(method, MonteCarlo) or request.settings.get("repeats", 1) > 1:
+    session = Session(model, x, y, noise, settings["bounds"], options)
+    if isinstance(method, MonteCarlo) or settings.get("repeats", 1) > 1:
         session.tolerated = [RANDOM]  # they average over the model's own noise too
+    passes, checked = 0.0, 0.0
 
-    batches, total = [], method.passes(len(questions), uses_gradient) * len(x)
-    with session.model.sampling(), progress(session, request, total, options["progress"]):
-        for attempt in session.model.batching.attempts(len(x)):
-            with attempt as examples:
-                problem = session.open(examples, uses_gradient)
-                batches.append(finish(problem, method.run(problem, questions), questions[0]))
-        graphs = session.model.graphs
-        settings |= {"graphs": bool(graphs and graphs.were_used), "seed": session.seed}
-        result = gather(request, batches or [no_examples(request, session)], session, settings)
-    warn_of_flags(
-        result, {"nan": NAN_ADVICE if questions[0].is_loss else NAN_FAILS} | method.advice()
-    )
+    def measure(examples: slice) -> Figures:
+        nonlocal passes, checked
+        problem = session.open(examples, uses_gradient)
+        # Only the first batch gets the whole check, but every batch must get the same plan.
+        checked = max(checked, problem.meter.passes - (len(x) == 1) / 2)
+        outcomes = after_check(request, len(questions), checked).run(problem, questions)
+        passes += problem.meter.passes * len(problem)
+        return figures_of(problem, outcomes, questions[0])
+
+    with session.model.sampling(), contextlib.ExitStack() as stack:
+        if options["progress"]:
+            total = method.passes(len(questions), uses_gradient) * len(x)
+            bar = progress_bar(desc=name, total=total, unit=" passes", unit_scale=True)
+            session.report = stack.enter_context(bar).update
+        batches = session.model.batching.each(len(x), measure)
+        if options["progress"]:
+            bar.total = bar.n  # a budget is a limit, and may not all be spent
+        batches = batches or [no_figures(session, method, len(questions))]
+        figures = map_tensors(lambda *parts: torch.cat(parts), *batches)
+        outcomes, graphs = figures.pop("outcomes"), session.model.graphs
+        result = Estimate(
+            estimator=name,
+            q=q,
+            **vars(stacked(outcomes) if isinstance(q, tuple) else outcomes[0]),
+            **figures,
+            passes=passes / max(1, len(x)),
+            backend=session.backend,
+            noise=noise.summary(settings["bounds"]),
+            settings=settings | {"graphs": bool(graphs and graphs.were_used), "seed": session.seed},
+        )
+    if not result.flagged.any():
+        return result
+    nan_advice = NAN_ADVICE if questions[0].is_loss else NAN_FAILS
+    warn_of_flags(result, {"nan": nan_advice} | method.advice())
     warn_of_flags(result, {"no_gradient": NO_GRADIENT_ADVICE})  # apart, so that no filter hides it
     return withhold(result, questions[0])
 
 
-def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchResult:
+def after_check(request: Request, questions: int, checked: float) -> Method[Any]:
+    """The method, less what the check of an odd model took, down to its least budget.
+
+    It gives up the same for any usual follow-up, so that its plan does not depend on the batch.
+    """
+    method: Any = request.method
+    if not request.least_budget or checked <= CLEAN_PASSES + 0.5:
+        return method
+    unit = method.passes(questions, request.uses_gradient) / method.budget
+    taken = math.ceil(max(checked - CLEAN_PASSES, FOLLOW_UP_PASSES) / unit)
+    return replace(method, budget=max(request.least_budget, method.budget - taken))
+
+
+def figures_of(problem: Problem, outcomes: list[Outcome], kind: Question) -> Figures:
     problem.task.check_losses()
     worst = problem.worst.log_loss
     for outcome in outcomes:
@@ -103,15 +126,44 @@ def finish(problem: Problem, outcomes: list[Outcome], kind: Question) -> BatchRe
             outcome.log_value = outcome.log_value.to(worst).masked_fill(worst == math.inf, math.inf)
             outcome.stderr = None if outcome.stderr is None else outcome.stderr.to(worst)
         outcome.flags["nan"] = problem.worst.saw_nan
-        if problem.uses_gradient:
-            outcome.flags.setdefault("no_gradient", problem.lacks_gradient())
+        if problem.uses_gradient and "no_gradient" not in outcome.flags:
+            outcome.flags["no_gradient"] = problem.lacks_gradient()
     assert problem.clean
-    losses = {
+    return {
+        "outcomes": outcomes,
         "clean_loss": problem.clean.log_loss[:, 0].exp(),
         "worst_loss": worst.exp(),
-        "worst_input": problem.worst.point.view(-1, *problem.input_shape),
+        "worst_input": problem.worst_input(),
+        "worst_transform": problem.region.describe(problem.worst.point),
     }
-    return BatchResult(outcomes, losses, problem.worst_transform(), problem.meter.passes)
+
+
+def no_figures(session: Session, method: Method[Any], questions: int) -> Figures:
+    x = session.x.to(session.model.device, session.model.dtype)
+    none = x.new_empty(0)
+    outcomes = [Outcome(none, none if method.has_stderr else None, {"nan": none.bool()})]
+    losses = {"clean_loss": none, "worst_loss": none}
+    return {"outcomes": outcomes * questions, **losses, "worst_input": x, "worst_transform": {}}
+
+
+def stacked(outcomes: list[Outcome]) -> Outcome:
+    """Along a new first dimension. A name that some question lacks is False or NaN there."""
+
+    def stack(each: list[dict[str, Any]]) -> dict[str, Any]:
+        known = {name: t for named in each for name, t in named.items() if isinstance(t, Tensor)}
+        return {
+            name: torch.stack([blank(like) if (t := n.get(name)) is None else t for n in each])
+            for name, like in known.items()
+        }
+
+    def blank(like: Tensor) -> Tensor:
+        return torch.full_like(like, math.nan if like.is_floating_point() else 0)
+
+    return Outcome(
+        **stack([vars(outcome) for outcome in outcomes]),
+        flags=stack([outcome.flags for outcome in outcomes]),
+        diagnostics=stack([outcome.diagnostics for outcome in outcomes]),
+    )
 
 
 def withhold(result: Estimate, kind: Question) -> Estimate:
@@ -136,68 +188,11 @@ def withhold(result: Estimate, kind: Question) -> Estimate:
     )
 
 
-def no_examples(request: Request, session: Session) -> BatchResult:
-    x = session.x.to(session.model.device, session.model.dtype)
-    none = x.new_empty(0)
-    outcome = Outcome(none, none if request.method.has_stderr else None, {"nan": none.bool()})
-    losses = {"clean_loss": none, "worst_loss": none, "worst_input": x}
-    return BatchResult([outcome] * len(request.questions), losses, {}, 0)
-
-
-def gather(
-    request: Request, batches: list[BatchResult], session: Session, settings: dict[str, Any]
-) -> Estimate:
-    def join(pick: Callable[[Outcome], Named]) -> Named:
-        """One part of every outcome: along the examples, and then along the questions."""
-        by_question = zip(*(batch.outcomes for batch in batches), strict=True)
-        joined = [concatenate(list(map(pick, each))) for each in by_question]
-        return stack(joined) if isinstance(request.q, tuple) else joined[0]
-
-    return Estimate(
-        estimator=request.estimator,
-        q=request.q,
-        **join(lambda outcome: {k: v for k, v in vars(outcome).items() if isinstance(v, Tensor)}),
-        flags=join(lambda outcome: outcome.flags),
-        diagnostics=join(lambda outcome: outcome.diagnostics),
-        **concatenate([batch.losses for batch in batches]),
-        worst_transform=concatenate([batch.worst_transform for batch in batches]),
-        passes=sum(b.passes * len(b.losses["clean_loss"]) for b in batches)
-        / max(1, len(session.x)),
-        backend=session.backend,
-        noise=request.perturbation.summary(settings["bounds"]),
-        settings=settings,
-    )
-
-
-def concatenate(batches: list[Named]) -> Named:
-    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
-
-
-def stack(questions: list[Named]) -> Named:
-    """Along a new first dimension. A name that some question lacks is False or NaN there."""
-    known = {name: tensor for named in questions for name, tensor in named.items()}
-    blanks = {
-        n: torch.full_like(t, math.nan if t.is_floating_point() else 0) for n, t in known.items()
-    }
-    return {n: torch.stack([named.get(n, blanks[n]) for named in questions]) for n in known}
-
-
 def warn_of_flags(result: Estimate, advice: dict[str, str]) -> None:
     sentences = []
     for name, flag in result.flags.items():
-        if name in advice and (count := int(torch.atleast_2d(flag).any(0).sum())):
+        if name in advice and (count := int(torch.atleast_2d(flag.cpu()).any(0).sum())):
             total = flag.shape[-1]
             sentences.append(f"{count} of {total} examples {advice[name]} (flags[{name!r}]).")
     if sentences:
         warn(f"{result.estimator}: {' '.join(sentences)}", kind="flags")
-
-
-@contextlib.contextmanager
-def progress(session: Session, request: Request, total: float, shown: bool) -> Iterator[None]:
-    if not shown:
-        yield
-        return
-    with progress_bar(desc=request.estimator, total=total, unit=" passes", unit_scale=True) as bar:
-        session.report = bar.update
-        yield
-        bar.total = bar.n  # a budget is a limit, and may not all be spent

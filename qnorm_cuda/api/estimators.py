@@ -1,7 +1,7 @@
 """The estimators. Each turns its arguments into a perturbation, questions and a method."""
 
 import math
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 from torch import Tensor
 
@@ -17,16 +17,7 @@ from ..perturbations.linf import LinfBall
 from ..perturbations.region import Perturbation
 from ..perturbations.spatial import Spatial
 from ..perturbations.transform import NoTransformGradient, Transform
-from .arguments import (
-    Options,
-    Powers,
-    noise_settings,
-    read_noise,
-    read_perturbation,
-    read_q,
-    require_ball,
-    require_differentiable,
-)
+from .arguments import Options, Powers, read_perturbation, read_q, read_space, require_ball
 from .driver import Request, estimate
 from .estimate import Estimate
 
@@ -76,10 +67,12 @@ def ps_hmc(
         compile: Whether to call the model through `torch.compile`.
         precision: "bf16" runs the search under autocast. Scored passes stay at full precision.
     """
-    require_differentiable("ps_hmc", noise := read_noise(eps, perturbation))
-    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "method": method}
-    choices = noise, read_q(q), read_method(method)
-    return estimate(Request("ps_hmc", *choices, settings, uses_gradient=True), model, x, y, options)
+    noise, settings = read_space(eps, perturbation, bounds)
+    # A `Transform` is tried when it is first called, since only that can tell.
+    if not (noise.has_gradient or isinstance(noise, Transform)):
+        raise TypeError(f"ps_hmc follows gradients, and {noise!r} has none: use ps_mh, or mc")
+    request = path_sampling("ps_hmc", noise, q, method, settings)
+    return estimate(request._replace(uses_gradient=True), model, x, y, options)
 
 
 def ps_mh(
@@ -101,9 +94,13 @@ def ps_mh(
     """
     if "eps" in options:
         raise TypeError("ps_mh takes perturbation=, not eps=. For the ℓ∞ ball use ps_hmc, or mc")
-    settings = {"perturbation": perturbation, "bounds": bounds, "method": method}
-    choices = read_walkable(perturbation), read_q(q), read_method(method)
-    request = Request("ps_mh", *choices, settings)
+    if not isinstance(read_perturbation(perturbation), Spatial | Transform):
+        raise TypeError(
+            f"ps_mh searches a few parameters with no gradient, and {type(perturbation).__name__} "
+            "has one for every coordinate: use ps_hmc, or mc if the model has no gradient"
+        )
+    settings = {"perturbation": perturbation, "bounds": bounds}
+    request = path_sampling("ps_mh", perturbation, q, method, settings)
     if not isinstance(perturbation, Transform) or perturbation.dimensions <= MOST_WALKED_PARAMETERS:
         return estimate(request, model, x, y, options)
     too_many = UsageError(
@@ -137,9 +134,9 @@ def mc(
     examples get the flag "few_draws". It draws from any `perturbation`, or else from the ℓ∞
     ball (eps = 0.03 by default). Takes the arguments that `ps_hmc` describes.
     """
-    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "m": m}
-    choices = read_noise(eps, perturbation), read_q(q), MonteCarlo(m)
-    return estimate(Request("mc", *choices, settings), model, x, y, options)
+    noise, settings = read_space(eps, perturbation, bounds)
+    request = Request("mc", noise, read_q(q), MonteCarlo(m), settings | {"m": m})
+    return estimate(request, model, x, y, options)
 
 
 def pgd(
@@ -162,30 +159,24 @@ def pgd(
     `variant="released"` is the weaker attack behind the paper's figures, for comparison with them
     alone. Takes the arguments that `ps_hmc` describes.
     """
-    require_ball("pgd", ball := read_noise(eps, perturbation))
+    ball, settings = read_space(eps, perturbation, bounds)
+    require_ball("pgd", ball)
     require_choice("variant", variant, tuple(PGD_VARIANTS))
     if variant == "released" and not isinstance(ball, LinfBall):
         raise ValueError("variant='released' was written for the ℓ∞ ball alone: leave it out")
-    settings = noise_settings(eps, perturbation)
-    settings |= {"bounds": bounds, "steps": steps, "restarts": restarts}
-    choices = ball, math.inf, PGD_VARIANTS[variant](steps, restarts)
-    request = Request("pgd", *choices, settings | {"variant": variant}, uses_gradient=True)
+    settings |= {"steps": steps, "restarts": restarts, "variant": variant}
+    method = PGD_VARIANTS[variant](steps, restarts)
+    request = Request("pgd", ball, math.inf, method, settings, uses_gradient=True)
     return estimate(request, model, x, y, options)
 
 
-def read_walkable(perturbation: object) -> Perturbation:
-    found = read_perturbation(perturbation)
-    if not isinstance(found, Spatial | Transform):
-        raise TypeError(
-            f"ps_mh searches a few parameters with no gradient, and {type(found).__name__} has one "
-            "for every coordinate: use ps_hmc, or mc if the model has no gradient"
-        )
-    return found
-
-
-def read_method(method: object) -> Adaptive | Paper:
+def path_sampling(
+    estimator: str, noise: Perturbation, q: Powers, method: object, settings: dict[str, Any]
+) -> Request:
     if not isinstance(method, Adaptive | Paper):
         raise TypeError(f"method must be Adaptive(budget=...) or Paper(...), got {method!r}")
-    if isinstance(method, Adaptive):
-        require_whole("budget", method.budget, LEAST_BUDGET)
-    return method
+    request = Request(estimator, noise, read_q(q), method, settings | {"method": method})
+    if isinstance(method, Paper):
+        return request
+    require_whole("budget", method.budget, LEAST_BUDGET)
+    return request._replace(least_budget=LEAST_BUDGET)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..messages import require_positive, warn
 from ..methods.adaptive import Adaptive
+from ..methods.attack import LEAST_BUDGET as LEAST_ATTACK_BUDGET
 from ..methods.attack import Attack, MinDistance
 from ..methods.monte_carlo import MonteCarlo
-from ..methods.tails import FEW_PARAMETERS, RareEvents
+from ..methods.tails import FEW_PARAMETERS, LEAST_BUDGET, RareEvents
 from ..model.model import Forward
 from ..perturbations.inputs import Bounds, Inputs, PerChannel, clamping
 from ..perturbations.l2 import L2Ball
@@ -18,15 +19,7 @@ from ..perturbations.linf import LinfBall
 from ..perturbations.region import Perturbation
 from ..perturbations.transform import NoTransformGradient, Transform
 from ..questions.tails import Cvar, Failure
-from .arguments import (
-    Classes,
-    Options,
-    noise_settings,
-    read_examples,
-    read_noise,
-    read_target,
-    require_ball,
-)
+from .arguments import Classes, Options, read_examples, read_space, read_target, require_ball
 from .driver import Request, estimate
 from .estimate import Estimate
 
@@ -55,10 +48,11 @@ def attack(
     With `target`, an example is broken when that class wins. For a randomised model, each step
     averages `repeats` calls. Takes the arguments that `ps_hmc` describes.
     """
-    require_ball("attack", ball := read_noise(eps, perturbation))
+    ball, settings = read_space(eps, perturbation, bounds)
+    require_ball("attack", ball)
     method = Attack(budget, read_target(target, len(read_examples(x, y)[0])), repeats)
-    settings = noise_settings(eps, perturbation) | {"bounds": bounds} | vars(method)
-    request = Request("attack", ball, math.inf, method, settings, uses_gradient=True)
+    settings |= vars(method)
+    request = Request("attack", ball, math.inf, method, settings, True, LEAST_ATTACK_BUDGET)
     return estimate(request, model, x, y, options)
 
 
@@ -88,7 +82,7 @@ def min_distance(
     ball = L2Ball(first * math.prod(x.shape[1:]) ** 0.5) if norm == 2 else LinfBall(first)
     method = MinDistance(budget, read_target(target, len(x)), repeats)
     settings = {"norm": norm, "bounds": bounds} | vars(method)
-    request = Request("min_distance", ball, Failure(), method, settings, uses_gradient=True)
+    request = Request("min_distance", ball, Failure(), method, settings, True, LEAST_ATTACK_BUDGET)
     found = estimate(request, model, x, y, options)
     return replace(found, noise=f"any {'ℓ2' if norm == 2 else 'ℓ∞'} distance, {clamping(bounds)}")
 
@@ -118,9 +112,10 @@ def failure_probability(
             "loss= needs threshold=, the loss above which an input counts as a failure. For the "
             "chance of a wrong class, leave both out"
         )
-    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "threshold": threshold}
-    choices = read_noise(eps, perturbation), Failure(threshold), method
-    return estimate_tail(Request("failure_probability", *choices, settings), model, x, y, options)
+    noise, settings = read_space(eps, perturbation, bounds)
+    settings |= {"threshold": threshold, "method": method}
+    request = Request("failure_probability", noise, Failure(threshold), method, settings)
+    return estimate_tail(request, model, x, y, options)
 
 
 def cvar(
@@ -146,9 +141,10 @@ def cvar(
             f"alpha is the worst share, below 1, as 0.05 is the worst 5%; got {alpha}. The mean "
             "over all perturbations is mc with q=1"
         )
-    settings = noise_settings(eps, perturbation) | {"bounds": bounds, "alpha": alpha}
-    choices = read_noise(eps, perturbation), Cvar(float(alpha)), method
-    return estimate_tail(Request("cvar", *choices, settings), model, x, y, options)
+    noise, settings = read_space(eps, perturbation, bounds)
+    settings |= {"alpha": alpha, "method": method}
+    request = Request("cvar", noise, Cvar(float(alpha)), method, settings)
+    return estimate_tail(request, model, x, y, options)
 
 
 def estimate_tail(
@@ -156,13 +152,12 @@ def estimate_tail(
 ) -> Estimate:
     """It follows gradients where the perturbation has them, and otherwise uses forwards alone."""
     method, noise = request.method, request.perturbation
-    request = request._replace(settings=request.settings | {"method": method})
     if isinstance(method, MonteCarlo):
         return estimate(request, model, x, y, options)
     if not isinstance(method, Adaptive):
         raise TypeError(f"method must be Adaptive(budget) or MonteCarlo(m), got {method!r}")
     method.refuse_tolerance(request.estimator)
-    request = request._replace(method=RareEvents(method.budget))
+    request = request._replace(method=RareEvents(method.budget), least_budget=LEAST_BUDGET)
     if noise.has_gradient:
         return estimate(request._replace(uses_gradient=True), model, x, y, options)
     if isinstance(noise, Transform) and noise.dimensions > FEW_PARAMETERS:

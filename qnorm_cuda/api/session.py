@@ -72,7 +72,9 @@ class Session:
         meter = Meter(lambda passes: self.report(passes * len(x)))
         region = self._region_of(batch)
         extra = {name: rows[examples].to(x.device, copy=True) for name, rows in self.extra.items()}
-        problem = Problem(model, self.task, batch, extra, region, streams, meter, uses_gradient)
+        problem = Problem(model, self.task, batch, extra, region, streams, meter)
+        if check_model or model.is_rough or model.graphs:  # a graph must suit the checked step too
+            problem.keep_records()
         if check_model:
             self._check(problem)
         return problem
@@ -104,22 +106,21 @@ def predict(
     model: Forward, x: Tensor, extra: dict[str, Tensor], outputs: OutputKind, batch_size: int | None
 ) -> Tensor:
     """A classifier's logits on the CPU, called as the estimators would call it."""
-    wrapped, parts = Model(model, x, batch_size), []
-    with wrapped.sampling():
-        for attempt in wrapped.batching.attempts(len(x)):
-            with attempt as rows:
-                given = x[rows].to(wrapped.device, wrapped.input_dtype, copy=True)
-                beside = {name: t[rows].to(wrapped.device, copy=True) for name, t in extra.items()}
-                logits = logits_of(wrapped(given, beside), len(given), outputs)
-                parts.append(logits.to("cpu", copy=True))
-    return torch.cat(parts)
+
+    def logits_at(rows: slice) -> Tensor:
+        beside = {name: t[rows].to(wrapped.device, copy=True) for name, t in extra.items()}
+        given = x[rows].to(wrapped.device)
+        return logits_of(wrapped(given, beside), len(given), outputs).to("cpu", copy=True)
+
+    with (wrapped := Model(model, x, batch_size)).sampling():
+        return torch.cat(wrapped.batching.each(len(x), logits_at))
 
 
 def with_logits(network: nn.Module, x: Tensor) -> nn.Module:
     """For a caller that runs it itself: `logits_of` then reads past a final softmax or sigmoid."""
     wrapped = Model(network, x)
     with wrapped.sampling():
-        wrapped(x.to(wrapped.device, wrapped.input_dtype, copy=True), {})
+        wrapped(x.to(wrapped.device), {})
     return WithLogits(network) if wrapped.traits.squashes else network
 
 

@@ -100,6 +100,7 @@ class Paper(TrainingMethod):
 
     def training_draws(self, problem: Problem, question: QNorm) -> Draws:
         if question.is_mean:
+            problem.keep_records()  # to see a loss of 0
             positions = self._path(problem, [question.temperature], keep=True).positions
             assert positions is not None
             points = positions[:, :, 0].transpose(0, 1).contiguous()

@@ -1,12 +1,14 @@
 """The backward through a user's model, to its input alone."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+
+Start = tuple[Tensor, Tensor]  # of a backward: a result, and the gradient in it
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 ROUNDINGS = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward")
@@ -22,14 +24,13 @@ class NoGradient(RuntimeError):
         )
 
 
-def input_gradient(starts: dict[Tensor, Tensor], leaf: Tensor) -> Tensor:
+def input_gradient(starts: list[Start], leaf: Tensor) -> Tensor:
     """Each row's gradient, from those at `starts`. It skips the weights, and touches no `.grad`."""
-    results = [result for result in starts if result.requires_grad]
-    if not results:
+    if not (starts := [start for start in starts if start[0].requires_grad]):
         raise NoGradient
+    results, upstream = zip(*starts, strict=True)
     if leaf.shape[0] == 1 and leaf.is_cpu:
         guard_batch_norms(results)
-    upstream = [starts[result] for result in results]
     try:
         (gradient,) = torch.autograd.grad(results, leaf, upstream, allow_unused=True)
     except RuntimeError as error:
@@ -44,7 +45,7 @@ def input_gradient(starts: dict[Tensor, Tensor], leaf: Tensor) -> Tensor:
     return gradient
 
 
-def nodes_behind(results: list[Tensor]) -> Iterator[Node]:
+def nodes_behind(results: Sequence[Tensor]) -> Iterator[Node]:
     waiting, seen = [result.grad_fn for result in results], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -83,7 +84,7 @@ def _restored(where: Tensor, found: tuple[Any, ...], upstream: tuple[Any, ...]) 
     return found if found[0] is None else (upstream[0].where(where, found[0]), *found[1:])
 
 
-def guard_batch_norms(results: list[Tensor]) -> None:
+def guard_batch_norms(results: Sequence[Tensor]) -> None:
     """Works around a wrong gradient from torch's batch and instance norms on a CPU.
 
     In a batch of one, torch 2.14 can take a channels_last tensor for a contiguous one, since the

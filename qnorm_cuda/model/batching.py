@@ -1,12 +1,14 @@
 """How many inputs the model sees at once."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from ..messages import require_whole, warn
 from .graphs import drop_kept_graphs
+
+T = TypeVar("T")
 
 
 class Limits(NamedTuple):
@@ -85,6 +87,21 @@ class Batching:
         height = max(self._stack, int(self._fill * self.rows) // examples)
         size = max(1, min(height, self._calls * self.rows // examples))
         return [group for group in ((size, draws // size), (draws % size, 1)) if all(group)]
+
+    def each(self, count: int, work: Callable[[slice], T]) -> list[T]:
+        """Works on consecutive slices of `count` rows. One that runs out of memory is halved."""
+        results, start = [], 0
+        while start < count:
+            stop = min(start + self.rows, count)
+            try:
+                results.append(work(slice(start, stop)))
+                start = stop
+                continue
+            except Exception as error:
+                if stop - start == 1 or not is_out_of_memory(error):
+                    raise
+            self._halve(stop - start)  # only now has the traceback let go of its tensors
+        return results
 
     def attempts(self, count: int) -> Iterator["Attempt"]:
         """Consecutive slices of `count` rows: `for attempt in ...: with attempt as rows: ...`.

@@ -27,7 +27,9 @@ def read_labels(y: Tensor, classes: int) -> Tensor:
             return _read_soft_labels(torch.stack([1 - y, y], dim=1))
         raise ValueError(f"y[{at}] is {y[at].item()}, which is not a class index. {OTHER_TASKS}")
     labels = y.long()
-    if (at := first_true((labels < 0) | (labels >= classes))) is not None:
+    least, most = map(int, labels.aminmax())
+    if least < 0 or most >= classes:
+        at = first_true((labels < 0) | (labels >= classes))
         raise ValueError(
             f"y[{at}] is {y[at].item()}, but the model's classes are 0 to {classes - 1}: "
             f"correct the label or leave the example out. {OTHER_TASKS}"

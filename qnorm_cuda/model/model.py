@@ -58,8 +58,9 @@ class Traits:
 class FirstSight(NamedTuple):
     """Signs in a model's first forward that the probe has to follow up."""
 
-    squashed: int = 0  # how many numbers a row its last softmax or sigmoid gave
+    squashed: tuple[int, ...] = ()  # the numbers a row of its last softmax or sigmoid, and `exp`
     cuts_gradient: bool = False
+    leaves_torch: bool = False
     rounds: bool = False
 
 
@@ -116,7 +117,8 @@ class Model(Shared):
             self._check_bf16()
 
     def __call__(self, inputs: Tensor, extra: dict[str, Tensor], route: Route = "plain") -> Any:
-        """`inputs` are of `input_dtype`, and are a copy, since a model may write to them."""
+        """The model gets a copy of the inputs, since it may write to them or keep them."""
+        inputs = inputs.to(self.input_dtype, copy=True)
         call = self.call if route == "plain" or self._compiled is None else self._compiled
         read = self.read if self.has_traits else self._first_read
         try:
@@ -162,7 +164,8 @@ class Model(Shared):
         with uncompiled(), meeting, Watch() as watch:
             outputs = call(inputs, **extra)
         rounds = has_roundings(tensors_in(outputs), watch.cuts_gradient)
-        self.first_sight = FirstSight(watch.squashed // len(inputs), watch.cuts_gradient, rounds)
+        squashed = watch.squashed // len(inputs), watch.raised // len(inputs)
+        self.first_sight = FirstSight(squashed, watch.cuts_gradient, watch.leaves_torch, rounds)
         outputs = watch.with_logits(outputs, len(inputs))
         self.traits, self.has_traits = Traits(isinstance(outputs, Squashed)), True
         return outputs
@@ -174,7 +177,7 @@ class Model(Shared):
     def may_squash(self, width: int) -> bool:
         """Whether a softmax or sigmoid may have made so many scores, by a way not followed."""
         seen = self.first_sight.squashed
-        return seen in (width, max(width, 2)) or script_ends_in_sigmoid(self.parts())
+        return width in seen or max(width, 2) in seen or script_ends_in_sigmoid(self.parts())
 
     def explain(self, error: Exception, rows: int) -> None:
         """Notes the usual causes on an error from a call with more or fewer rows than x has."""

@@ -25,6 +25,7 @@ from .task import CrossEntropy
 from .trees import tensors_in
 
 CLEAN_PASSES = 1
+FOLLOW_UP_PASSES = 6  # enough for all but a doubtful gradient on a few examples
 # How far outputs may move by rounding alone, as a share of the largest.
 ROUNDING, TF32_ROUNDING, HALF_ROUNDING = 1e-4, 1e-2, 5e-2
 USUAL_SHARE = 0.03  # of those limits, which rounding seldom passes
@@ -86,7 +87,7 @@ def probe(problem: Problem) -> Notice | None:
     model, task = problem.model, problem.task
     every, is_first = torch.arange(len(problem), device=problem.device), not model.has_traits
     with torch.set_grad_enabled(is_first and problem.uses_gradient):  # to see the gradient's path
-        clean = look(problem, every, problem.x.clone().requires_grad_(torch.is_grad_enabled()))
+        clean = look(problem, every, problem.x.detach().requires_grad_(torch.is_grad_enabled()))
     clean = Sight(clean.outputs.detach(), clean.log_loss.detach(), clean.as_returned)
     log_loss, logits = clean.log_loss[:, None], clean.outputs[:, None, : task.width]
     problem.clean = Scores(log_loss, logits, log_loss, log_loss[:, :0], logits[..., :0])
@@ -153,23 +154,29 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
     if task.kind != "logits" or not task.width or model.traits.squashes:
         return
     scores = find_scores(clean.as_returned, len(every))
-    if ((scores < 0) | (scores > 1)).any():
+    least, most = map(float, scores.aminmax())
+    if least < 0 or most > 1:
         return
     if (width := scores.shape[1]) > 1 and not isinstance(task, CrossEntropy):
         return  # the loss reads them itself, and the top class is the same either way
 
-    def is_suspect(scores: Tensor, fills_the_range: bool) -> bool:
-        is_squashed = fills_the_range or model.may_squash(width)
+    def is_suspect(scores: Tensor, act_squashed: bool) -> bool:
+        is_squashed = act_squashed or model.may_squash(width)
         allowed = math.inf if is_squashed else rounding(problem, clean)
         return (is_squashed or width > 1) and could_be_probabilities(scores, allowed)
 
-    if not is_suspect(scores, is_many := len(scores) >= MANY_ROWS):
-        return
-    with contextlib.suppress(Exception):  # it may object to such inputs
-        far = look(problem, every, FAR * (1 - 3 * problem.x)).as_returned
-        scores = torch.cat([scores, find_scores(far, len(every))])
-    least, most = (scores.amax(0) - scores.amin(0)).aminmax()
-    if is_suspect(scores, is_many and bool(least > 0) and bool(most > 0.5)):
+    is_unseen = model.first_sight.leaves_torch
+    may_tell = is_unseen or len(scores) >= MANY_ROWS
+    for turn in range(math.ceil(MANY_ROWS / len(every))):
+        if not is_suspect(scores, may_tell):
+            return
+        far = (-1) ** turn * FAR * (1 - 3 * problem.x).roll(turn // 2, dims=1)
+        with contextlib.suppress(Exception):  # it may object to such inputs
+            outputs = look(problem, every, far).as_returned
+            scores = torch.cat([scores, find_scores(outputs, len(every))])
+    # The logits of a small, bounded network may stay in [0, 1] too, but they move little.
+    least, most = map(float, (scores.amax(0) - scores.amin(0)).aminmax())
+    if is_suspect(scores, may_tell and least > 0 and (is_unseen or most > 0.5)):
         raise UsageError(PROBABILITIES)
 
 
@@ -195,9 +202,13 @@ def check_gradient(problem: Problem, clean: Sight, every: Tensor) -> None:
         raise UsageError(MISLEADING)
 
 
-def are_mostly_missed(errors: Tensor) -> bool:
+def is_missed(errors: Tensor) -> Tensor:
     """A gradient of 0, whose error is infinite, is left to the flag for that."""
-    return 2 * int(((errors > 1) & errors.isfinite()).sum()) > len(errors)
+    return (errors > 1) & errors.isfinite()
+
+
+def are_mostly_missed(errors: Tensor) -> bool:
+    return 2 * int(is_missed(errors).sum()) > len(errors)
 
 
 def gradient_errors(problem: Problem, every: Tensor, tolerance: float, length: float) -> Tensor:
@@ -205,14 +216,14 @@ def gradient_errors(problem: Problem, every: Tensor, tolerance: float, length: f
     errors = []
     for seed in range(math.ceil(GRADIENT_TRIALS / len(every))):
         start, other = some_draws(problem, 2, seed).unbind(1)
-        step, leaf = length * (other - start), start.clone().requires_grad_()
+        step, leaf = length * (other - start), start.detach().requires_grad_()
         with torch.enable_grad():
             before = look(problem, every, leaf).log_loss
-        terms = step * input_gradient({before: torch.ones_like(before)}, leaf)
+        terms = step * input_gradient([(before, torch.ones_like(before))], leaf)
         problem.meter.add(0.5)
         missed = (look(problem, every, start + step).log_loss - before - terms.sum(1)).abs()
-        errors.append((missed - USUAL_SHARE * tolerance).relu() / terms.abs().sum(1))
-        if not (torch.cat(errors) > 1).any():
+        errors.append((missed.cpu() - USUAL_SHARE * tolerance).relu() / terms.abs().sum(1).cpu())
+        if not is_missed(torch.cat(errors)).any():
             break
     return torch.cat(errors)
 
@@ -226,10 +237,7 @@ def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sigh
     """One forward, whose rows are the `owners`' clean inputs unless others are given."""
     model, task, count = problem.model, problem.task, len(owners)
     inputs = problem.x[owners] if inputs is None else inputs
-    given = inputs.view(count, *problem.input_shape).to(
-        model.input_dtype, copy=inputs.requires_grad
-    )
-    outputs = model(given, problem.extra_of(owners))
+    outputs = model(inputs.view(count, *problem.input_shape), problem.extra_of(owners))
     logits = problem.logits(outputs, count)
     problem.meter.add(0.5 * count / len(problem))
     if logits is not None:
@@ -255,6 +263,8 @@ def beside_a_draw(problem: Problem) -> Sight | None:
 
 def differ(one: Sight, other: Sight, tolerance: float) -> bool:
     """A loss can differ where the outputs do not, if it is the loss that holds other data."""
+    if torch.equal(one.outputs, other.outputs) and torch.equal(one.log_loss, other.log_loss):
+        return False
     scale = one.outputs.nan_to_num(0, 0, 0).abs().max()
     losses = one.log_loss.exp(), other.log_loss.exp()
     loss_scale = scale.maximum(losses[0].nan_to_num(0, 0, 0).max())

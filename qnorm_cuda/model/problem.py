@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,12 +12,12 @@ from torch import Tensor
 from ..ops.classes import score_classes
 from ..ops.random import Streams
 from ..perturbations.region import Batch, Region
-from .backward import input_gradient
+from .backward import Start, input_gradient
 from .margins import Margins
 from .model import Model, Route
 from .record import GradientWatch, Worst
 from .rows import put_rows, take_rows
-from .state import Fresh, Meter, Scratch
+from .state import Meter, Scratch
 from .task import Task
 
 S = TypeVar("S")
@@ -54,15 +55,12 @@ class Problem:
         clean: The scores of x itself, once the model has been probed.
         may_go_flat: Whether the probe found that a clean loss of 0 may hide a gradient.
         classes: (B,) true classes, or None unless the model is a classifier.
+        worst: It keeps a transform's parameters, and otherwise the inputs themselves.
+        keeps_records: Whether it has `worst` and `gradients`.
     """
 
-    worst: Worst
     host_only = ("x", "examples", "streams", "clean", "may_go_flat")
-    # These have a row for each example.
-    given, records = (
-        ("x", "y", "classes", "extra", "region"),
-        ("worst", "gradients", "_worst_point"),
-    )
+    per_example = ("x", "y", "classes", "extra", "region")
 
     def __init__(
         self,
@@ -73,19 +71,16 @@ class Problem:
         region: Region,
         streams: Streams,
         meter: Meter,
-        uses_gradient: bool,
     ) -> None:
         self.model, self.task, self.region, self.backend = model, task, region, batch.backend
-        self.streams, self.meter, self.uses_gradient = streams, meter, uses_gradient
+        self.streams, self.meter, self.uses_gradient = streams, meter, batch.uses_gradient
         self.x, self.examples = batch.x.flatten(1), batch.examples
         self.input_shape, self.device = tuple(batch.x.shape[1:]), batch.x.device
         self.extra = tuple(extra.items())  # a dict cannot be part of a step's state
-        self._start_records()
         self._route: Route = "exact"
-        self._fresh, self._like = Fresh(), self.x.new_empty(0)
-        self._any_rival = streams.index.new_full((1,), -1)
+        self._like, self._any_rival = self.x.new_empty(0), streams.index.new_full((1,), -1)
         self.clean: Scores | None = None
-        self.may_go_flat = False
+        self.may_go_flat, self.keeps_records = False, False
         self._take_labels()
 
     def __len__(self) -> int:
@@ -101,7 +96,6 @@ class Problem:
         inputs: Tensor | None = None,
         remember: bool = True,
         watch: bool = True,
-        route: Route | None = None,
     ) -> Scores:
         """Calls the model on (B, K, P) points, or on the `inputs` that were made from them.
 
@@ -111,25 +105,25 @@ class Problem:
             remember: Whether these inputs may count as the worst.
             watch: Whether these gradients count towards `lacks_gradient`.
         """
-        scratch, route = scratch or Scratch(), route or self._route
+        scratch = scratch or Scratch()
         inputs = self.inputs_at(points, scratch) if inputs is None else inputs
         examples, draws, _ = inputs.shape
         rows, total = inputs.view(-1, *self.input_shape), examples * draws
         self.model.require_in_order(total, examples)
-        for attempt in self.model.batching.attempts(total):
-            with attempt as some:
-                slopes = self._call_model(rows, some, draws, scratch, gradient, rivals, route)
-        self.meter.add(draws * (1 if gradient else 0.5))
-        found = scratch.once("scores", lambda: by_example(self._chunk(scratch, total), examples))
-        if remember:
-            self.worst.add(inputs, found.log_loss)
-            if self._worst_point and route != "rough":
-                self._worst_point.add(points, found.log_loss)
-        if slopes is None:
+        slopes = self.model.batching.each(
+            total, lambda some: self._call_model(rows, some, draws, scratch, gradient, rivals)
+        )
+        self.meter.add(draws if gradient else draws / 2)
+        found = scratch.once("scores", self._new_scores, draws)
+        if remember and self.keeps_records:
+            self.worst.add(points if self.region.describes_points else inputs, found.log_loss)
+        if not gradient:
             return found
-        found = Scores(*found[:-1], self.region.pull_back(points, slopes.view_as(inputs)))
+        is_whole = len(slopes) == 1 and slopes[0].is_contiguous()
+        slope = slopes[0] if is_whole else torch.cat(slopes, out=scratch("gradient", rows))
+        found = Scores(*found[:-1], self.region.pull_back(points, slope.view_as(inputs)))
         self.task.follow_underflow(found.objective, found.gradient)
-        if watch:
+        if watch and self.keeps_records:
             self.gradients.add(found.gradient, found.log_loss, scratch)
         return found
 
@@ -153,12 +147,20 @@ class Problem:
             self._take_labels()
         return logits
 
+    def keep_records(self) -> None:
+        """From now on. Most training steps have no use for them."""
+        if not self.keeps_records:
+            self.worst, self.gradients = self._new_worst(), GradientWatch(self.backend, self.x)
+        self.keeps_records = True
+
     def lacks_gradient(self) -> Tensor:
         """(B,): whether most gradients were zero or not finite, though the loss is not constant."""
         assert self.clean
+        if not (unusable := self.gradients.were_unusable).any():
+            return unusable
         clean = self.clean.log_loss[:, 0]
         moved = self.gradients.saw_change(clean, self.worst.log_loss)
-        return self.gradients.were_unusable & (moved | (clean < UNDERFLOW) & self.may_go_flat)
+        return unusable & (moved | (clean < UNDERFLOW) & self.may_go_flat)
 
     def remember_clean(self) -> Scores:
         """Lets the clean input count as the worst, and returns its scores."""
@@ -178,8 +180,8 @@ class Problem:
         """The same batch under the task `Margins`, with records of its own."""
         assert self.clean
         other = copy.copy(self)
-        other.task = Margins(self.task)
-        other._start_records()
+        other.task, other.keeps_records = Margins(self.task), False
+        other.keep_records()
         other._take_labels()
         other.may_go_flat = False
         lead = other.task.log_loss(None, self.clean.logits[:, 0], other.y)[:, None]
@@ -188,11 +190,9 @@ class Problem:
 
     def adopt_worst(self, other: "Problem") -> Scores:
         """Scores the worst inputs of a problem `by_margin`, and makes them this one's."""
-        found = self(other.worst.point[:, None], inputs=other.worst.point[:, None], remember=False)
-        self.worst.add(other.worst.point[:, None], found.log_loss)
+        point = other.worst.point[:, None]
+        found = self(point, inputs=None if self.region.describes_points else point)
         self.worst.point.copy_(other.worst.point)  # even where its loss is 0 or NaN
-        if self._worst_point and other._worst_point:
-            self._worst_point.point.copy_(other._worst_point.point)
         return found
 
     @contextlib.contextmanager
@@ -205,18 +205,24 @@ class Problem:
         part.meter = Meter(lambda passes: self.meter.add(passes * len(rows) / len(self)))
         if streams:
             part.streams = Streams(streams.seed, streams.index[rows])
-        for name in () if is_whole else (*self.given, *self.records):
+        records = ("worst", "gradients") if self.keeps_records else ()
+        for name in () if is_whole else (*self.per_example, *records):
             vars(part)[name] = take_rows(vars(self)[name], rows)
         yield part
-        for name in () if is_whole else self.records:
+        for name in () if is_whole else records:
             put_rows(vars(self)[name], rows, vars(part)[name])
 
     def worst_point(self) -> Tensor:
         """(B, 1, P): a copy of each example's worst point so far, for the region `for_ascent`."""
-        return (self._worst_point or self.worst).point[:, None].clone()
+        return self.worst.point[:, None].clone()
 
-    def worst_transform(self) -> dict[str, Tensor]:
-        return self.region.describe(self._worst_point.point) if self._worst_point else {}
+    def worst_input(self) -> Tensor:
+        """Shaped like x, which it is where no loss was above 0."""
+        found = self.worst.point
+        if self.region.describes_points:
+            was_found = self.worst.log_loss[:, None] > -math.inf
+            found = self.inputs_at(found[:, None])[:, 0].where(was_found, self.x)
+        return found.view(-1, *self.input_shape)
 
     def draw(self, count: int) -> Tensor:
         """`count` fresh, independent points for each example."""
@@ -231,7 +237,9 @@ class Problem:
         """`step(state)`, so many times, as a CUDA graph if it can be. See `model.state`."""
         graphs = self.model.graphs
         if graphs and not self.task.is_inspected:  # that reads values, so no step may do it
-            self(self.x[:, None], inputs=self.x[:, None], remember=False, route="plain")
+            route, self._route = self._route, "plain"
+            self(self.x[:, None], inputs=self.x[:, None], remember=False)
+            self._route = route
         if not (graphs and graphs.repeat(step, state, times, self.meter)):
             for _ in range(times):
                 step(state)
@@ -245,18 +253,16 @@ class Problem:
         if not (only and self.model.is_rough) or self._route == "rough":
             yield None
             return
-        exact, self.worst, self._route = self.worst, Worst(self.backend, self.x), "rough"
+        exact, self.worst, self._route = self.worst, self._new_worst(), "rough"
         try:
             yield self.worst
         finally:
             self.worst, self._route = exact, "exact"
 
-    def _start_records(self) -> None:
-        self.worst = Worst(self.backend, self.x)
-        self.gradients, self._worst_point = GradientWatch(self.backend, self.x), None
+    def _new_worst(self) -> Worst:
         if self.region.describes_points:
-            origin = self.region.new_points(1)[:, 0].zero_()
-            self._worst_point = Worst(self.backend, origin, self.x.dtype)
+            return Worst(self.backend, self.region.new_points(1)[:, 0].zero_(), self.x.dtype)
+        return Worst(self.backend, self.x)
 
     def _take_labels(self) -> None:
         classes = self.task.classes
@@ -271,65 +277,55 @@ class Problem:
         scratch: Scratch,
         differentiate: bool,
         rivals: Tensor | None,
-        route: Route,
-    ) -> Tensor | None:
-        """Fills in some rows' results. Returns where all the rows' gradients will be."""
-        task, count, total = self.task, some.stop - some.start, rows.shape[0]
-        leaf = (rows if count == total else rows[some]).detach().requires_grad_(differentiate)
-        given = self._fresh("input", leaf, dtype=self.model.input_dtype).detach()
+    ) -> Tensor:
+        """Fills in some rows' scores, and returns their gradient if it is to `differentiate`."""
+        task, count = self.task, some.stop - some.start
+        leaf = rows if count == rows.shape[0] else rows[some]
+        if differentiate:
+            leaf = leaf.detach().requires_grad_()
         with torch.set_grad_enabled(differentiate):
             extra = self.extra_of(self._owners(scratch, draws)[some]) if self.extra else {}
-            outputs = self.model(given.copy_(leaf), extra, route)
+            outputs = self.model(leaf, extra, self._route)
             logits = self.logits(outputs, count)
-            chunk = self._chunk(scratch, total, some)
-            starts: dict[Tensor, Tensor] = {}  # of the backward, with the objective's gradient
+            chunk = scratch.once((some.start, some.stop), self._new_chunk, scratch, draws, some)
+            starts: list[Start] = []
             if logits is not None and self.classes is not None:
                 logits = logits.to(self._like).contiguous()
                 aims = self._any_rival if rivals is None else rivals.view(-1)
                 place = some.start, draws, int(isinstance(task, Margins))
                 score_classes(self.backend, *chunk, logits.detach(), self.classes, aims, *place)
-                starts = {logits: chunk.slope}
+                starts = [(logits, chunk.slope)]
             if not task.is_fused:
                 y = self.y.index_select(0, self._owners(scratch, draws)[some])
                 has_rival = None if rivals is None else rivals.view(-1)[some] >= 0
                 starts = with_own_loss(chunk, logits, task.log_loss(outputs, logits, y), has_rival)
-        if not differentiate:
-            return None
-        gradient = input_gradient(starts, leaf)
-        if count == total and gradient.is_contiguous():
-            return gradient
-        scratch("gradient", rows)[some].copy_(gradient)
-        return scratch("gradient", rows)
+        return input_gradient(starts, leaf) if differentiate else self._like
 
     def _owners(self, scratch: Scratch, draws: int) -> Tensor:
         """Each row's example."""
         rows = len(self) * draws
         return scratch.once("owners", lambda: torch.arange(rows, device=self.device) // draws)
 
-    def _chunk(self, scratch: Scratch, total: int, rows: slice = slice(None)) -> Chunk:
-        def make_whole() -> Chunk:
-            logits, slope = scratch("by class", self._like, (2, total, self.task.width))
-            log_loss, objective = scratch("by row", self._like, (2, total))
-            is_right = scratch("is right", self._any_rival, [total])
-            return Chunk(logits, log_loss, objective, slope, is_right)
+    def _new_scores(self, draws: int) -> Scores:
+        new, shape = self._like.new_empty, (len(self), draws)
+        logits, is_right = new(*shape, self.task.width), self._any_rival.new_empty(shape)
+        return Scores(new(shape), logits, new(shape), is_right, gradient=new(*shape, 0))
 
-        return scratch.once(
-            (rows.start, rows.stop), lambda: Chunk._make(whole[rows] for whole in make_whole())
-        )
+    def _new_chunk(self, scratch: Scratch, draws: int, some: slice) -> Chunk:
+        rows = [part.flatten(0, 1) for part in scratch.once("scores", self._new_scores, draws)[:4]]
+        is_whole = some.stop - some.start == len(self) * draws
+        log_loss, logits, objective, is_right = rows if is_whole else (part[some] for part in rows)
+        return Chunk(logits, log_loss, objective, torch.empty_like(logits), is_right)
 
 
 def with_own_loss(
     chunk: Chunk, logits: Tensor | None, log_loss: Tensor, has_rival: Tensor | None
-) -> dict[Tensor, Tensor]:
+) -> list[Start]:
     """Puts the task's loss in place of the cross-entropy, but not in objectives against rivals."""
     chunk.log_loss.copy_(log_loss.detach())
     if logits is None or has_rival is None:
         chunk.objective.copy_(chunk.log_loss)
-        return {log_loss: torch.ones_like(log_loss)}
+        return [(log_loss, torch.ones_like(log_loss))]
     torch.where(has_rival, chunk.objective, chunk.log_loss, out=chunk.objective)
-    return {log_loss: (~has_rival).to(log_loss), logits: chunk.slope.where(has_rival[:, None], 0)}
-
-
-def by_example(whole: Chunk, examples: int) -> Scores:
-    logits, log_loss, objective, _, is_right = (rows.unflatten(0, (examples, -1)) for rows in whole)
-    return Scores(log_loss, logits, objective, is_right, gradient=logits[..., :0])
+    against_rivals = chunk.slope.where(has_rival[:, None], 0)
+    return [(log_loss, (~has_rival).to(log_loss)), (logits, against_rivals)]

@@ -61,8 +61,8 @@ class GradientWatch:
         self._least = x.new_full((len(x),), math.inf)
 
     def add(self, gradient: Tensor, log_loss: Tensor, scratch: Scratch) -> None:
-        examples, _, size = gradient.shape
-        sums = scratch("sums", gradient, (examples, tiles_of(size), SLOTS), torch.float64)
+        shape = gradient.shape[0], tiles_of(gradient.shape[2]), SLOTS
+        sums = scratch.once("watched", lambda: gradient.new_empty(shape, dtype=torch.float64))
         watch_gradient(self.backend, gradient, log_loss, self._balance, self._least, sums)
 
     def give_up(self) -> None:

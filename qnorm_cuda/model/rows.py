@@ -25,7 +25,7 @@ def take_rows(whole: Any, rows: Tensor) -> Any:
     return part
 
 
-def put_rows(whole: Worst | GradientWatch | None, rows: Tensor, part: Any) -> None:
-    for name, value in vars(whole).items() if whole else ():
+def put_rows(whole: Worst | GradientWatch, rows: Tensor, part: Any) -> None:
+    for name, value in vars(whole).items():
         if isinstance(value, Tensor):
             value[rows] = vars(part)[name]

@@ -40,21 +40,14 @@ class Scratch(Shared):
         key = name, tuple(like.shape if shape is None else shape), dtype or like.dtype
         return self.once(key, lambda: like.new_empty(key[1], dtype=key[2]))
 
-    def once(self, key: Hashable, make: Callable[[], S]) -> S:
+    def once(self, key: Hashable, make: Callable[..., S], *arguments: Any) -> S:
         """For views too, which take as long to make as a small kernel takes to run."""
         if key not in self._made:
-            self._made[key] = make()
+            self._made[key] = make(*arguments)
         return self._made[key]
 
     def stand_in(self) -> "Scratch":
         return Scratch()
-
-
-class Fresh(Scratch):
-    """New memory at each use, since a user's code may keep it. Only a graph uses it again."""
-
-    def once(self, key: Hashable, make: Callable[[], S]) -> S:
-        return make()
 
 
 class Meter(Shared):

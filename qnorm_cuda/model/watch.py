@@ -16,6 +16,7 @@ SQUASHES = {"softmax", "_softmax", "special_softmax", "sigmoid", "special_expit"
 # These change neither the values nor their order.
 RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone"}
 RESHAPES |= {"to", "type_as", "float", "double", "cpu"}
+EXITS = {"numpy", "__array__", "__dlpack__", "tolist"}
 SCRIPT_ENDING = 3  # operators: a sigmoid, and a reshape or two
 
 
@@ -24,12 +25,14 @@ class Watch(TorchFunctionMode):
 
     Attributes:
         squashed: How many numbers that step gave, or 0 if there was none.
+        raised: The same for the last `exp`, as in a sigmoid written by hand.
         cuts_gradient: Whether any step made numbers with no gradient from some that had one.
+        leaves_torch: Whether any step handed its numbers to NumPy or Python.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.squashed, self.cuts_gradient = 0, False
+        self.squashed, self.raised, self.cuts_gradient, self.leaves_torch = 0, 0, False, False
         self._logits: Tensor | None = None
         self._results: dict[int, Tensor] = {}  # that step's, in each of its shapes
 
@@ -39,6 +42,8 @@ class Watch(TorchFunctionMode):
         if not isinstance(given, Tensor):
             return result
         name = getattr(func, "__name__", "").partition(".")[0]  # an exported one has a suffix
+        self.leaves_torch |= name in EXITS
+        self.raised = given.numel() if name == "exp" else self.raised
         if name.removesuffix("_") in SQUASHES:
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
             is_usable = result is not given and (axis is None or spans_a_row(given, axis))

@@ -11,7 +11,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qnorm_cuda.model.model import Model
+
 aten = torch.ops.aten
+USERS_CODE = "torch.nn.modules.module", "torch.autograd", "tests.estimators"
 HOST_TRAFFIC = {
     aten._local_scalar_dense,  # item(), bool() and float()
     aten.lift_fresh,  # a tensor from Python's numbers
@@ -46,9 +49,11 @@ def our_line():
     frame = inspect.currentframe()
     while frame := frame.f_back:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(("torch.nn.modules.module", "torch.autograd", "tests.estimators")):
+        if module.startswith(USERS_CODE):
             return None
-        if module == "qnorm_cuda.model.witness" or makes_a_workspace(frame):
+        # The model's copy of its input is its own to keep.
+        is_exempt = module == "qnorm_cuda.model.witness" or frame.f_code is Model.__call__.__code__
+        if is_exempt or makes_a_workspace(frame):
             return None
         if module.startswith("qnorm_cuda"):
             return f"{module}:{frame.f_lineno}"

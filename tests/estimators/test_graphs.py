@@ -10,7 +10,7 @@ import qnorm_cuda as qn
 from qnorm_cuda.methods import chains
 from qnorm_cuda.model import graphs
 from qnorm_cuda.model.model import InOwnMode
-from qnorm_cuda.model.state import Fresh
+from qnorm_cuda.model.problem import Problem
 
 from ..emulator.graphs import EmulatedRecorder
 from ..models import Wrapped, quick, small_problem
@@ -89,9 +89,10 @@ def test_a_step_that_counts_on_the_host_is_caught(recorder, monkeypatch):
 
 
 def test_a_step_that_allocates_is_caught(recorder, monkeypatch):
-    monkeypatch.setattr(Fresh, "stand_in", lambda self: self)
+    monkeypatch.setattr(Problem, "inputs_at", lambda self, points, _=None: points.clone())
+    monkeypatch.setattr("tests.emulator.graphs.USERS_CODE", ("torch.nn", "torch.autograd"))
     LONG_ENOUGH["pgd"](*small_problem(), graphs=True)
-    assert "qnorm_cuda.model.state" in recorder.tapes[0].allocations[0]
+    assert "qnorm_cuda.model.problem" in recorder.tapes[0].allocations[0]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -137,6 +138,19 @@ def test_and_so_are_those_from_torchscript(classes):
         qn.mc(torch.jit.trace(ended, x), x, y, 1, m=2)
 
 
+@pytest.mark.parametrize("count", [1, 2, 7, 20])
+@pytest.mark.parametrize("ending", ["in NumPy", "by hand"])
+def test_and_those_from_a_sigmoid_that_is_never_seen_however_few_the_examples(ending, count):
+    bounded, linear = nn.Sequential(perceptron(), nn.Linear(3, 1)), network(1)
+    model = {
+        "in NumPy": lambda x: 1 / (1 + np.exp(-bounded(x).numpy())),
+        "by hand": lambda x: 1 / (1 + (-linear(x)).exp()),
+    }[ending]
+    x, y = examples(count)
+    with pytest.raises(ValueError, match="outputs='probabilities'"):
+        qn.mc(model, x, y % 2, 1, m=2)
+
+
 @pytest.mark.parametrize("count", [1, 20])
 @pytest.mark.parametrize(
     "logits",
@@ -183,6 +197,22 @@ def test_and_where_it_puts_the_input_on_a_clamps_limit(clamp, step):
     model, (x, y) = network(scale=3), examples()
     found = log_values("pgd", lambda x: model(clamp(step(x))), 0.1 + 0.8 * x.round(), y, eps=0.5)
     assert_close(found, log_values("pgd", model, x.round(), y, eps=1.0), 0.1)
+
+
+BUDGETED = {
+    "ps_hmc": lambda *problem, budget: qn.ps_hmc(*problem, 10, method=qn.Adaptive(budget)),
+    "attack": lambda *problem, budget: qn.attack(*problem, eps=1e-3, budget=budget),
+    "min_distance": qn.min_distance,
+    "cvar": lambda *problem, budget: qn.cvar(*problem, method=qn.Adaptive(budget)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::qnorm_cuda.QNormWarning")
+@pytest.mark.parametrize("name", BUDGETED)
+def test_looking_into_a_rounding_comes_out_of_the_budget(name):
+    model, (x, _) = Wrapped(network(), lambda m, x: m((4096 * x).round() / 4096)), examples(8)
+    for budget in 26, 40:
+        assert BUDGETED[name](model, x, model(x).argmax(1), budget=budget).passes <= budget
 
 
 def test_and_in_evaluate_too():

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -292,3 +293,39 @@ def test_a_wrong_class_that_only_the_distance_found_breaks_the_example():
     assert found.robust_accuracy.value == 0
     with pytest.raises(UsageError, match="needs classes and a norm"):
         quick(Colours(), DATA, perturbation=qn.Spatial(), measure=["distance"])
+
+
+@pytest.mark.parametrize("eps", [0.4, [0.4, 0.4, 0.4]], ids=["one radius", "one for each channel"])
+@pytest.mark.parametrize("order", [("attack", "distance"), ("distance", "attack")])
+def test_an_attack_lowers_the_distances_in_either_order(order, eps, tmp_path, monkeypatch):
+    def weak(*arguments, **options):
+        found = qn.min_distance(*arguments, **options)
+        return replace(found, log_value=found.log_value + 2)
+
+    def inside(*arguments, **options):
+        return qn.attack(*arguments, **options | {"perturbation": qn.LinfBall(0.3)})
+
+    monkeypatch.setattr(qn.api, "min_distance", weak)
+    monkeypatch.setattr(qn.api, "attack", inside)
+    for name in order:
+        quick(Colours(), DATA, eps=eps, measure=[name], attack_budget=50, out=tmp_path)
+    found = qn.load(tmp_path)
+    assert found.robust_accuracy.value == 0
+    assert found.examples["distance"].max() <= 0.3 + 1e-6
+    assert (found.examples["distance"] >= distances_of_colours(*DATA, math.inf) - 1e-6).all()
+
+
+def test_a_sweep_measures_the_distance_once_for_each_norm(tmp_path, monkeypatch):
+    def counted(*arguments, **options):
+        norms.append(options["norm"])
+        return qn.min_distance(*arguments, **options)
+
+    options, norms = {"measure": ["attack", "distance"], "distance_budget": 50}, []
+    single = quick(Colours(), DATA, eps=EPS, **options)
+    monkeypatch.setattr(qn.api, "min_distance", counted)
+    quick(Colours(), DATA, sweep=[0.4, qn.L2Ball(1.0), 0.1], out=tmp_path, **options)
+    (added,) = quick(Colours(), DATA, sweep=[EPS], out=tmp_path, **options)
+    assert norms == [math.inf, 2]
+    assert same_examples(single, added)
+    quick(Colours(), DATA, sweep=[0.2], out=tmp_path, **options | {"distance_budget": 60})
+    assert len(norms) == 3

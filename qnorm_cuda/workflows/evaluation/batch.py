@@ -12,7 +12,7 @@ from torch import Tensor
 from ...api import Estimate, Forward
 from ..journal import Row
 from ..sweep import fill
-from .conditions import Conditions
+from .conditions import Conditions, size_argument
 from .table import OF_THE_MODEL
 
 
@@ -89,8 +89,10 @@ class Batch:
         ]
         for name in {"robust", "accuracy"} & found.diagnostics.keys():
             self.mark_broken((found.diagnostics[name] != 1).tolist())
-        for row, sight in zip(self.rows, sights, strict=True):
-            self._keep_worst(row, sight)
+        change = found.worst_input.cpu().double() - self.x.cpu().double()
+        distances = change.flatten(1).norm(self.conditions.norm, dim=1).tolist()
+        for row, sight, distance in zip(self.rows, sights, distances, strict=True):
+            self._keep_worst(row, sight, distance)
         return found, sights
 
     def mark_broken(self, broken: Iterable[object]) -> None:
@@ -98,10 +100,21 @@ class Batch:
             if is_broken and "robust" in row:
                 row["robust"] = False
 
-    def _keep_worst(self, row: Row, sight: Sight) -> None:
+    def reconcile(self) -> None:
+        """The search for the distance and those in the ball inform each other, in either order."""
+        size = size_argument(self.conditions.noise)
+        for row in (row for row in self.rows if "distance" in row):
+            nearest = row.get("nearest_failure", math.inf)
+            if size and (row["distance"] <= size[1] or not row["robust"]):
+                row["robust"], nearest = False, min(nearest, size[1])
+            if nearest < math.inf:  # a withheld distance is NaN, and gives way too
+                row["distance"] = min(nearest, row["distance"])
+
+    def _keep_worst(self, row: Row, sight: Sight, distance: float) -> None:
         is_wrong = sight.predicted != row.get("label")
         if is_wrong:
             row["robust"] = False
+            row["nearest_failure"] = min(row.get("nearest_failure", math.inf), distance)
         if math.isnan(sight.loss) or sight.loss > row.get("worst_loss", -1):
             row |= {"worst_loss": sight.loss, "worst_predicted": sight.predicted}
             self.sights["worst"][row["index"]] = sight

@@ -1,5 +1,6 @@
 """What all the measurements of one evaluation share: the noise, and how the model is called."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,6 +33,11 @@ class Conditions:
     def is_ball(self) -> bool:
         """Whether `pgd` and `attack` can search it."""
         return isinstance(self.noise, api.LinfBall | api.L2Ball)
+
+    @property
+    def norm(self) -> float:
+        """Of a ball."""
+        return 2 if isinstance(self.noise, api.L2Ball) else math.inf
 
     @property
     def has_classes(self) -> bool:

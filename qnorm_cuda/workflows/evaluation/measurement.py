@@ -1,7 +1,7 @@
 """What a measurement is. They live in `measurements/`, and nothing else names them."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -93,6 +93,10 @@ class Measurement(abc.ABC):
 
     def is_done(self, row: Row) -> bool:
         return row.get("done", {}).get(self.name) == self.settings
+
+    def borrow(self, rows: Iterable[Row]) -> None:
+        """Takes what does not depend on the size of the noise from the other runs of a sweep."""
+        return
 
     @abc.abstractmethod
     def passes(self) -> float:

@@ -130,6 +130,7 @@ class Run:
                     row.setdefault("done", {})[each.name] = each.settings
             if self.wishes.keep and each.exhibit:
                 self.gallery.illustrate(each.exhibit, batch)
+        batch.reconcile()
         if self.inputs:
             self.inputs.keep(batch)
 

@@ -87,6 +87,9 @@ def run_sweep(
         for number, run in enumerate(itertools.chain([first], runs), 1):
             if run.wishes.progress:
                 print(f"{number} of {len(order)}: {perturbation_of(run.settings)}", file=sys.stderr)
+            for each in run.asked:
+                others = (Journal(path / "journal") for path in subfolders_of_work(folder))
+                each.borrow(row for journal in others for row in journal.rows())
             done[run.folder.name] = run.finish()
         done = {member: done[member] for member in members}
         if first.wishes.keep:

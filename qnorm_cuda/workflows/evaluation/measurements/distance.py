@@ -1,11 +1,13 @@
 """Each example's distance to a wrong class, which gives robust accuracy at every ε at once."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .... import api
 from ....messages import require_count
+from ...journal import Row
 from ..batch import Batch
 from ..measurement import Measurement, Plot, setting
 from ..summary import Examples, Mean, Summary, risk_of
@@ -38,24 +40,30 @@ class Distance(Measurement):
 
     def __post_init__(self) -> None:
         require_count("distance_budget", self.distance_budget, api.LEAST_ATTACK_BUDGET)
+        # A row keeps what the search itself found under this, which names all that it depends on.
+        self._key = f"distance_in_{self.conditions.norm}_at_{self.distance_budget}"
+        self._known: dict[int, float] = {}
 
     def obstacle(self) -> str | None:
         if self.conditions.is_ball and self.conditions.has_classes:
             return None
         return "a distance needs classes and a norm: give --eps or --noise l2, and no loss"
 
+    def borrow(self, rows: Iterable[Row]) -> None:
+        """An example with a fault of the model is measured again, so that this run meets it too."""
+        sound = (row for row in rows if self._key in row and not row.get("faults"))
+        self._known = {row["index"]: row[self._key] for row in sound}
+
     def passes(self) -> float:
-        return self.distance_budget
+        return 0 if self._known else self.distance_budget
 
     def measure(self, batch: Batch) -> None:
-        ball = self.conditions.noise
-        norm = 2 if isinstance(ball, api.L2Ball) else math.inf
-        found = batch.call(api.min_distance, norm=norm, budget=self.distance_budget)
-        distance = found.value.cpu().double()
-        if isinstance(ball.eps, int | float):  # this search and those in the ball inform each other
-            batch.mark_broken(distance <= ball.eps)
-            distance[(batch.column("robust") == 0) & ~(distance <= ball.eps)] = ball.eps
-        batch.record(distance=distance)
+        batch.record(**{self._key: [self._known.get(row["index"]) for row in batch.rows]})
+        if new := batch.only(row[self._key] is None for row in batch.rows):
+            norm = self.conditions.norm
+            found = new.call(api.min_distance, norm=norm, budget=self.distance_budget)
+            new.record(**{self._key: found.value})
+        batch.record(distance=batch.column(self._key))
 
     def summarise(self, examples: Examples) -> dict[str, Any]:
         distance = examples["distance"]

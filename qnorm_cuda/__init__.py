@@ -9,29 +9,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import pickles
-from .api import (
-    Adaptive,
-    Estimate,
-    Gaussian,
-    Graphs,
-    L2Ball,
-    LinfBall,
-    MonteCarlo,
-    Paper,
-    QNormLoss,
-    Spatial,
-    Transform,
-    affine_warp,
-    attack,
-    cvar,
-    failure_probability,
-    mc,
-    min_distance,
-    pgd,
-    ps_hmc,
-    ps_mh,
-)
+from .api.estimate import Estimate
+from .api.estimators import mc, pgd, ps_hmc, ps_mh
+from .api.loss import QNormLoss
+from .api.risks import attack, cvar, failure_probability, min_distance
 from .messages import QNormWarning
+from .methods.adaptive import Adaptive
+from .methods.monte_carlo import MonteCarlo
+from .methods.paper import Paper
+from .model.shortcuts import Graphs
+from .perturbations.affine import affine_warp
+from .perturbations.gaussian import Gaussian
+from .perturbations.l2 import L2Ball
+from .perturbations.linf import LinfBall
+from .perturbations.spatial import Spatial
+from .perturbations.transform import Transform
 
 if TYPE_CHECKING:
     from .workflows.evaluation.comparison import Comparison

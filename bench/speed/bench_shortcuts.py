@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity
 import qnorm_cuda as qn
 from qnorm_cuda.api.arguments import DEFAULTS
 from qnorm_cuda.api.session import Session
-from qnorm_cuda.model.model import has_native_bf16
+from qnorm_cuda.model.shortcuts import has_native_bf16
 from qnorm_cuda.model.state import Scratch
 from qnorm_cuda.perturbations.linf import LinfBall
 

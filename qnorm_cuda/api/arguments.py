@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ..messages import brief, require_whole
 from ..methods.paper import Paper
-from ..model.graphs import GraphChoice, Graphs
 from ..model.labels import first_true
-from ..model.model import Precision
 from ..model.outputs import OutputKind
+from ..model.shortcuts import GraphChoice, Graphs, Precision
 from ..model.task import LossFunction
 from ..ops.backend import BackendChoice
 from ..perturbations.inputs import Bounds, PerChannel
@@ -203,13 +202,7 @@ def read_seed(seed: int | None) -> int:
 def read_index(index: Sequence[int] | Tensor | None, examples: int) -> Tensor:
     if index is None:
         return torch.arange(examples)
-    positions = _as_tensor("index", index)
-    if positions.shape != (examples,) or (examples and positions.is_floating_point()):
-        raise ValueError(
-            f"index must hold {examples} whole numbers, got {positions.dtype} of shape "
-            f"{tuple(positions.shape)}"
-        )
-    positions = positions.long()
+    positions = _whole_numbers("index", index, f"hold {examples} whole numbers", (examples,))
     if (at := first_true((positions < 0) | (positions >= 2**32))) is not None:
         raise ValueError(f"index[{at}] must lie in 0 to 2**32 - 1, got {positions[at].item()}")
     return positions
@@ -218,13 +211,15 @@ def read_index(index: Sequence[int] | Tensor | None, examples: int) -> Tensor:
 def read_target(target: Classes, examples: int) -> Tensor | None:
     if target is None:
         return None
-    classes = _as_tensor("target", target)
-    if classes.shape not in ((), (examples,)) or (examples and classes.is_floating_point()):
-        raise ValueError(
-            f"target must be a class, or one for each of the {examples} examples, got "
-            f"{classes.dtype} of shape {tuple(classes.shape)}"
-        )
-    return classes.long().expand(examples).clone()
+    rule = f"be a class, or one for each of the {examples} examples"
+    return _whole_numbers("target", target, rule, (), (examples,)).expand(examples).clone()
+
+
+def _whole_numbers(name: str, value: object, rule: str, *shapes: tuple[int, ...]) -> Tensor:
+    given = _as_tensor(name, value)
+    if given.shape not in shapes or (given.numel() and given.is_floating_point()):
+        raise ValueError(f"{name} must {rule}, got {given.dtype} of shape {tuple(given.shape)}")
+    return given.long()
 
 
 def _as_tensor(name: str, value: object) -> Tensor:

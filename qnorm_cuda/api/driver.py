@@ -11,9 +11,10 @@ from torch import Tensor
 from ..messages import warn
 from ..methods.method import Method
 from ..methods.monte_carlo import MonteCarlo
-from ..model.model import Forward, check_shortcuts
+from ..model.model import Forward
 from ..model.probe import CLEAN_PASSES, FOLLOW_UP_PASSES, RANDOM
 from ..model.problem import Problem
+from ..model.shortcuts import check_shortcuts
 from ..model.trees import map_tensors
 from ..perturbations.region import Perturbation
 from ..questions.qnorm import QNorm, q_norm

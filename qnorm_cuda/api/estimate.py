@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..files import PathLike
 from ..messages import numbers
-from .archive import write_archive
 from .binomial import clopper_pearson, require_confidence
-from .plots import Curve, new_axes, plot_against_q, plot_curves, plot_distances
-from .tables import IN_DOUBT, WITHHELD, Table, long_frame, shown, to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+    from ..files import PathLike
+
 WORST = "worst loss"
+# An attack stops at a wrong class, short of the largest loss.
+TITLES = {"min_distance": "median distance", "attack": "loss found"}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -117,6 +117,8 @@ class Estimate:
 
     def to_frame(self) -> "DataFrame":
         """A pandas table with a row for each example and q."""
+        from .tables import long_frame
+
         count, log_value = len(self.clean_loss), self._by_q(self.log_value)
         columns: dict[str, Any] = {"example": np.arange(count)}
         if self.q is not None:
@@ -145,6 +147,8 @@ class Estimate:
 
         From `min_distance`, it draws robust accuracy against ε.
         """
+        from .plots import Curve, new_axes, plot_against_q, plot_curves, plot_distances
+
         axes, values = new_axes(ax), np.exp(self._by_q(self.log_value))
         flagged, order = self._flagged_by_q(), np.argsort(self._powers)
         if not values.size:
@@ -170,8 +174,10 @@ class Estimate:
             axes.locator_params(axis="x", integer=True)
         return axes
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: "PathLike") -> None:
         """Writes one file, which `qnorm_cuda.load` reads."""
+        from .archive import write_archive
+
         write_archive(self, path)
 
     def __float__(self) -> float:
@@ -180,6 +186,8 @@ class Estimate:
         return float(self.log_value.cpu().double().exp().mean())
 
     def __repr__(self) -> str:
+        from .tables import shown
+
         lines = [f"{self._caption}, {self.backend} backend"]
         lines.append(f"  clean loss  {self.clean_loss.mean():.4g}")
         for title, mean, error, counts in self._means():
@@ -198,6 +206,8 @@ class Estimate:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
+        from .tables import Table, shown
+
         rows = [("clean loss", f"{self.clean_loss.mean():.4g}", "", "")]
         for title, mean, error, counts in self._means():
             rows.append((title, mean, error, ", ".join(f"{n} {k}" for k, n in counts.items())))
@@ -217,24 +227,22 @@ class Estimate:
 
     def _by_q(self, values: Tensor) -> np.ndarray:
         """(len(q), B), from that shape or from (B,)."""
-        return np.broadcast_to(to_numpy(values), (len(self._powers), len(self.clean_loss)))
+        array = values.cpu().double() if values.is_floating_point() else values.cpu()
+        return np.broadcast_to(array.numpy(), (len(self._powers), len(self.clean_loss)))
 
     def _flagged_by_q(self, but: str | None = None) -> np.ndarray:
-        flags = [flag for name, flag in self.flags.items() if name != but]
-        flags.append(torch.zeros_like(self.clean_loss, dtype=torch.bool))
-        return np.any([self._by_q(flag) for flag in flags], axis=0)
+        flags = (self._by_q(flag) for name, flag in self.flags.items() if name != but)
+        return sum(flags, np.zeros((len(self._powers), len(self.clean_loss)))) > 0
 
     def _title(self, q: float | None) -> str:
-        if self.estimator == "min_distance":
-            return "median distance"
-        if self.estimator == "attack":  # it stops at a wrong class, short of the largest loss
-            return "loss found"
-        if q is None:
-            return self.estimator.replace("_", " ")
+        if self.estimator in TITLES or q is None:
+            return TITLES.get(self.estimator, self.estimator.replace("_", " "))
         return WORST if q == math.inf else f"Z_{q:g}"
 
     def _means(self) -> Iterator[tuple[str, str, str, dict[str, int]]]:
         """For each q: its title, the mean and its error in words, and the count of each flag."""
+        from .tables import IN_DOUBT, WITHHELD, shown
+
         values = torch.atleast_2d(self.log_value).cpu().double().exp()
         doubted = self._flagged_by_q(but="no_failure")
         # One example with no wrong class within reach would make the mean distance infinite.

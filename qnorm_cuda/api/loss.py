@@ -15,10 +15,10 @@ from ..messages import UsageError, brief, require_choice, require_count, warn
 from ..methods.adaptive import Adaptive
 from ..methods.method import Draws, TrainingMethod
 from ..methods.monte_carlo import MonteCarlo
-from ..model.graphs import GraphChoice
-from ..model.model import Forward, Model, Precision, Traits, check_shortcuts
+from ..model.model import Forward, Model, Traits
 from ..model.outputs import OutputKind
 from ..model.probe import FAULTS
+from ..model.shortcuts import GraphChoice, Precision, check_shortcuts
 from ..model.task import LossFunction
 from ..model.training_pass import training_pass
 from ..ops.backend import BackendChoice

@@ -50,10 +50,8 @@ class Session:
         self.model, self.x = Model(model, x, options["batch_size"], *shortcuts), x
         device = self.model.device
         self._region_of = perturbation.place(Inputs(x, bounds, self.model.input_dtype))
-        self.seed, self.backend = (
-            read_seed(options["seed"]),
-            choose_backend(options["backend"], device),
-        )
+        self.seed = read_seed(options["seed"])
+        self.backend = choose_backend(options["backend"], device)
         with torch.inference_mode(False):  # autograd must be able to save the labels
             self._index = read_index(options["index"], len(x)).to(device)
             rest = y.to(device), options["outputs"], self.backend

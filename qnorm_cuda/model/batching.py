@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ..messages import require_whole, warn
-from .graphs import drop_kept_graphs
 
 T = TypeVar("T")
 
@@ -40,23 +39,14 @@ OUT_OF_MEMORY = (
 )
 
 
-def limits_of(device: torch.device) -> Limits:
-    limits = LIMITS.get(device.type, LIMITS["cuda"])
-    if device.type != "cuda":
-        return limits
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + cached
-    return limits._replace(elements=free // BYTES_AN_ELEMENT)
-
-
 def usual_rows(input_size: int, device: torch.device) -> int:
     """How many inputs a model call holds by default: a power of two, like most batch sizes."""
-    return rows_within(limits_of(device), input_size)
-
-
-def rows_within(limits: Limits, input_size: int) -> int:
-    fitting = max(1, limits.elements // input_size, min(STACK, MOST_ELEMENTS // input_size))
-    return min(limits.rows, 1 << (fitting.bit_length() - 1))
+    rows, elements, _, _ = LIMITS.get(device.type, LIMITS["cuda"])
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        elements = (torch.cuda.mem_get_info(device)[0] + cached) // BYTES_AN_ELEMENT
+    fitting = max(1, elements // input_size, min(STACK, MOST_ELEMENTS // input_size))
+    return min(rows, 1 << (fitting.bit_length() - 1))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -70,9 +60,8 @@ class Batching:
 
     def __init__(self, batch_size: int | None, input_size: int, device: torch.device) -> None:
         if batch_size is None:
-            limits = limits_of(device)
-            self.rows, self._stack = rows_within(limits, input_size), STACK
-            self._fill, self._calls = limits.fill, limits.calls
+            self.rows, self._stack = usual_rows(input_size, device), STACK
+            _, _, self._fill, self._calls = LIMITS.get(device.type, LIMITS["cuda"])
         else:
             require_whole("batch_size", batch_size, 1)
             self.rows = self._stack = int(batch_size)
@@ -118,6 +107,8 @@ class Batching:
                 start = attempt.rows.stop
 
     def _halve(self, size: int) -> None:
+        from .graphs import drop_kept_graphs
+
         self.rows = min(self.rows, (size + 1) // 2)
         drop_kept_graphs()
         torch.cuda.empty_cache()  # cuBLAS and cuDNN allocate past torch's cache

@@ -39,11 +39,11 @@ class Goal(Problem):
         return (-lead).masked_fill(lead == 0, tiny) if self.is_targeted else lead
 
     def __call__(self, points: Tensor, scratch: Scratch | None = None, **options: Any) -> Scores:
-        call = partial(super().__call__, points, scratch := scratch or Scratch(), **options)
         if not self.is_targeted and self.repeats == 1:
-            return call()
-        call = partial(call, rivals=None) if self.is_targeted else call
-        call = partial(call, remember=False, watch=False)
+            return super().__call__(points, scratch, **options)
+        call = partial(super().__call__, points, scratch := scratch or Scratch(), **options)
+        rivals = None if self.is_targeted else options.get("rivals")
+        call = partial(call, rivals=rivals, remember=False, watch=False)
         found = self._mean(call) if self.repeats > 1 else call()
         for each in (found.log_loss, found.objective, found.gradient) if self.is_targeted else ():
             each.neg_()

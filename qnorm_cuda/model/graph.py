@@ -6,7 +6,7 @@ of the same layout is copied in, stepped and copied out: one graph serves every 
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,16 @@ from .recorder import CudaRecorder
 from .state import Meter, StateCopy
 from .witness import Trace, Witness
 
-S = TypeVar("S")
 
+class Step(NamedTuple):
+    """A sampler's step, bound to its state and to the meter that is part of that."""
 
-class NotCapturable(Exception):
-    pass
+    function: Callable[[Any], object]
+    state: Any
+    meter: Meter
+
+    def take(self) -> None:
+        self.function(self.state)
 
 
 class Graph:
@@ -34,23 +39,19 @@ class Graph:
     """
 
     def __init__(
-        self,
-        step: Callable[[S], object],
-        state: S,
-        meter: Meter,
-        recorder: CudaRecorder,
-        ordinary: Witness,
-        is_compiled: bool,
+        self, step: Step, recorder: CudaRecorder, ordinary: Witness, is_compiled: bool
     ) -> None:
         self._is_compiled = is_compiled
         self._trace = self._trace_of(ordinary, finds_writes=True)
         if self._trace.left_tensors_behind():
-            raise NotCapturable("it keeps new tensors from each forward")
-        copy, self._witness = StateCopy(state, torch.clone), Witness()
+            raise RuntimeError("it keeps new tensors from each forward")
+        copy, self._witness = StateCopy(step.state, torch.clone), Witness()
         versions = [tensor._version for tensor in copy.tensors]
-        self._replay = recorder.capture(lambda: self._witness.watch(lambda: step(copy.state)))
-        self._witness.forget_functions()
-        self._tensors, self._passes = copy.tensors, copy.twin_of(meter).passes
+        twin = step._replace(state=copy.state)
+        self._replay = recorder.capture(lambda: self._witness.watch(twin.take))
+        self._calls = [call._replace(function=None) for call in self._witness.calls.values()]
+        self._witness.calls.clear()
+        self._tensors, self._passes = copy.tensors, copy.twin_of(step.meter).passes
         self._written = [at for at, t in enumerate(copy.tensors) if t._version != versions[at]]
         self.has_agreed, self.memory = False, sum(tensor.nbytes for tensor in copy.tensors)
 
@@ -69,7 +70,7 @@ class Graph:
         if not self.has_agreed or self._trace.has_own_backward or self._trace.written:
             return False
         now = Trace()
-        outputs = [t for call in self._witness.calls.values() for t in now.add(call, model)]
+        outputs = [t for call in self._calls for t in now.add(call._replace(function=model))]
         return self._is_unchanged(now) and self._witness.gave(outputs)
 
     def agrees_with_step(self, ordinary: Witness) -> bool:
@@ -85,9 +86,8 @@ class Graph:
 
     def _trace_of(self, witness: Witness, finds_writes: bool = False) -> Trace:
         trace = Trace(finds_writes)
-        with contextlib.ExitStack() as stack:
-            if self._is_compiled:  # or tracing would compile it again
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+        eagerly: Any = torch.compiler.set_stance if self._is_compiled else contextlib.nullcontext
+        with eagerly("force_eager"):  # or tracing would compile it again
             for call in witness.calls.values():
                 trace.add(call)
         return trace

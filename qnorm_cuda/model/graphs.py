@@ -1,25 +1,22 @@
 """Which steps are replayed as CUDA graphs, and how long a model's graphs are kept."""
 
 import contextlib
-import functools
 import itertools
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from typing import Literal, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..messages import warn
-from .graph import Graph
+from .graph import Graph, Step
 from .recorder import CudaRecorder
+from .shortcuts import Graphs, is_compiled, is_main_thread
 from .state import Meter, StateCopy
 from .witness import Witness
-
-S = TypeVar("S")
 
 RECORDERS = {"cuda": CudaRecorder}
 MOST_GRAPHS = 40  # of one model. Past this, the one unused for longest is dropped
@@ -27,24 +24,6 @@ KEPT_SHARE = 1 / 16  # of a device's memory, for all the graphs that are kept be
 # Unless graphs were asked for, a step gets one only if it runs this often, and waits on launches.
 LEAST_STEPS = 8
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-COMPILED = "_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx"
-
-
-class Graphs:
-    """The choice to use graphs. A caller that keeps it keeps its last model's graphs too.
-
-    Unless they are `asked` for, they are used only where they are safe and pay.
-    """
-
-    def __init__(self, asked: bool = True) -> None:
-        self.asked = asked
-        self.store: Store | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[bool]]:
-        return Graphs, (self.asked,)  # a copy or a pickle of whatever holds this starts afresh
-
-
-GraphChoice = bool | Literal["auto"] | Graphs
 
 
 class Store:
@@ -63,9 +42,6 @@ class Store:
         self.steps: Counter[int] = Counter()
         self.pays: dict[int, bool] = {}
 
-    def serves(self, identity: Hashable) -> bool:
-        return self.identity == identity and (not self.recorder or self.recorder.is_current())
-
     def share_of_memory(self) -> float:
         if not self.recorder or not self.graphs:
             return 0
@@ -78,7 +54,7 @@ _kept: weakref.WeakKeyDictionary[nn.Module, Store] = weakref.WeakKeyDictionary()
 
 
 def drop_kept_graphs() -> None:
-    if threading.current_thread() is threading.main_thread():
+    if is_main_thread():
         _kept.clear()
 
 
@@ -86,32 +62,19 @@ class Replays:
     """One call's use of graphs.
 
     Args:
-        is_plain: Whether `module` is all of the user's code that a step runs, and is uncompiled.
+        is_plain: Whether `module` is all of the user's code that a step runs.
     """
 
     def __init__(
         self, choice: Graphs, module: nn.Module, device: torch.device, is_plain: bool, compile: bool
     ) -> None:
-        self._choice, self._module, self._device, self._compile = choice, module, device, compile
-        is_main = threading.current_thread() is threading.main_thread()
-        self._is_kept = is_plain and is_main and device.type in RECORDERS and not has_hooks(module)
-        self._is_plain, self.were_used = is_plain, False
-
-    @classmethod
-    def if_wanted(
-        cls,
-        choice: Graphs | None,
-        module: nn.Module,
-        device: torch.device,
-        is_plain: bool,
-        compile: bool,
-    ) -> "Replays | None":
-        """A replay runs no Python, so unasked it must be clear that none of it matters."""
-        if choice is None or not (choice.asked or device.type == "cuda"):
-            return None
-        compile = compile or is_compiled(module)
-        replays = cls(choice, module, device, is_plain and not compile, compile)
-        return replays if choice.asked or replays._is_kept else None
+        self._choice, self._module, self._device, self.were_used = choice, module, device, False
+        self._compile = compile or is_compiled(module)  # if so, it may make graphs of its own
+        self._is_plain = is_plain and not self._compile
+        # A replay runs no Python, so unasked it must be clear that none of it matters.
+        is_safe = self._is_plain and is_main_thread() and not has_hooks(module)
+        self._is_kept = is_safe and device.type in RECORDERS
+        self.are_wanted = choice.asked or self._is_kept
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -124,84 +87,67 @@ class Replays:
             while sum(store.share_of_memory() for store in _kept.values()) > KEPT_SHARE:
                 del _kept[next(iter(_kept))]
 
-    def require_steady(self, is_fixed_function: bool) -> None:
+    def require_steady(self, is_fixed: bool) -> None:
         """Unasked, a model gets none if its forward has changed it."""
-        if not self._choice.asked and not (
-            is_fixed_function and self._identity() == self._store.identity
-        ):
+        if not (self._choice.asked or (is_fixed and self._identity() == self._store.identity)):
             self._give_up("it is not steady")
 
-    def repeat(self, step: Callable[[S], object], state: S, times: int, meter: Meter) -> bool:
-        """Whether the steps were taken. If not, `state` is as it was."""
-        if self._store.recorder is None or not times:
-            return False
-        found, ordinary = StateCopy(state, lambda tensor: tensor), functools.partial(step, state)
-        key = step, *found.layout
-        graph = self._store.graphs.get(key)
+    def repeat(
+        self, function: Callable[[Any], object], state: Any, times: int, meter: Meter
+    ) -> int:
+        """Takes as many of so many steps as it has to do with, and returns how many are left."""
+        store, step = self._store, Step(function, state, meter)
+        if store.recorder is None or not times:
+            return times
+        found = StateCopy(state, lambda tensor: tensor)
+        key = function, *found.layout
+        graph = store.graphs.pop(key, None)  # it goes back as the last in the order of use
         if graph is None or not graph.is_intact():
-            self._store.graphs.pop(key, None)
-            is_due, times = self._rehearse(ordinary, hash(key), times)
-            graph = self._capture(key, step, state, meter) if is_due else None
-            times -= is_due
-        if graph is not None and times and graph.is_intact():
-            times = self._replay(key, ordinary, found.tensors, times, meter)
-        for _ in range(times):
-            ordinary()
-        return True
+            is_due, times = self._rehearse(step, hash(key), times)
+            if not is_due:
+                return times
+            # An ordinary step comes first, to fill any cache that the model has for this shape.
+            ordinary, times = Witness().watch(step.take), times - 1
+            try:
+                graph = Graph(step, store.recorder, ordinary, self._compile)
+            except Exception as error:  # the step has just run, so it is the capture that fails
+                self._give_up(str(error).strip().partition("\n")[0])
+                return times
+            store.steps[hash(key)] = 0
+        if times and graph.is_intact():
+            if not self._replay(graph, step, found.tensors, times):
+                return times - 1
+            times = 0
+        store.graphs[key] = graph
+        if len(store.graphs) > MOST_GRAPHS:
+            del store.graphs[next(iter(store.graphs))]
+        return times
 
-    def _rehearse(self, ordinary: Callable[[], object], key: int, times: int) -> tuple[bool, int]:
+    def _rehearse(self, step: Step, key: int, times: int) -> tuple[bool, int]:
         """Whether to capture the step now, and how many are left after those that tell."""
         store, before = self._store, self._store.steps[key]
         store.steps[key] += times
-        if self._choice.asked:
-            return True, times
-        if store.steps[key] < LEAST_STEPS:
-            return False, times
+        if self._choice.asked or store.steps[key] < LEAST_STEPS:
+            return self._choice.asked, times
         if not before:  # libraries set themselves up in a first step, so it is not timed
-            ordinary()
+            step.take()
             times -= 1
         if key not in store.pays:
             assert store.recorder
-            store.pays[key], times = store.recorder.waits_on_host(ordinary), times - 1
+            store.pays[key], times = store.recorder.waits_on_host(step.take), times - 1
         return store.pays[key] and times > 0, times
 
-    def _capture(
-        self, key: Hashable, step: Callable[[S], object], state: S, meter: Meter
-    ) -> Graph | None:
-        """Takes one step first, which fills any cache that the model has for this shape."""
-        store, ordinary = self._store, Witness()
-        ordinary.watch(lambda: step(state))
-        assert store.recorder
-        try:
-            graph = Graph(step, state, meter, store.recorder, ordinary, self._compile)
-        except Exception as error:  # the step has just run, so it is the capture that fails
-            self._give_up(str(error).strip().partition("\n")[0])
-            return None
-        store.graphs[key], store.steps[hash(key)] = graph, 0
-        if len(store.graphs) > MOST_GRAPHS:
-            del store.graphs[next(iter(store.graphs))]
-        return graph
-
-    def _replay(
-        self,
-        key: Hashable,
-        ordinary: Callable[[], object],
-        state: list[Tensor],
-        times: int,
-        meter: Meter,
-    ) -> int:
-        """Returns how many steps are left, which is none unless the graph fails its check."""
-        graph = self._store.graphs.pop(key)
+    def _replay(self, graph: Graph, step: Step, state: list[Tensor], times: int) -> bool:
+        """Whether the graph passed its check, and took the steps. If not, one has been taken."""
         graph.start(state)
-        if in_full := not (self._is_plain and graph.agrees_with_forward(self._module)):
-            (witness := Witness()).watch(ordinary)
-            if not graph.agrees_with_step(witness):
-                if not graph.has_agreed:
-                    self._give_up("a replay differs from an ordinary step")
-                return times - 1
-        graph.finish(state, times, meter, is_counted=in_full)
-        self._store.graphs[key], self.were_used = graph, True  # last in the order of use
-        return 0
+        in_full = not (self._is_plain and graph.agrees_with_forward(self._module))
+        if in_full and not graph.agrees_with_step(Witness().watch(step.take)):
+            if not graph.has_agreed:
+                self._give_up("a replay differs from an ordinary step")
+            return False
+        graph.finish(state, times, step.meter, is_counted=in_full)
+        self.were_used = True
+        return True
 
     def _give_up(self, reason: str) -> None:
         self._store.graphs, self._store.recorder = {}, None
@@ -217,8 +163,8 @@ class Replays:
         if own and not (own.recorder or self._choice.asked):
             return own  # a loss checks its model only once, so the verdict must last
         identity, kept = self._identity(), _kept.pop(self._module, None) if self._is_kept else None
-        for store in (own, kept):
-            if store and store.serves(identity):
+        for store in filter(None, (own, kept)):
+            if store.identity == identity and (not store.recorder or store.recorder.is_current()):
                 return store
         if self._device.type not in RECORDERS:
             warn(
@@ -228,7 +174,7 @@ class Replays:
         return Store(identity, self._device)
 
     def _identity(self) -> Hashable:
-        """What is quick to see of a change in the model. `Graph.check` finds the rest."""
+        """What is quick to see of a change in the model. A graph's checks find the rest."""
         asked, kind = self._choice.asked, self._device.type
         tensors = itertools.chain(self._module.parameters(), self._module.buffers())
         addresses = (None if is_lazy(t) else (t.data_ptr(), t.dtype) for t in tensors)
@@ -242,11 +188,6 @@ def has_hooks(module: nn.Module) -> bool:
     everywhere = (getattr(nn.modules.module, f"_global{kind}", True) for kind in HOOKS)
     own = (getattr(part, kind, True) for part in module.modules() for kind in HOOKS)
     return any(everywhere) or any(own)
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """If so, it may make graphs of its own."""
-    return any(vars(part).get(name) is not None for part in module.modules() for name in COMPILED)
 
 
 def attributes_of(module: nn.Module) -> Iterator[Hashable]:

@@ -7,32 +7,28 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from ..messages import UsageError, require_choice, warn
+from ..messages import UsageError
 from .backward import has_roundings, pass_through_roundings
 from .batching import Batching, is_out_of_memory
-from .graphs import Graphs, Replays, is_compiled
 from .loan import borrowed
 from .outputs import Squashed
-from .state import Shared
+from .shortcuts import Graphs, Precision, check_bf16, compiling, is_compiled, uncompiled
+from .state import Shared, observed
 from .trees import map_tensors, tensors_in
-from .watch import Watch, meeting_modules, script_ends_in_sigmoid, uncompiled
-from .witness import observed
+from .watch import Watch, meeting_modules
 
 Forward = Callable[..., Any]
-Precision = Literal["full", "bf16"]
 # As the user would call it; by any shortcut that keeps the result; or at a lower precision too.
 Route = Literal["plain", "exact", "rough"]
 
-# A model is compiled for each gradient mode, precision and kind of batch size. Past torch's
-# limit of 8, which models can share, it would run uncompiled.
-MOST_COMPILATIONS = 64
 # How a torch.export module objects to a batch size, in new versions of torch and in old ones.
 FIXED_BATCH = re.compile(r"(Guard failed|Expected input at).*(size\(\)|shape)\[0\]")
 
@@ -53,14 +49,10 @@ class Traits:
 
     squashes: bool = False  # it ends in a softmax or sigmoid, so the logits are taken from before
     passes_roundings: bool = False  # its roundings get a straight-through gradient
-
-
-class FirstSight(NamedTuple):
-    """Signs in a model's first forward that the probe has to follow up."""
-
+    # Signs in that forward, which the probe follows up.
     squashed: tuple[int, ...] = ()  # the numbers a row of its last softmax or sigmoid, and `exp`
-    cuts_gradient: bool = False
     leaves_torch: bool = False
+    cuts_gradient: bool = False
     rounds: bool = False
 
 
@@ -89,7 +81,6 @@ class Model(Shared):
         """`has_functions` says that steps run a loss or a transform of the user's too."""
         if not callable(model):
             raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
-        check_shortcuts(compile, precision)
         self.as_given, self.call = model, without_collectives(model)
         owner = owner_of(self.call)
         self.module = owner if isinstance(owner, nn.Module) else nn.Module()
@@ -99,22 +90,27 @@ class Model(Shared):
         self.dtype = torch.promote_types(weight.dtype, torch.float32)
         # Autograd cannot save weights that were made under inference_mode.
         frozen = {name: t for name, t in state.items() if not is_lazy(t) and t.is_inference()}
-        if frozen and self.call is owner:
+        if frozen and self.call is (module := self.module):
             with torch.inference_mode(False):
                 copies = {name: tensor.detach().clone() for name, tensor in frozen.items()}
-            self.call = functools.partial(_call_with, self.module, copies)
+            self.call = lambda x, /, **extra: functional_call(module, copies, x, extra)
 
         self.batching = Batching(batch_size, math.prod(x.shape[1:]), self.device)
-        self.is_rough, is_plain = precision == "bf16", model is self.module and not has_functions
-        self.graphs = Replays.if_wanted(graphs, self.module, self.device, is_plain, compile)
+        self.is_rough = precision == "bf16"
+        if self.is_rough:
+            check_bf16(self.input_dtype, self.device)
+        self.graphs = None
+        if graphs and (graphs.asked or self.device.type == "cuda"):
+            from .graphs import Replays
+
+            is_plain = model is self.module and not has_functions
+            replays = Replays(graphs, self.module, self.device, is_plain, compile)
+            self.graphs = replays if replays.are_wanted else None
         self.examples, self.is_tied, self.may_mix_rows = len(x), False, isinstance(model, InOwnMode)
         self._compiled = torch.compile(self.call) if compile else None
         self.traits, self.has_traits = Traits(), False
-        self.first_sight = FirstSight()
         self.hidden: list[nn.Module] = []
         self._loans = contextlib.ExitStack()
-        if self.is_rough:
-            self._check_bf16()
 
     def __call__(self, inputs: Tensor, extra: dict[str, Tensor], route: Route = "plain") -> Any:
         """The model gets a copy of the inputs, since it may write to them or keep them."""
@@ -163,21 +159,19 @@ class Model(Shared):
         meeting = contextlib.nullcontext() if is_left_alone else meeting_modules(borrow)
         with uncompiled(), meeting, Watch() as watch:
             outputs = call(inputs, **extra)
-        rounds = has_roundings(tensors_in(outputs), watch.cuts_gradient)
-        squashed = watch.squashed // len(inputs), watch.raised // len(inputs)
-        self.first_sight = FirstSight(squashed, watch.cuts_gradient, watch.leaves_torch, rounds)
+        self.traits = Traits(
+            squashed=(watch.squashed // len(inputs), watch.raised // len(inputs)),
+            leaves_torch=watch.leaves_torch,
+            cuts_gradient=watch.cuts_gradient,
+            rounds=has_roundings(tensors_in(outputs), watch.cuts_gradient),
+        )
         outputs = watch.with_logits(outputs, len(inputs))
-        self.traits, self.has_traits = Traits(isinstance(outputs, Squashed)), True
+        self.traits.squashes, self.has_traits = isinstance(outputs, Squashed), True
         return outputs
 
     def parts(self) -> nn.Module:
         """Every module that it is known to run."""
         return nn.ModuleList([self.module, *self.hidden])
-
-    def may_squash(self, width: int) -> bool:
-        """Whether a softmax or sigmoid may have made so many scores, by a way not followed."""
-        seen = self.first_sight.squashed
-        return width in seen or max(width, 2) in seen or script_ends_in_sigmoid(self.parts())
 
     def explain(self, error: Exception, rows: int) -> None:
         """Notes the usual causes on an error from a call with more or fewer rows than x has."""
@@ -226,18 +220,6 @@ class Model(Shared):
                 stack.enter_context(self.graphs.serving())
             yield
 
-    def _check_bf16(self) -> None:
-        if self.input_dtype != torch.float32:
-            raise UsageError(
-                f"precision='bf16' is for float32 models, and this one takes {self.input_dtype}: "
-                "leave it out"
-            )
-        if not has_native_bf16(self.device):
-            warn(
-                f"This {self.device.type} has no bfloat16 arithmetic, so precision='bf16' is "
-                "emulated, and far slower: leave it out."
-            )
-
 
 def owner_of(model: object) -> object:
     """What holds the weights of a bound method or a `functools.partial`; else the model itself."""
@@ -256,43 +238,6 @@ def without_collectives(model: Forward) -> Forward:
     """The module inside any DDP wrapper, whose forward would wait for the other ranks."""
     wrapper = distributed_wrapper(model)
     return model if wrapper is None else wrapper.module
-
-
-def check_shortcuts(compile: bool, precision: Precision) -> None:
-    if not isinstance(compile, bool):
-        raise TypeError(f"compile must be True or False, got {compile!r}")
-    require_choice("precision", precision, ("full", "bf16"))
-
-
-def has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
-
-
-@contextlib.contextmanager
-def compiling(module: nn.Module) -> Iterator[None]:
-    """A compiled backward finds every gradient that it could, so the weights are frozen."""
-    config: Any = torch.compiler.config
-    trainable = [p for p in module.parameters() if p.requires_grad and not p.is_inference()]
-    try:
-        for weight in trainable:
-            weight.requires_grad = False
-        with config.patch(recompile_limit=max(config.recompile_limit, MOST_COMPILATIONS)):
-            yield
-    except Exception as error:
-        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            error.add_note("torch.compile failed on this model: leave out compile=True.")
-        raise
-    finally:
-        for weight in trainable:
-            weight.requires_grad = True
-
-
-def _call_with(
-    module: nn.Module, weights: dict[str, Tensor], inputs: Tensor, /, **extra: Tensor
-) -> Any:
-    return torch.func.functional_call(module, weights, inputs, extra)
 
 
 def _widened(output: Tensor) -> Tensor:

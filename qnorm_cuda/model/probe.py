@@ -23,6 +23,7 @@ from .outputs import could_be_probabilities, find_scores
 from .problem import UNDERFLOW, Problem, Scores
 from .task import CrossEntropy
 from .trees import tensors_in
+from .watch import script_ends_in_sigmoid
 
 CLEAN_PASSES = 1
 FOLLOW_UP_PASSES = 6  # enough for all but a doubtful gradient on a few examples
@@ -141,7 +142,10 @@ def rearranged(problem: Problem, every: Tensor) -> tuple[Sight, Tensor]:
     if model.may_mix_rows:
         return look(problem, every), every
     if model.examples == 1 and model.batching.rows > 1:
-        return beside_a_draw(problem) or look(problem, every), every
+        # A lone example meets other rows only as its own draws, so it is scored beside one.
+        with contextlib.suppress(Exception):  # a method that gives it too many rows will say so
+            inputs = torch.cat([problem.x, some_draws(problem, 1)[:, 0]])
+            return look(problem, every.repeat(2), inputs).rows(every), every
     order = torch.zeros_like(every)  # the first example in every place
     if len(order) > 2:  # but its own. Two rows that only swapped would keep their statistics
         order[0] = len(order) - 1
@@ -160,12 +164,16 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
     if (width := scores.shape[1]) > 1 and not isinstance(task, CrossEntropy):
         return  # the loss reads them itself, and the top class is the same either way
 
+    # A softmax or sigmoid may have made so many scores, by a way that could not be followed.
+    is_hinted = width in model.traits.squashed or max(width, 2) in model.traits.squashed
+    is_hinted = is_hinted or script_ends_in_sigmoid(model.parts())
+
     def is_suspect(scores: Tensor, act_squashed: bool) -> bool:
-        is_squashed = act_squashed or model.may_squash(width)
+        is_squashed = act_squashed or is_hinted
         allowed = math.inf if is_squashed else rounding(problem, clean)
         return (is_squashed or width > 1) and could_be_probabilities(scores, allowed)
 
-    is_unseen = model.first_sight.leaves_torch
+    is_unseen = model.traits.leaves_torch
     may_tell = is_unseen or len(scores) >= MANY_ROWS
     for turn in range(math.ceil(MANY_ROWS / len(every))):
         if not is_suspect(scores, may_tell):
@@ -182,8 +190,8 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
 
 def check_gradient(problem: Problem, clean: Sight, every: Tensor) -> None:
     """Where the first forward rounded or cut the gradient, mends that or sees that it is sound."""
-    sight, traits = problem.model.first_sight, problem.model.traits
-    if not (sight.rounds or sight.cuts_gradient):
+    traits = problem.model.traits
+    if not (traits.rounds or traits.cuts_gradient):
         return
     largest = float(clean.outputs.nan_to_num(0, 0, 0).abs().max().clamp_min(1))
     try_out = functools.partial(gradient_errors, problem, every, rounding(problem, clean) * largest)
@@ -191,7 +199,7 @@ def check_gradient(problem: Problem, clean: Sight, every: Tensor) -> None:
         errors = try_out(SHORT_STEP)
     except NoGradient:
         return  # the method says so, or does without
-    if sight.rounds:
+    if traits.rounds:
         traits.passes_roundings = True
         mended = try_out(SHORT_STEP)
         # The true gradient is the better one in x - x.floor(), as in interpolation.
@@ -249,16 +257,6 @@ def look(problem: Problem, owners: Tensor, inputs: Tensor | None = None) -> Sigh
         t.reshape(count, -1).to(log_loss) for t in tensors_in(outputs) if t.shape[:1] == (count,)
     ]
     return Sight(torch.cat([log_loss.new_zeros(count, 1), *parts], dim=1), log_loss, outputs)
-
-
-def beside_a_draw(problem: Problem) -> Sight | None:
-    """A lone example meets other rows only as its own draws, so it is scored beside one."""
-    first = torch.zeros(2, dtype=torch.int64, device=problem.device)
-    try:
-        inputs = torch.cat([problem.x, some_draws(problem, 1)[:, 0]])
-        return look(problem, first, inputs).rows(first[:1])
-    except Exception:  # of any kind, as other runtimes have their own
-        return None  # it takes one row only: a method that gives it more will say so
 
 
 def differ(one: Sight, other: Sight, tolerance: float) -> bool:

@@ -240,9 +240,8 @@ class Problem:
             route, self._route = self._route, "plain"
             self(self.x[:, None], inputs=self.x[:, None], remember=False)
             self._route = route
-        if not (graphs and graphs.repeat(step, state, times, self.meter)):
-            for _ in range(times):
-                step(state)
+        for _ in range(graphs.repeat(step, state, times, self.meter) if graphs else times):
+            step(state)
 
     @contextlib.contextmanager
     def searching(self, only: bool = True) -> Iterator[Worst | None]:

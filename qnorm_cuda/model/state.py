@@ -7,6 +7,7 @@ lists in `host_only` any attributes that no step uses.
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,6 +15,15 @@ from torch import Tensor
 
 S = TypeVar("S")
 PACKAGE = __name__.partition(".")[0]
+
+witness: ContextVar[Any] = ContextVar("witness", default=None)  # while a graph is made or checked
+
+
+def observed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """How a step calls a user's model or loss, whose last argument has a row for each input."""
+    if (watching := witness.get()) is None:
+        return function(*args, **kwargs)
+    return watching.call(function, args, kwargs)
 
 
 class Shared:

@@ -22,8 +22,8 @@ from .outputs import (
     lie_in_unit_interval,
     logits_of,
 )
+from .state import observed
 from .trees import map_tensors
-from .witness import observed
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 

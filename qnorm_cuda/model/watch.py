@@ -1,7 +1,6 @@
 """Watching a forward, for what its outputs alone cannot tell."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .outputs import Squashed, find_scores, scores_among
+from .shortcuts import uncompiled
 
 SQUASHES = {"softmax", "_softmax", "special_softmax", "sigmoid", "special_expit"}
 # These change neither the values nor their order.
@@ -105,15 +105,4 @@ def meeting_modules(meet: Callable[[nn.Module], None]) -> Iterator[None]:
             meet(module)
 
     with nn.modules.module.register_module_forward_pre_hook(hook):
-        yield
-
-
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """Compiled code shows none of its steps, and would be compiled again under a `Watch`."""
-    # The stance is the whole process's, so two threads could put it back in the wrong order.
-    is_main = threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as stack:
-        if is_main and "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -6,34 +6,25 @@ But a step's first call of the model has the same inputs in both, and so all but
 
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from .backward import nodes_behind
+from .state import witness
 from .trees import leaves, map_tensors, tensors_in
 
 # As a share of the largest value. A gradient's sums may have been rounded to bfloat16.
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 2e-2
 
-_witness: ContextVar["Witness | None"] = ContextVar("witness", default=None)
-
-
-def observed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a user's model or loss, whose last argument has a row for each input."""
-    if (witness := _witness.get()) is None:
-        return function(*args, **kwargs)
-    return witness.call(function, args, kwargs)
-
 
 class Call(NamedTuple):
     """A call that can be made again."""
 
-    function: Callable[..., Any] | None
+    function: Any
     arguments: tuple[tuple, dict[str, Any]]
     differentiates: bool
     autocast: tuple[str, torch.dtype, bool]
@@ -47,12 +38,13 @@ class Witness:
         self.outputs: list[Tensor] = []
         self.gradients: list[Tensor] = []
 
-    def watch(self, work: Callable[[], object]) -> None:
-        token = _witness.set(self)
+    def watch(self, work: Callable[[], object]) -> "Witness":
+        token = witness.set(self)
         try:
             work()
         finally:
-            _witness.reset(token)
+            witness.reset(token)
+        return self
 
     def call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         rows, kind, gradients = args[-1], args[-1].device.type, self.gradients
@@ -67,13 +59,9 @@ class Witness:
         self.outputs += map(_copy, tensors_in(outputs))
         return outputs
 
-    def forget_functions(self) -> None:
-        self.calls = {key: call._replace(function=None) for key, call in self.calls.items()}
-
     def agrees_with(self, other: "Witness") -> bool:
-        return self.gave(other.outputs) and _agree(
-            self.gradients, other.gradients, GRADIENT_TOLERANCE
-        )
+        theirs = other.gradients
+        return self.gave(other.outputs) and _agree(self.gradients, theirs, GRADIENT_TOLERANCE)
 
     def gave(self, outputs: list[Tensor]) -> bool:
         return bool(outputs) and _agree(self.outputs, outputs, OUTPUT_TOLERANCE)
@@ -101,17 +89,15 @@ class Trace(TorchFunctionMode):
         self._read: list[tuple[weakref.ref[Tensor], int]] = []
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def add(self, call: Call, function: Callable[..., Any] | None = None) -> list[Tensor]:
+    def add(self, call: Call) -> list[Tensor]:
         """Returns the call's outputs."""
-        function = call.function if function is None else function
-        assert function is not None
         self._is_on_cpu = call.autocast[0] == "cpu"
         with torch.set_grad_enabled(call.differentiates), torch.autocast(*call.autocast):
             args, kwargs = self._note(map_tensors(_copy, call.arguments))
             if call.differentiates:  # it may be written to, so it must not be a leaf
                 args[-1].copy_(args[-1].detach().requires_grad_())
             with self:
-                outputs = tensors_in(function(*args, **kwargs))
+                outputs = tensors_in(call.function(*args, **kwargs))
         for buffer, before in self._before.items():
             if not _are_close(buffer, before, 0):
                 self.written.append(buffer)
@@ -131,12 +117,10 @@ class Trace(TorchFunctionMode):
         """In a capture these would lie in the graphs' shared memory, and be overwritten."""
         return bool(set(self._made) - {id(ref()) for ref, _ in self._read})
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_compiling():
-            self.calls += [function, *map(self._describe, leaves((args, kwargs)))]
-        return self._note(function(*args, **(kwargs or {})))
+            self.calls += [func, *map(self._describe, leaves((args, kwargs)))]
+        return self._note(func(*args, **(kwargs or {})))
 
     def _describe(self, argument: object) -> object:
         if not isinstance(argument, Tensor):
@@ -146,7 +130,8 @@ class Trace(TorchFunctionMode):
         if id(argument) in self._made:
             return None
         self._read.append((weakref.ref(argument), _address(argument)))
-        if self._finds_writes and _may_be_buffer(argument) and argument not in self._before:
+        may_be_buffer = argument.layout == torch.strided and not isinstance(argument, nn.Parameter)
+        if self._finds_writes and may_be_buffer and argument not in self._before:
             self._before[argument] = _copy(argument)
         return _address(argument)
 
@@ -154,10 +139,6 @@ class Trace(TorchFunctionMode):
         if not torch.compiler.is_compiling():
             self._made.update({id(tensor): tensor for tensor in tensors_in(results)})
         return results
-
-
-def _may_be_buffer(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not isinstance(tensor, torch.nn.Parameter)
 
 
 def _copy(tensor: Tensor) -> Tensor:

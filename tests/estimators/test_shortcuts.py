@@ -100,7 +100,7 @@ def test_a_failed_compilation_names_the_option_and_thaws_the_weights(monkeypatch
 
 @pytest.fixture
 def native_bf16(monkeypatch):
-    monkeypatch.setattr("qnorm_cuda.model.model.has_native_bf16", lambda device: True)
+    monkeypatch.setattr("qnorm_cuda.model.shortcuts.has_native_bf16", lambda device: True)
 
 
 def misleading_in_bf16(model, x):
@@ -203,7 +203,7 @@ def test_training_samples_in_bf16_and_scores_in_float32(q):
 
 @pytest.mark.parametrize("spatial", [None, qn.Spatial()])
 def test_evaluate_records_its_precision_and_warns_once_of_emulation(spatial, monkeypatch):
-    monkeypatch.setattr("qnorm_cuda.model.model.has_native_bf16", lambda device: False)
+    monkeypatch.setattr("qnorm_cuda.model.shortcuts.has_native_bf16", lambda device: False)
     model, x, _ = small_problem()
     options = {"budget": 5, "draws": 2, "steps": 2, "progress": False, "perturbation": spatial}
     with pytest.warns(qn.QNormWarning, match="emulated") as caught:

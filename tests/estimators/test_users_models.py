@@ -292,6 +292,8 @@ assert not {"matplotlib", "mlxtend", "scipy", "torchvision"} & set(sys.modules)
 for estimator in ESTIMATORS.values():
     estimator(*small_problem(), seed=None)
 assert not torch.cuda.is_initialized()
+unneeded = "api.archive api.plots api.tables model.graphs model.recorder model.witness".split()
+assert not {f"qnorm_cuda.{name}" for name in unneeded} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

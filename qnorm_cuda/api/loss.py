@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..messages import UsageError, brief, require_choice, require_count, warn
-from ..methods.adaptive import Adaptive
+from ..methods.adaptive import Adaptive, require_tiltable
+from ..methods.kept import KeptFit
 from ..methods.method import Draws, TrainingMethod
 from ..methods.monte_carlo import MonteCarlo
 from ..model.model import Forward, Model, Traits
@@ -23,6 +24,7 @@ from ..model.task import LossFunction
 from ..model.training_pass import training_pass
 from ..ops.backend import BackendChoice
 from ..perturbations.inputs import Bounds, PerChannel
+from ..perturbations.l2 import HIDDEN_COORDINATES, L2Ball
 from ..perturbations.region import Perturbation
 from ..perturbations.spatial import Spatial
 from ..perturbations.transform import Transform
@@ -32,15 +34,18 @@ from .arguments import (
     read_eps,
     read_examples,
     read_graphs,
+    read_index,
     read_noise,
     read_q,
     read_seed,
     require_suited,
 )
 from .driver import NO_GRADIENT_ADVICE
+from .kept import STORED, Visit, read_source, table_for
 from .session import Session
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # 1 had no tilts
+KEPT_BUDGET = 3
 # Odd, and far apart in every bit, so that no two calls, ranks or nearby seeds share a key.
 CALL_STRIDE, RANK_STRIDE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
 MOST_TRAINING_PASSES = 10**7  # an example, in one call
@@ -50,7 +55,7 @@ NO_SAMPLING = (
 )
 ASSIGNABLE = ("eps", "perturbation", "bounds")  # and q
 FIXED = {"method", "reduction", "loss", "outputs", "seed", "batch_size", "backend"}
-FIXED |= {"graphs", "compile", "precision"}
+FIXED |= {"graphs", "compile", "precision", "examples"}
 
 
 class QNormLoss(nn.Module):
@@ -66,13 +71,16 @@ class QNormLoss(nn.Module):
         perturbation: `Gaussian`, `L2Ball`, `LinfBall`, `Spatial` or `Transform`, in place of eps.
         method: `Adaptive(budget)`, `MonteCarlo(m)` or `Paper(m, L)`. The default is
             `Adaptive(budget=10)`, but `MonteCarlo(m=10)` for `Spatial` and for a `Transform` that
-            does not say `differentiable=True`.
+            does not say `differentiable=True`, and `Adaptive(budget=3)` with `examples`.
+        examples: The size of the training set. With it, each example's tilt is kept from one
+            epoch to the next, at two bytes a value, and every call needs `index`.
         reduction: "mean", "sum", or "none" for each example's value.
         batch_size: The most inputs in one model call. Past it, the training forward goes in
             chunks that are recomputed during the backward, each with its own batch statistics.
         seed: With None, it is drawn from torch's generator once, here.
 
-    `q`, `eps`, `perturbation` and `bounds` may be assigned between calls.
+    `q`, `eps`, `perturbation` and `bounds` may be assigned between calls. After one, `last_inputs`
+    and `last_logits` hold what the training forward got and gave, as (B, draws, ...).
 
     `bounds`, `loss`, `outputs`, `backend`, `graphs`, `compile` and `precision` are as in `ps_hmc`.
     The last three apply to the sampling, and not to the training forward. Graphs are off unless
@@ -80,6 +88,10 @@ class QNormLoss(nn.Module):
     """
 
     _checked: Mapping[Any, Traits] = {}  # by a weak reference to each model that has passed
+    _examples: int | None = None
+    _tilts: Tensor | None = None  # made by the first call, which tells their size
+    last_inputs: Tensor | None = None
+    last_logits: Tensor | None = None
 
     def __init__(
         self,
@@ -88,6 +100,7 @@ class QNormLoss(nn.Module):
         eps: PerChannel | None = None,
         perturbation: Perturbation | None = None,
         method: TrainingMethod | None = None,
+        examples: int | None = None,
         reduction: Literal["mean", "sum", "none"] = "mean",
         bounds: Bounds = (0, 1),
         loss: LossFunction | None = None,
@@ -102,7 +115,12 @@ class QNormLoss(nn.Module):
         super().__init__()
         require_choice("reduction", reduction, ("mean", "sum", "none"))
         self.q, self._eps, self._perturbation = q, read_eps(eps, perturbation), perturbation
-        self._method = read_training_method(method, read_noise(eps, perturbation))
+        noise = read_noise(eps, perturbation)
+        if examples is not None:
+            require_count("examples", examples, 1, 2**32)
+            self._examples, method = int(examples), method or Adaptive(KEPT_BUDGET)
+            require_keepable(method, noise)
+        self._method = read_training_method(method, noise)
         self._reduction, self._bounds, self._loss, self._outputs = reduction, bounds, loss, outputs
         self._batch_size, self._backend, self._graphs = batch_size, backend, read_graphs(graphs)
         check_shortcuts(compile, precision)
@@ -111,7 +129,6 @@ class QNormLoss(nn.Module):
             compile, precision = False, "full"
         self._compile, self._precision = compile, precision
         self._seed, self._calls = read_seed(seed), 0
-        noise = read_noise(eps, perturbation)
         require_suited(noise, self._current_q(), self._method, noise.has_gradient)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -129,7 +146,7 @@ class QNormLoss(nn.Module):
         return getattr(self, f"_{name}") if name in ASSIGNABLE else super().__getattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_checked": {}}
+        return super().__getstate__() | {"_checked": {}, "last_inputs": None, "last_logits": None}
 
     def forward(
         self,
@@ -138,6 +155,7 @@ class QNormLoss(nn.Module):
         y: Tensor,
         *,
         index: Sequence[int] | Tensor | None = None,
+        source: Tensor | None = None,
         extra: Mapping[str, Tensor] | None = None,
         eps: PerChannel | None = None,
         perturbation: Perturbation | None = None,
@@ -147,11 +165,15 @@ class QNormLoss(nn.Module):
         """The loss of one batch.
 
         Args:
-            index: Keys each example's random numbers, in place of its rank and row.
+            index: Each example's place in the training set. It finds the kept tilt, and keys the
+                random numbers in place of the rank and row.
+            source: Carries kept tilts through flips and crops. It has the shape of x, and gives
+                each value's flat position in the example before those, or -1 for padding.
             extra: The model's side inputs, with a row for each example.
             eps, perturbation, bounds: Replace the loss's own for this batch, as a mask must.
             advance: With False, as for validation, the call does not count: the schedule of q and
-                the random numbers of later calls are as if it had not been made.
+                the random numbers of later calls are as if it had not been made. It fits fresh
+                tilts, and leaves the kept ones alone.
         """
         if isinstance(model, Tensor):
             raise TypeError("QNormLoss takes (model, x, y), not outputs: it runs the model itself")
@@ -162,7 +184,7 @@ class QNormLoss(nn.Module):
         if perturbation is None:
             eps, perturbation = self._eps if eps is None else eps, self._perturbation
         space = read_noise(eps, perturbation), self._bounds if bounds is None else bounds
-        values = estimate(model, x, y, *space, index, extra, advance)
+        values = estimate(model, x, y, *space, index, source, extra, advance)
         if self._reduction == "none":
             return values
         return values.mean() if self._reduction == "mean" and len(values) else values.sum()
@@ -175,6 +197,7 @@ class QNormLoss(nn.Module):
         perturbation: Perturbation,
         bounds: Bounds,
         index: Sequence[int] | Tensor | None,
+        source: Tensor | None,
         extra: Mapping[str, Tensor] | None,
         advance: bool,
     ) -> Tensor:
@@ -187,19 +210,55 @@ class QNormLoss(nn.Module):
         wrapped = session.model
         if not len(x):
             return torch.zeros(0, dtype=wrapped.dtype, device=wrapped.device, requires_grad=True)
-        draws = self._sample(session, question, perturbation.has_gradient)
+        visit = self._visit(session, perturbation, index, source) if advance else None
+        draws = self._sample(session, question, perturbation, visit)
         inputs = draws.inputs.unflatten(2, x.shape[1:])
         if getattr(given_x, "requires_grad", False) and torch.is_grad_enabled():
             inputs = attached(inputs, given_x, perturbation)
         if getattr(given_y, "requires_grad", False):
             session.task.attach(given_y)
-        log_loss = training_pass(wrapped, session.task, inputs, session.extra, self._batch_size)
-        log_loss = log_loss.to(inputs)
+        if visit and torch.is_grad_enabled():
+            inputs = inputs.requires_grad_().view_as(inputs)  # its hook runs after the weights'
+        log_loss, self.last_logits = training_pass(
+            wrapped, session.task, inputs, session.extra, self._batch_size
+        )
+        log_loss, self.last_inputs = log_loss.to(inputs), inputs.detach()
         session.task.check_losses()
+        if visit and log_loss.requires_grad:
+            visit.store()  # a backward to the weights alone would not
+            visit.watch(inputs, log_loss, model, learns=not wrapped.traits.passes_roundings)
         self._calls += bool(advance)
         return self._method.training_value(session.backend, question, log_loss, draws.log_density)
 
-    def _sample(self, session: Session, question: QNorm, uses_gradient: bool) -> Draws:
+    def _visit(
+        self,
+        session: Session,
+        noise: Perturbation,
+        index: Sequence[int] | Tensor | None,
+        source: Tensor | None,
+    ) -> Visit | None:
+        if self._examples is None:
+            return None
+        require_keepable(self._method, noise)
+        if index is None:
+            raise UsageError(
+                "with examples=, each call needs index=, the examples' places in the training set. "
+                "For validation, pass advance=False instead"
+            )
+        rows = read_index(index, len(session.x))
+        if rows.max() >= self._examples:
+            raise UsageError(
+                f"index holds {int(rows.max())}, but examples={self._examples}: count from 0, and "
+                "give the size of the whole training set"
+            )
+        size = session.x[0].numel() + HIDDEN_COORDINATES * isinstance(noise, L2Ball)
+        with torch.inference_mode(False):
+            self._tilts = table_for(self._tilts, (self._examples, size), session.model.device)
+        return Visit(self._tilts, rows.to(self._tilts.device), read_source(source, session.x))
+
+    def _sample(
+        self, session: Session, question: QNorm, noise: Perturbation, visit: Visit | None
+    ) -> Draws:
         model, batches, blind = session.model, [], 0
         if traits := self._checked.get(reference_to(model.as_given)):
             model.traits, model.has_traits = traits, True
@@ -208,9 +267,15 @@ class QNormLoss(nn.Module):
         with model.sampling():
             for attempt in model.batching.attempts(len(session.x)):
                 with attempt as examples:
-                    problem = session.open(examples, uses_gradient, traits is None)
+                    problem = session.open(examples, noise.has_gradient, traits is None)
                     with problem.searching():
-                        batches.append(self._method.training_draws(problem, question))
+                        if visit and isinstance(self._method, Adaptive):
+                            require_tiltable(question.temperature)
+                            slopes, steps = visit.slopes[examples], self._method.budget - 1
+                            visit.fits.append(fit := KeptFit(problem, question, slopes, steps))
+                            batches.append(fit.draws)
+                        else:
+                            batches.append(self._method.training_draws(problem, question))
                     blind += 0 if traits else int(problem.lacks_gradient().sum())
             draws = Draws(*map(torch.cat, zip(*batches, strict=True)))
         lack = f"QNormLoss: {blind} of {len(session.x)} examples {NO_GRADIENT_ADVICE}"
@@ -261,9 +326,27 @@ class QNormLoss(nn.Module):
             raise ValueError(f"this QNormLoss state has version {version}: upgrade qnorm_cuda")
         self._seed, self._calls = values
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        super()._save_to_state_dict(destination, prefix, *rest)
+        if self._tilts is not None:
+            destination[f"{prefix}tilts"] = self._tilts
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """Tilts are no buffer: they have no size before the first call, and no dtype but theirs."""
+        tilts = state.get(f"{prefix}tilts")
+        if tilts is not None and len(tilts) != self._examples:
+            raise ValueError(
+                f"this state has tilts for {len(tilts):,} examples: load it into a QNormLoss with "
+                f"examples={len(tilts)}, or delete its 'tilts'"
+            )
+        others = {name: value for name, value in state.items() if name != f"{prefix}tilts"}
+        super()._load_from_state_dict(others, prefix, *rest)
+        self._tilts = None if tilts is None else tilts.to(STORED, copy=True)
+
     def extra_repr(self) -> str:
         space = f"eps={brief(self._eps)}" if self._eps is not None else repr(self._perturbation)
-        return f"q={self.q!r}, {space}, method={self._method!r}"
+        kept = f", examples={self._examples}" if self._examples else ""
+        return f"q={self.q!r}, {space}, method={self._method!r}{kept}"
 
 
 def reference_to(model: Forward) -> weakref.ref | None:
@@ -284,6 +367,14 @@ def attached(inputs: Tensor, x: Tensor, perturbation: Perturbation) -> Tensor:
             "move those layers into the model"
         )
     return inputs
+
+
+def require_keepable(method: TrainingMethod, noise: Perturbation) -> None:
+    if not isinstance(method, Adaptive) or isinstance(noise, Spatial | Transform):
+        raise UsageError(
+            "examples= keeps the tilts that Adaptive fits under LinfBall, L2Ball and Gaussian "
+            f"noise: leave it out for {method!r} under {type(noise).__name__}"
+        )
 
 
 def read_training_method(method: TrainingMethod | None, noise: Perturbation) -> TrainingMethod:

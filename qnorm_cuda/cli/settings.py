@@ -30,7 +30,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, leave_out: tuple[str, ...
             continue
         origin, parts = get_origin(each.type), get_args(each.type)
         how: dict[str, Any] = {"type": int, "metavar": "N"}
-        if each.type is bool:
+        if bool in (each.type, *parts):
             how = {"action": argparse.BooleanOptionalAction}
         elif origin is Literal:
             how = {"choices": parts}

@@ -14,7 +14,7 @@ from ..workflows.evaluation.table import Size
 from ..workflows.ranks import join_ranks
 from ..workflows.training.data import load_splits
 from ..workflows.training.own import open_own, split_folders
-from ..workflows.training.run import SAVE_EVERY, train
+from ..workflows.training.run import SAVE_EVERY, settings_it_began_with, train
 from ..workflows.training.settings import OF_THE_PAPERS_NETWORKS, Settings
 from ..zoo.examples import Choices
 from ..zoo.model_names import FORMS
@@ -53,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments.config) if arguments.config else {}
-    settings = replace(starting_settings(arguments), **config | setting_flags(arguments))
+    recipe = starting_settings(arguments)
+    earlier = settings_it_began_with(arguments.out) if recipe.objective == "adaptive" else {}
+    settings = recipe.changed(**earlier | config | setting_flags(arguments))
     is_own = arguments.examples is not None
     if arguments.bounds and tuple(arguments.bounds) == (0, 1):
         settings.require_pixel_eps()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,19 +10,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from .model import Forward, Model, distributed_wrapper
+from .outputs import as_returned
 from .task import Task
 
 
 def training_pass(
     model: Model, task: Task, inputs: Tensor, extra: dict[str, Tensor], chunk: int | None
-) -> Tensor:
-    """The differentiable (B, K) log-losses of (B, K, ...) inputs, `chunk` inputs at a time."""
+) -> tuple[Tensor, Tensor | None]:
+    """The differentiable (B, K) log-losses of (B, K, ...) inputs, `chunk` inputs at a time.
+
+    Also their logits, for logging: the outputs themselves, if they are one tensor of another kind.
+    """
     examples, draws = inputs.shape[:2]
     # Draw by draw, so that the batch statistics of a chunk come from many examples.
     rows = inputs.transpose(0, 1).flatten(0, 1)
     owners = torch.arange(examples, device=rows.device).repeat(draws)
 
-    def score(call: Forward, rows: Tensor, owners: Tensor) -> Tensor:
+    def score(call: Forward, rows: Tensor, owners: Tensor) -> tuple[Tensor, Any]:
         model.require_in_order(len(rows), examples)
         beside = {name: values.to(rows.device)[owners] for name, values in extra.items()}
         try:
@@ -32,7 +37,9 @@ def training_pass(
             model.explain(error, len(rows))
             raise
         logits = task.logits(outputs, len(rows))
-        return task.log_loss(outputs, logits, task.y[owners])
+        shown = as_returned(outputs) if logits is None else logits
+        has_rows = isinstance(shown, Tensor) and shown.shape[:1] == rows.shape[:1]
+        return task.log_loss(outputs, logits, task.y[owners]), shown.detach() if has_rows else None
 
     chunks = -(-len(rows) // chunk) if chunk else 1
     *earlier, last = zip(rows.tensor_split(chunks), owners.tensor_split(chunks), strict=True)
@@ -52,8 +59,13 @@ def training_pass(
     else:
         broadcast_quietly(wrapper)
         scores.append(score(model.as_given, *last))
-        postpone_broadcast(wrapper, scores[-1])
-    return torch.cat(scores).view(draws, examples).T
+        postpone_broadcast(wrapper, scores[-1][0])
+
+    def by_example(parts: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat(parts).unflatten(0, (draws, examples)).transpose(0, 1)
+
+    log_losses, logits = zip(*scores, strict=True)
+    return by_example(log_losses), None if any(z is None for z in logits) else by_example(logits)
 
 
 @contextlib.contextmanager

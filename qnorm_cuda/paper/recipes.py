@@ -9,7 +9,8 @@ POWERS = (1, 10, 100, 1000)
 HELD_OUT = 1000  # the paper stops PGD early on a validation split, but does not give its size
 
 MNIST = Settings(dataset="mnist", eps=0.3, optimiser="adam", lr=0.001, epochs=10)
-MNIST_ADAPTIVE = replace(MNIST, q=1000, warmup=1, schedule="triangle", lr=0.0015, epochs=8)
+OURS: dict[str, Any] = {"warmup": 1, "budget": 3, "keep_tilts": True, "validation": None}
+MNIST_ADAPTIVE = replace(MNIST, q=1000, schedule="triangle", lr=0.0015, epochs=8, ramp=4, **OURS)
 CIFAR10 = Settings(
     dataset="cifar10", eps=0.03, optimiser="sgd", lr=0.1, weight_decay=5e-4, epochs=200
 )
@@ -23,11 +24,11 @@ RECIPES = {
     "mnist-pgd": replace(MNIST, steps=50, **RELEASED_PGD),
     "mnist-adaptive": MNIST_ADAPTIVE,
     # A search of ten passes misses the worst inputs, so a wider ball makes up for it.
-    "mnist-strong": replace(MNIST_ADAPTIVE, eps=0.35, epochs=12),
+    "mnist-strong": replace(MNIST_ADAPTIVE, eps=0.35, q=10_000, epochs=24, ramp=8, validation=1000),
     "cifar10-standard": replace(CIFAR10, objective="standard"),
     **{f"cifar10-mc-{q}": replace(CIFAR10, objective="mc", q=q, m=10) for q in POWERS},
     "cifar10-pgd": replace(CIFAR10, steps=10, **RELEASED_PGD),
-    "cifar10-adaptive": replace(CIFAR10, q=100, warmup=1),
+    "cifar10-adaptive": replace(CIFAR10, q=100, ramp=20, **OURS),
     "spatial-standard": replace(SPATIAL, objective="standard", epochs=50, augment=True),
     **{f"spatial-mc-{q}": replace(SPATIAL, objective="mc", q=q, m=10) for q in POWERS[:3]},
 }

@@ -40,7 +40,7 @@ def load_splits(settings: Settings, root: Path | None, ranks: Ranks) -> Splits:
 
 def split(settings: Settings, train: Images, test: Images) -> Splits:
     """A run's three sets of images. Those for validation are the training set's last."""
-    if (kept := len(train.labels) - settings.validation) < 1:
+    if (kept := len(train.labels) - settings.held_out(len(train.labels))) < 1:
         raise UsageError(
             f"validation={settings.validation} leaves none of the {len(train.labels)} training "
             "images to train on: lower it"
@@ -77,9 +77,17 @@ class Batches:
 
     def examples(self, step: int, index: Tensor) -> tuple[Tensor, Tensor]:
         x, y = self.images.take(index).examples()
-        if self.settings.augment:
-            x = perturb(x, FLIP_AND_CROP, seed_for(self.settings, AUGMENTATION, step), index)
-        return x, y
+        return self._augmented(x, step, index) if self.settings.augment else x, y
+
+    def source(self, step: int, index: Tensor) -> Tensor:
+        """Where in its image each value of this step's flipped and cropped examples comes from."""
+        image = self.images.pixels[0]
+        places = torch.arange(image.numel(), device=image.device, dtype=torch.float32)
+        places = places.view_as(image).repeat(len(index), 1, 1, 1)
+        return self._augmented(places, step, index).round().long()
+
+    def _augmented(self, x: Tensor, step: int, index: Tensor) -> Tensor:
+        return perturb(x, FLIP_AND_CROP, seed_for(self.settings, AUGMENTATION, step), index)
 
     def _shuffle(self, epoch: int) -> tuple[Tensor, ...]:
         generator = torch.Generator().manual_seed(seed_for(self.settings, ORDER, epoch))

@@ -12,18 +12,25 @@ from ...api import (
     Bounds,
     GraphChoice,
     InOwnMode,
+    LinfBall,
     LossFunction,
     MonteCarlo,
+    NoGradient,
     OutputKind,
     Paper,
     QNormLoss,
     Spatial,
     logits_of,
     pgd,
+    ps_hmc,
+    ps_mh,
     read_graphs,
     without_collectives,
 )
+from ...messages import without_warnings
 from .settings import Settings
+
+VALIDATION_METHOD = Adaptive(budget=20)  # its errors are much the same at every epoch
 
 
 class Scoring(NamedTuple):
@@ -92,11 +99,12 @@ def make_objective(
     q: Callable[[], float],
     seed: Callable[[], int],
     graphs: GraphChoice = "auto",
+    examples: int | None = None,
 ) -> nn.Module:
-    """`q` and `seed` give their values at the current step."""
+    """`q` and `seed` give their values at the current step. `examples` is the training set's size."""
     if settings.objective == "standard":
         return CleanLoss(scoring)
-    if settings.objective == "pgd" and settings.attack == "released":
+    if settings.has_weak_attack:
         return ReleasedAttackLoss(settings, scoring, seed, graphs)
     in_ball = settings.perturbation == "linf"
     return QNormLoss(
@@ -104,12 +112,37 @@ def make_objective(
         eps=settings.eps if in_ball else None,
         perturbation=None if in_ball else Spatial(),
         method=method_of(settings),
+        examples=examples if settings.keeps_tilts else None,
         reduction="none",
         seed=settings.seed,
         batch_size=settings.chunk,
         graphs=graphs,
         **scoring._asdict(),
     )
+
+
+def make_validation(settings: Settings, scoring: Scoring) -> Callable[..., Tensor]:
+    """The loss under the run's full noise and q, by a search that owes nothing to its training.
+
+    Its noise is the same at every epoch, so that the comparison is between the weights.
+    """
+    if settings.objective == "standard" or settings.has_weak_attack:  # the latter as published
+        return make_objective(settings, scoring, lambda: settings.q, lambda: 0)
+    q = math.inf if settings.objective == "pgd" else settings.q
+    options = scoring._asdict() | {"method": VALIDATION_METHOD, "seed": settings.seed}
+    options["batch_size"] = settings.chunk or settings.batch_size
+
+    def measure(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
+        with without_warnings("flags"):
+            if settings.perturbation == "spatial":
+                return ps_mh(model, x, y, q, perturbation=Spatial(), index=index, **options).value
+            try:
+                return ps_hmc(model, x, y, q, eps=settings.eps, index=index, **options).value
+            except NoGradient:  # Monte Carlo trains such a model too
+                ball = LinfBall(settings.eps)
+                return ps_mh(model, x, y, q, perturbation=ball, index=index, **options).value
+
+    return measure
 
 
 def method_of(settings: Settings) -> Adaptive | MonteCarlo | Paper:

@@ -57,6 +57,11 @@ def open_own(
     outputs: OutputKind,
     choices: Choices,
 ) -> tuple[OwnNetwork, Splits]:
+    if settings.has_weak_attack:
+        raise UsageError(
+            "the authors' released attack is weak, and is here only to reproduce their tables: "
+            "leave out --attack"
+        )
     seed_generators(seed_for(settings, NETWORK, 0))
     classifier = open_model(model, size, ranks.device)
     network, bare = classifier.network, classifier.bare
@@ -74,7 +79,7 @@ def open_own(
         return Feed(classifier, examples, settings.limit and settings.limit + more, settings.seed)
 
     sources: Sequence[str | Path] = split_folders(data, labels) or [data]
-    feeds = [open_feed(sources[0], "train", settings.validation)]
+    feeds = [open_feed(sources[0], "train", settings.held_out(settings.limit or 0))]
     if sources[1:] or feeds[0].examples.has_test_set:
         feeds.append(open_feed(sources[-1], "test"))
     sample = feeds[0].sample()

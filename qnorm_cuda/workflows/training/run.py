@@ -11,8 +11,9 @@ import torch
 from ...api import GraphChoice, is_out_of_memory, progress_bar
 from ...files import write_atomically, writing
 from ...messages import UsageError
-from ...zoo.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint
-from ..folders import SETTINGS, require_same
+from ...zoo.checkpoints import CLASS_NAMES, Checkpoint, DamagedCheckpoint, read_checkpoint
+from ...zoo.examples import some
+from ..folders import SETTINGS, require_same, settings_of_work
 from ..interrupts import Stopped, deferred_signals
 from ..ranks import Ranks
 from ..wording import csv_text
@@ -21,16 +22,15 @@ from .own import OwnNetwork
 from .settings import OF_THE_PAPERS_NETWORKS, Settings
 from .trainer import EpochMetrics, Trainer
 
-FORMAT, VERSION = "qnorm-cuda training run", 1
+FORMAT, VERSION = "qnorm-cuda training run", 2
 CHECKPOINT, MODEL, METRICS = "checkpoint.pth", "model.pth", "metrics.csv"
 SOURCES = ("training_images", "initial_weights", "own_network")  # stored beside the settings
 SAVE_EVERY = 60.0  # seconds
 START_AGAIN = "or remove it to train from the start"
 LEAST_SEARCHING_BUDGET = 30  # from here, checkpoints of version 1 were trained by another search
-COLLAPSED = (
-    "The network has collapsed: it ends by giving the same class for every input. Start a new run "
-    "with a lower --lr or --eps, or a longer --warmup or --ramp."
-)
+# Our recipes had other values of these when runs were of version 1.
+REVISED = ("budget", "keep_tilts", "ramp", "validation", "epochs", "lr")
+LEAST_STEPS_TO_LEARN = 10  # a shorter run is a trial: its weights are still much as they began
 
 
 def train(
@@ -43,9 +43,15 @@ def train(
     save_every: float = SAVE_EVERY,
     graphs: GraphChoice = "auto",
     own: OwnNetwork | None = None,
+    may_collapse: bool = False,
 ) -> Path:
-    """Trains, or goes on from what `folder` holds. Returns the trained model's file."""
+    """Trains, or goes on from what `folder` holds. Returns the trained model's file.
+
+    With `may_collapse`, a network that gives one answer is still a result, as in a paper's table.
+    """
     initial = init and Checkpoint(init)
+    if initial and own:
+        require_same_order(initial, own.classes)
     sources = (splits.train.fingerprint(), initial and initial.checksum(), own and own.identity)
     identity = asdict(settings) | dict(zip(SOURCES, sources, strict=True))
     identity = {k: v for k, v in identity.items() if not (own and k in OF_THE_PAPERS_NETWORKS)}
@@ -68,10 +74,39 @@ def train(
                 "command, or start again with --chunk or a smaller --batch-size"
             ) from error
         ranks.on_first(lambda: write_metrics(folder / METRICS, trainer.progress.metrics))
-        ranks.on_first(lambda: write_tensors(folder / MODEL, trainer.result()))
-        if trainer.has_collapsed():
-            ranks.say(COLLAPSED)
+        result = trainer.finish()
+        if any(ranks.gather(trainer.has_collapsed())):
+            report_collapse(trainer, folder, may_collapse)
+        ranks.on_first(lambda: write_tensors(folder / MODEL, result))
     return folder / MODEL
+
+
+def settings_it_began_with(folder: Path) -> dict[str, Any]:
+    """The defaults of the release that began a run, where today's differ."""
+    stored = settings_of_work(folder, FORMAT, VERSION)
+    return {name: stored.get(name) for name in REVISED} if stored and stored["version"] == 1 else {}
+
+
+def require_same_order(initial: Checkpoint, classes: list[str]) -> None:
+    learnt = initial.ours.get(CLASS_NAMES, classes)
+    if learnt != classes and sorted(learnt) == sorted(classes):
+        raise UsageError(
+            f"{initial.path} has the same classes as the data, but in another order "
+            f"({some(learnt)}): list them in that order, a line each, and give that as --classes"
+        )
+
+
+def report_collapse(trainer: Trainer, folder: Path, may_collapse: bool) -> None:
+    fault = "The network has collapsed: it gives the same answer for every input"
+    if trainer.total_steps < LEAST_STEPS_TO_LEARN:
+        trainer.ranks.say(f"{fault}. {trainer.total_steps} steps are too few to learn.")
+    elif may_collapse:
+        trainer.ranks.warn(f"{fault}. Its figures, from {folder}, say nothing of the method.")
+    else:
+        raise UsageError(
+            f"{fault}, so there is no {MODEL}. Start a new run with a lower --lr or --eps, a "
+            f"longer --ramp, or more --epochs. Its last weights are in {folder / CHECKPOINT}"
+        )
 
 
 def is_finished(folder: Path, ranks: Ranks) -> bool:
@@ -140,7 +175,7 @@ def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:
             if ends_epoch := progress.step % trainer.batches.per_epoch == 0:
                 row = trainer.end_epoch()
                 with bar.external_write_mode():
-                    ranks.say(", ".join(f"{name} {value:.4g}" for name, value in row.items()))
+                    ranks.say(", ".join(f"{name} {shown(value)}" for name, value in row.items()))
             # A signal or a clock on one rank must reach them all at the same step.
             stop, is_due = ranks.most([signals.number, time.monotonic() - saved >= save_every])
             if stop or is_due or ends_epoch:
@@ -148,6 +183,10 @@ def run_steps(trainer: Trainer, folder: Path, save_every: float) -> None:
                 saved = time.monotonic()
             if stop:
                 raise Stopped(stop, f"step {progress.step} is saved in {folder}")
+
+
+def shown(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:.4g}"
 
 
 def save(trainer: Trainer, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Everything that decides a run's weights. Each field is also a flag and a key of config files."""
 
 import sys
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
@@ -15,6 +15,10 @@ LEAST = {"budget": 2, "validation": 0, "seed": 0}  # other whole numbers start a
 MOST_OF_OTHERS = 2**63 - 1  # a limit or a batch size past the data's size costs nothing
 MOST_PASSES, MOST_STAGES, MOST_WEIGHTS = 10**7, 64, 2 * 10**9
 OF_THE_PAPERS_NETWORKS = ("dataset", "widths", "blocks")
+FRESH_BUDGET = 10  # a tilt that starts from nothing needs more passes than a kept one
+LEAST_EPOCHS_KEPT = 4  # in fewer, tilts are still being fitted when the run ends
+# Unless told, a twentieth of the training examples are held out. Too few would choose by luck.
+HELD_OUT_OF, LEAST_HELD_OUT, MOST_HELD_OUT = 20, 20, 500
 
 
 def setting(default: object, meaning: str) -> Any:
@@ -35,13 +39,16 @@ class Settings:
     q: float = setting(1000.0, "mc, ps, adaptive: the norm")
     warmup: float = setting(0.0, "epochs over which q rises geometrically from 1")
     ramp: float | None = setting(None, "epochs over which eps rises evenly from 0")
-    budget: int = setting(10, "adaptive: passes an example")
+    budget: int = setting(FRESH_BUDGET, "adaptive: passes an example")
+    keep_tilts: bool | None = setting(None, "adaptive: keep each example's tilt between epochs")
     m: int = setting(10, "mc, ps: samples an example")
     L: int = setting(2, "ps: steps between two samples")
     rho: float | None = setting(None, "ps: scales the step; by default as published for q")
     steps: int = setting(10, "pgd: the attack's passes")
-    attack: Literal["projected", "released"] = setting("projected", "pgd: which variant")
-    validation: int = setting(0, "training images held out to choose the best epoch")
+    attack: Literal["projected", "released"] = setting(
+        "projected", "pgd: released is the authors' weak attack, only for their tables"
+    )
+    validation: int | None = setting(0, "training examples held out to choose the best epoch")
 
     optimiser: Literal["adam", "sgd"] = setting("adam", "sgd has Nesterov momentum")
     lr: float = setting(0.001, "the largest learning rate")
@@ -72,8 +79,34 @@ class Settings:
             )
         if self.perturbation == "spatial" and self.objective == "ps" and self.rho is not None:
             raise UsageError("rho belongs to the ℓ∞ ball: leave it out for spatial transforms")
-        if self.perturbation == "spatial" and self.objective == "pgd" and self.attack == "released":
+        if self.perturbation == "spatial" and self.has_weak_attack:
             raise UsageError("the released attack is for the ℓ∞ ball: use attack 'projected'")
+
+    def changed(self, **given: Any) -> "Settings":
+        """With a user's choices. The settings that depend on those follow them, unless given."""
+        new, follow = replace(self, **given), dict[str, Any]()
+        if self.ramp:
+            follow["ramp"] = self.ramp * new.epochs / self.epochs
+        if self.keep_tilts and new.epochs < LEAST_EPOCHS_KEPT:
+            follow["keep_tilts"] = None
+        if self.keeps_tilts and not replace(self, **follow | given).keeps_tilts:
+            follow["budget"] = FRESH_BUDGET
+        return replace(self, **follow | given)
+
+    @property
+    def keeps_tilts(self) -> bool:
+        return bool(self.keep_tilts) and self.uses("keep_tilts")
+
+    @property
+    def has_weak_attack(self) -> bool:
+        return self.objective == "pgd" and self.attack == "released"
+
+    def held_out(self, examples: int) -> int:
+        """How many examples are for validation, if there are so many to train on."""
+        if self.validation is not None:
+            return self.validation
+        count = min(examples, self.limit or examples) // HELD_OUT_OF
+        return min(count, MOST_HELD_OUT) if count >= LEAST_HELD_OUT else 0
 
     def require_pixel_eps(self) -> None:
         """For inputs in [0, 1]. A user's own may have any scale."""
@@ -101,6 +134,7 @@ class Settings:
             "eps": self.perturbation == "linf",
             "ramp": self.perturbation == "linf" and self.objective != "standard",
             "q warmup": self.objective in ("mc", "ps", "adaptive"),
+            "keep_tilts": self.objective == "adaptive" and self.perturbation == "linf",
             "budget": self.objective == "adaptive",
             "m": self.objective in ("mc", "ps"),
             "L rho": self.objective == "ps",

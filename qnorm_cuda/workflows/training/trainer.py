@@ -8,21 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...api import GraphChoice, predict
+from ...api import GraphChoice
 from ...messages import UsageError
 from ...zoo.checkpoints import CLASS_NAMES, FORMAT, OWN_NETWORK, VERSION
 from ...zoo.datasets import Images
 from ...zoo.networks import MnistCnn, PreActResNet, place
 from ..ranks import Ranks
 from .data import ATTACK, NETWORK, Batches, Splits, seed_for, seed_generators
-from .objectives import Scoring, make_objective
+from .objectives import Scoring, forward, make_objective, make_validation
 from .own import OwnNetwork, frozen_parts
 from .schedules import eps_at, learning_rate, q_at
 from .settings import Settings
 
-EpochMetrics = dict[str, float]
+EpochMetrics = dict[str, Any]
 
 COLLAPSE_SAMPLE = 256
+WEAK_ATTACK = "the authors' released attack (weak)"
 
 
 class Diverged(UsageError):
@@ -72,6 +73,7 @@ class Trainer:
             q=lambda: q_at(settings, self.progress.step / self.batches.per_epoch),
             seed=lambda: seed_for(settings, ATTACK, self.progress.step),
             graphs=graphs,
+            examples=len(self.splits.train.labels),
         )
 
     def step(self) -> float:
@@ -82,9 +84,11 @@ class Trainer:
         batch = self.batches.index(step)
         share = batch[ranks.rank :: ranks.size]
         index = share if len(share) else batch[:1]  # DDP needs a backward from every rank
-        epochs_done, given = (step + 0.5) / self.batches.per_epoch, {}
+        epochs_done, given = (step + 0.5) / self.batches.per_epoch, dict[str, Any]()
         if self.settings.ramp and self.settings.uses("ramp"):
             given["eps"] = eps_at(self.settings, epochs_done)
+        if self.settings.keeps_tilts and self.settings.augment:
+            given["source"] = self.batches.source(step, index)
         with self._autocast():
             x, y = self.batches.examples(step, index)
             losses = self.objective(self.model, x, y, index=index, **given)
@@ -115,13 +119,11 @@ class Trainer:
             if self.scoring.loss is None:
                 row["test_accuracy"] = self._mean(self.scoring.is_right, test)
         if len(validation.labels):
-            # The same noise at every epoch, so that the comparison is between the weights.
-            objective = make_objective(
-                self.settings, self.scoring, lambda: self.settings.q, lambda: 0
-            )
-            row["validation_loss"] = loss = self._mean(objective, validation)
-            if progress.best is None or loss < progress.best["loss"]:
+            row["validation_loss"] = loss = self._validation_loss()
+            if progress.best is None or loss <= progress.best["loss"]:
                 progress.best = {"epoch": row["epoch"], "loss": loss, "model": self._weights()}
+        if self.settings.has_weak_attack:
+            row["attack"] = WEAK_ATTACK
         progress.metrics.append(row)
         progress.loss_sum = 0.0
         return row
@@ -137,24 +139,38 @@ class Trainer:
         }
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
+        self.progress = Progress(**checkpoint["progress"])
+        if (best := self.progress.best) and checkpoint["version"] == 1:
+            self.bare.load_state_dict(best["model"])  # it was judged by the training objective
+            best["loss"] = self._validation_loss()
         self.bare.load_state_dict(checkpoint["model"])
         self.optimiser.load_state_dict(checkpoint["opt"])
         self.objective.load_state_dict(checkpoint["objective"])
-        self.progress = Progress(**checkpoint["progress"])
 
-    def result(self) -> dict[str, Any]:
-        """The best epoch's weights if there is a validation split, and otherwise the last."""
+    def finish(self) -> dict[str, Any]:
+        """Goes back to the best epoch if there is a validation split, and returns the weights."""
         if best := self.progress.best:
-            return self._described(best["epoch"], best["model"])
-        return self._described(self.settings.epochs, self._weights())
+            self.bare.load_state_dict(best["model"])
+        return self._described(best["epoch"] if best else self.settings.epochs, self._weights())
 
+    @torch.no_grad()
     def has_collapsed(self) -> bool:
-        """Whether a classifier gives one class for a sample of the examples, which have several."""
-        if self.scoring.loss is not None:
-            return False
-        x, y = self.splits.train.take(slice(COLLAPSE_SAMPLE)).examples()
-        logits = predict(self.network, x, {}, self.scoring.outputs, self.settings.chunk)
-        return len(logits.argmax(1).unique()) == 1 < len(y.unique())
+        """Whether it gives one answer for a sample of the examples, whose labels differ."""
+        train = self.splits.train
+        sample = train.take(slice(None, None, max(1, len(train.labels) // COLLAPSE_SAMPLE)))
+        x, y = sample.examples()
+        self.network.eval()
+        answers: list[Tensor] = []
+        for part in x.split(self.settings.chunk or self.settings.batch_size):
+            if self.scoring.loss is None:
+                answers.append(self.scoring.logits(self.network, part).argmax(1))
+            elif isinstance(outputs := forward(self.network, part), Tensor):
+                answers.append(outputs.reshape(len(part), -1))
+        return bool(answers) and is_constant(torch.cat(answers)) and not is_constant(y)
+
+    def _validation_loss(self) -> float:
+        loss = self._mean(make_validation(self.settings, self.scoring), self.splits.validation)
+        return math.inf if math.isnan(loss) else loss
 
     def _enter_train_mode(self) -> None:
         self.network.train()
@@ -189,6 +205,10 @@ class Trainer:
                 total += score(self.network, *images.take(index).examples(), index=index).sum()
         self._enter_train_mode()
         return ranks.sum(total).item() / len(positions)
+
+
+def is_constant(rows: Tensor) -> bool:
+    return torch.allclose(rows, rows[:1], atol=0)
 
 
 def make_network(settings: Settings) -> nn.Module:

@@ -33,8 +33,6 @@ from qnorm_cuda.zoo.networks import place
 
 from .training_peers import Atta, FromRandomStart
 
-MEASURED = 1000  # the first so many test images
-
 
 class Entry(NamedTuple):
     settings: Settings
@@ -92,7 +90,7 @@ def accuracy(model: nn.Module, images: Images) -> float:
 def figures(model: nn.Module, test: Images, eps: float) -> dict[str, float]:
     """CIFAR-10's files are sorted by class, so its images are taken in a fixed shuffle."""
     is_mnist = test.pixels.shape[1] == 1
-    x, y = test.take(slice(MEASURED) if is_mnist else fixed_shuffle(10_000)[:500]).examples()
+    x, y = test.take(slice(400) if is_mnist else fixed_shuffle(10_000)[:500]).examples()
     found = {"clean": accuracy(model, test)}
     for q in [1000] if is_mnist else [100, 1000]:
         values = qn.ps_hmc(model, x, y, q, eps=eps, method=qn.Adaptive(50), seed=0).value
@@ -111,6 +109,7 @@ def race(
             stored = out / f"{settings.dataset} {name.replace('/', ' over ')} {seed}.json"
             if not stored.exists():
                 model = trained(Entry(replace(settings, seed=seed), peer), splits, ranks)
+                torch.save(model.state_dict(), stored.with_suffix(".pth"))
                 found = figures(model, splits.test.to(ranks.device), eps)
                 stored.write_text(json.dumps({"passes": settings.passes} | found))
             rows.append({"training": name} | json.loads(stored.read_text()))
@@ -142,7 +141,7 @@ def mnist(data: Path, out: Path, ranks: Ranks) -> None:
     splits = load_splits(settings := RECIPES["mnist-strong"], data, ranks)
     model = place(load_network(train(settings, splits, out / "mnist-strong", ranks)), ranks.device)
     test = splits.test.to(ranks.device)
-    attacked = qn.attack(model, *test.take(slice(MEASURED)).examples(), eps=0.3, seed=0)
+    attacked = qn.attack(model, *test.take(slice(1000)).examples(), eps=0.3, seed=0)
     print(f"{accuracy(model, test):.2%} clean, {attacked.robust_accuracy:.1%} under attack")
 
 

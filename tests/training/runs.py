@@ -8,6 +8,7 @@ import torch
 from ..processes import command
 
 TINY = ("--widths", 2, "--blocks", 1, "--batch-size", 12, "--epochs", 2, "--budget", 3)
+KEPT = "--keep-tilts"  # which a run of so few epochs would not do unasked
 
 
 def train(data, out, *flags, recipe="cifar10-adaptive"):

@@ -22,7 +22,7 @@ def table_for(stored: Tensor | None, shape: tuple[int, int], device: torch.devic
     if stored is not None and stored.shape != shape:
         raise UsageError(
             f"the kept tilts have {stored.shape[1]:,} values an example, but this batch needs "
-            f"{shape[1]:,}: give every batch the same shape and kind of noise, or leave out examples="
+            f"{shape[1]:,}: give every batch the same shape and kind of noise"
         )
     size = math.prod(shape) * STORED.itemsize
     too_large = UsageError(

@@ -35,6 +35,16 @@ def one_answer():
     return network
 
 
+def in_bfloat16():
+    return plain().bfloat16()
+
+
+def dead():
+    network = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 1))
+    network[0].bias.data.fill_(-100)
+    return network
+
+
 def with_extras():
     """A mask of -inf, and a weight that is never used."""
     network = small()

@@ -21,9 +21,8 @@ def stored(out, name="model.pth"):
 
 def metrics(out):
     with (out / "metrics.csv").open() as file:
-        return [
-            {k: float(v) for k, v in row.items() if k != "seconds"} for row in csv.DictReader(file)
-        ]
+        rows = list(csv.DictReader(file))
+    return [{k: float(row[k]) for k in row if k not in ("seconds", "attack")} for row in rows]
 
 
 def assert_same_run(found, expected):

@@ -105,7 +105,8 @@ def test_a_backward_with_no_gradient_to_give_leaves_them(factor):
     value = loss(model, x, y, index=range(EXAMPLES))
     before = tilts(loss)
     (factor * value).backward()
-    assert before.any() and torch.equal(tilts(loss), before)
+    assert before.any()
+    assert torch.equal(tilts(loss), before)
 
 
 def test_a_backward_to_the_weights_alone_still_keeps_the_search():
@@ -183,10 +184,13 @@ def test_states_of_both_versions_load():
     ],
 )
 def test_misuse_is_named(options, call, message):
-    with pytest.raises(ValueError, match=message):
+    def two_calls():
         loss, *problem = linear_problem(**options)
         loss(*problem, index=range(EXAMPLES))
         loss(*problem, **{"index": range(EXAMPLES)} | call)
+
+    with pytest.raises(ValueError, match=message):
+        two_calls()
 
 
 def test_tilts_that_cannot_fit_are_refused(device):
@@ -200,7 +204,8 @@ def test_the_last_inputs_and_logits_belong_together(options):
     model, x, y = small_problem()
     (loss := qn.QNormLoss(100, eps=0.1, **options))(model.eval(), x, y)
     assert 0.05 < (loss.last_inputs - x[:, None]).abs().max() <= 0.1 + 1e-6
-    assert not loss.last_inputs.requires_grad and not loss.last_logits.requires_grad
+    assert not loss.last_inputs.requires_grad
+    assert not loss.last_logits.requires_grad
     torch.testing.assert_close(
         loss.last_logits.flatten(0, 1), model(loss.last_inputs.flatten(0, 1))
     )

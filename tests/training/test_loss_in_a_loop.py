@@ -140,7 +140,7 @@ def test_a_stored_state_of_version_1_loads_and_a_later_one_is_refused():
     resumed.load_state_dict({"_extra_state": torch.tensor([1, 7, 2])})
     assert resumed(*problem) == [loss(*problem) for _ in range(3)][-1]
     with pytest.raises(ValueError, match="upgrade qnorm_cuda"):
-        resumed.load_state_dict({"_extra_state": torch.tensor([2, 7, 2])})
+        resumed.load_state_dict({"_extra_state": torch.tensor([3, 7, 2])})
 
 
 def test_q_can_be_scheduled_or_assigned():

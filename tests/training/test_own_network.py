@@ -84,13 +84,6 @@ def test_the_test_set_may_be_float64_but_must_lie_within_the_bounds(tmp_path, ca
     assert "outside bounds" in capsys.readouterr().err
 
 
-def test_a_network_that_ends_with_one_answer_is_called_collapsed(npz, tmp_path, capsys):
-    assert train(npz, tmp_path / "good") == 0
-    assert "collapsed" not in capsys.readouterr().out
-    assert train(npz, tmp_path / "bad", "--lr", 1e-9, model="one_answer") == 0
-    assert "collapsed" in capsys.readouterr().out
-
-
 def test_a_folder_and_a_transform_give_weights_that_evaluate_reads(tmp_path, capsys):
     names = [f"{'abc'[n % 3]}/{n}.png" for n in range(12)]
     photos, run = tmp_path / "photos", tmp_path / "run"

@@ -14,7 +14,7 @@ from qnorm_cuda.workflows.training.trainer import Trainer
 
 from ..models import small_problem
 from ..processes import exit_codes, start_ranks
-from .runs import assert_same_run, metrics, stored, train
+from .runs import KEPT, assert_same_run, metrics, stored, train
 
 pytestmark = pytest.mark.xdist_group("processes")
 
@@ -35,6 +35,9 @@ def users_loop():
         robust = qn.QNormLoss(10, method=qn.Adaptive(3))
         chunked = qn.QNormLoss(10, method=qn.MonteCarlo(3), batch_size=4)
 
+        kept = qn.QNormLoss(10, examples=9, seed=0)
+        share = torch.arange(4 - ranks.rank) + 4 * ranks.rank  # of unequal sizes
+
         def accumulated():
             with model.no_sync():
                 robust(model, x, y).backward()
@@ -46,12 +49,19 @@ def users_loop():
             lambda: chunked(model, x, y) + robust(model, x, y),
             lambda: robust(torch.compile(model, backend="eager"), x, y),
             accumulated,
+            lambda: (
+                cross_entropy(model(x), y) + kept(model, x[share % 4], y[share % 4], index=share)
+            ),
         ]:
             optimiser.zero_grad()
             total().backward()
             assert all(parameter.grad is not None for parameter in model.parameters())
             optimiser.step()
             torch.testing.assert_close(*ranks.gather([*network.parameters()]), rtol=0, atol=0)
+
+        tilts = kept.state_dict()["tilts"]
+        assert tilts.any(1).tolist() == [True] * 7 + [False] * 2
+        assert torch.equal(*ranks.gather(tilts))
 
         plain = network.eval()
         ended = torch.nn.Sequential(plain, torch.nn.Softmax(1))
@@ -74,7 +84,7 @@ def train_and_compare(stop_at, *arguments):
 
     def checked(trainer):
         loss = step(trainer)
-        states = trainer.ranks.gather(trainer.network.state_dict())
+        states = trainer.ranks.gather(trainer.network.state_dict() | trainer.objective.state_dict())
         torch.testing.assert_close(*states, rtol=0, atol=0)
         if trainer.progress.step == stop_at and not trainer.ranks.is_first:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -87,7 +97,7 @@ def train_and_compare(stop_at, *arguments):
 def test_two_ranks_train_stop_and_resume(data, tmp_path):
     def run(folder, *flags, stop_at=None):
         # 37 images make a last batch of one, which leaves a rank with nothing.
-        arguments = (data, tmp_path / folder, "--validation", 3, "--augment", *flags)
+        arguments = (data, tmp_path / folder, "--validation", 3, "--augment", KEPT, *flags)
         return exit_codes(*start_ranks(2, train_and_compare, stop_at, *arguments))
 
     assert run("alone") == [0, 0]

@@ -29,6 +29,7 @@ from .runs import metrics, stored, train
 @pytest.mark.parametrize("objective", ["standard", "mc", "ps", "pgd", "adaptive"])
 def test_every_objective_learns(data, tmp_path, objective, perturbation, capsys):
     flags = ["--objective", objective, "--perturbation", perturbation, "--m", 2, "--steps", 2]
+    flags += ["--widths", 6]  # a narrower one still gives one answer after so few steps
     assert train(data, tmp_path, *flags, "--epochs", 3, "--drops", "--warmup", 0) == 0
     rows = metrics(tmp_path)
     assert rows[-1]["train_loss"] < rows[0]["train_loss"]

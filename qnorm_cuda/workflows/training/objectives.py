@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -53,9 +54,13 @@ class Scoring(NamedTuple):
         return (predicted == y) & ~best.isnan()
 
 
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+
+
 def forward(model: nn.Module, x: Tensor) -> Any:
     """In the model's own dtype, as the estimators call it."""
-    return model(x.to(next(w.dtype for w in model.parameters() if w.is_floating_point())))
+    return model(x.to(dtype_of(model)))
 
 
 class CleanLoss(nn.Module):
@@ -101,7 +106,7 @@ def make_objective(
     graphs: GraphChoice = "auto",
     examples: int | None = None,
 ) -> nn.Module:
-    """`q` and `seed` give their values at the current step. `examples` is the training set's size."""
+    """`q` and `seed` give their values at the current step. It trains on so many `examples`."""
     if settings.objective == "standard":
         return CleanLoss(scoring)
     if settings.has_weak_attack:

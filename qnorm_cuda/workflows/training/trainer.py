@@ -15,7 +15,7 @@ from ...zoo.datasets import Images
 from ...zoo.networks import MnistCnn, PreActResNet, place
 from ..ranks import Ranks
 from .data import ATTACK, NETWORK, Batches, Splits, seed_for, seed_generators
-from .objectives import Scoring, forward, make_objective, make_validation
+from .objectives import Scoring, dtype_of, forward, make_objective, make_validation
 from .own import OwnNetwork, frozen_parts
 from .schedules import eps_at, learning_rate, q_at
 from .settings import Settings
@@ -85,12 +85,12 @@ class Trainer:
         share = batch[ranks.rank :: ranks.size]
         index = share if len(share) else batch[:1]  # DDP needs a backward from every rank
         epochs_done, given = (step + 0.5) / self.batches.per_epoch, dict[str, Any]()
+        x, y = self.batches.examples(step, index)
         if self.settings.ramp and self.settings.uses("ramp"):
-            given["eps"] = eps_at(self.settings, epochs_done)
-        if self.settings.keeps_tilts and self.settings.augment:
+            given["eps"] = self._rising_eps(epochs_done, x)
+        if self.settings.keeps_tilts and self.batches.augmentation:
             given["source"] = self.batches.source(step, index)
         with self._autocast():
-            x, y = self.batches.examples(step, index)
             losses = self.objective(self.model, x, y, index=index, **given)
         own_sum = losses[: len(share)].sum()
         self.optimiser.zero_grad()
@@ -167,6 +167,12 @@ class Trainer:
             elif isinstance(outputs := forward(self.network, part), Tensor):
                 answers.append(outputs.reshape(len(part), -1))
         return bool(answers) and is_constant(torch.cat(answers)) and not is_constant(y)
+
+    def _rising_eps(self, epochs_done: float, x: Tensor) -> float:
+        """It is 0 while the network's dtype would round it away, which the objective refuses."""
+        eps = eps_at(self.settings, epochs_done)
+        rounding = torch.finfo(dtype_of(self.network)).eps * float(x.abs().max())
+        return eps if eps >= min(2 * rounding, self.settings.eps) else 0
 
     def _validation_loss(self) -> float:
         loss = self._mean(make_validation(self.settings, self.scoring), self.splits.validation)

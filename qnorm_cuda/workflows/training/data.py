@@ -72,9 +72,8 @@ class Batches:
         self.per_epoch = math.ceil(len(images.labels) / settings.batch_size)
         self.augmentation = FLIP_AND_CROP if settings.augment else None
         if settings.shift:
-            self.augmentation = replace(
-                FLIP_AND_CROP, flip=settings.augment / 2, shift=settings.shift
-            )
+            flip = FLIP_AND_CROP.flip if settings.augment else 0
+            self.augmentation = replace(FLIP_AND_CROP, flip=flip, shift=settings.shift)
         self._order = functools.lru_cache(maxsize=1)(self._shuffle)
 
     def index(self, step: int) -> Tensor:

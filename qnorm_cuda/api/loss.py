@@ -326,12 +326,12 @@ class QNormLoss(nn.Module):
             raise ValueError(f"this QNormLoss state has version {version}: upgrade qnorm_cuda")
         self._seed, self._calls = values
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
         if self._tilts is not None:
             destination[f"{prefix}tilts"] = self._tilts
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Tilts are no buffer: they have no size before the first call, and no dtype but theirs."""
         tilts = state.get(f"{prefix}tilts")
         if tilts is not None and len(tilts) != self._examples:

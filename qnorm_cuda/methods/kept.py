@@ -12,8 +12,6 @@ from torch import Tensor
 from ..model.problem import Problem
 from ..ops.kept import follow_gradient
 from ..ops.tiles import per_tile
-from ..perturbations.box import Box
-from ..perturbations.normal import Sphere
 from ..questions.qnorm import QNorm
 from .method import Draws
 
@@ -35,7 +33,10 @@ class KeptFit:
         self._rate, unlimited = RATE * self._ones, torch.full_like(self._squares, math.inf)
         first = torch.zeros_like(self._ones, dtype=torch.int64)
         for step in range(steps + 1):
-            draw = {"tilts": self._tilts(), "position": self._position}
+            draw = {
+                "tilts": self.region.steep_tilt_of(self.q * self.slopes),
+                "position": self._position,
+            }
             counter = problem.streams.take(1)
             self.region.tilt_draw(**draw, component=first, counter=counter, point=first, points=1)
             if step < steps:
@@ -54,19 +55,12 @@ class KeptFit:
         gradient = self.region.pull_back(self._position, gradient.contiguous())
         self._follow(torch.empty_like(self._squares), gradient, weight.contiguous(), self._squares)
 
-    def _tilts(self) -> Tensor:
-        tilts = self.region.tilt_of(self.q * self.slopes)
-        if isinstance(self.region, Sphere):  # a shift t has the slope t · √(dimensions + |t|²)
-            steepness = tilts.square().sum(2, keepdim=True) / self.region.dimensions[:, None, None]
-            return tilts / (0.5 + (0.25 + steepness).sqrt()).sqrt()
-        return tilts
-
     def _clipping(self, gradient: Tensor) -> Tensor:
         """What to divide a gradient by, where no wall stops a draw from leaping far past its goal.
 
         A shift of √q costs log Z_q a half.
         """
-        if isinstance(self.region, Box | Sphere):
+        if self.region.is_bounded:
             return self._ones
         longest = 2 * self.slopes.norm(dim=2) + 2 / math.sqrt(self.q)
         return (gradient.norm(dim=2) / longest).clamp_min(1)

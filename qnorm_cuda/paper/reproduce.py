@@ -113,7 +113,14 @@ class Reproduction:
             ranks.say(f"\n{job.folder.name} ({number} of {len(jobs)})")
             file = job.checkpoint
             if images := splits[job]:
-                file = train(job.settings, images, job.training_folder, ranks, graphs=self.graphs)
+                file = train(
+                    job.settings,
+                    images,
+                    job.training_folder,
+                    ranks,
+                    graphs=self.graphs,
+                    may_collapse=True,
+                )
             assert file is not None
             job.measure(measures, file, test_set, ranks, self.graphs)
 

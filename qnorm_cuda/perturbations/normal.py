@@ -18,6 +18,7 @@ class Normal(Region):
     dimensions: Tensor  # (B,): how many are free
 
     on_sphere: ClassVar[bool] = False
+    is_bounded: ClassVar[bool] = False
     first_lean = normal.LONGEST_SHIFT
 
     draw_into = kernel(normal.normal_plain)
@@ -47,7 +48,12 @@ class Normal(Region):
 class Sphere(Normal):
     """Points are the directions of normal draws, so they are uniform on the unit sphere."""
 
-    on_sphere = True
+    on_sphere = is_bounded = True
 
     def tilt_of(self, gradient: Tensor) -> Tensor:
         return gradient / self.dimensions.sqrt()[:, None, None]
+
+    def steep_tilt_of(self, gradient: Tensor) -> Tensor:
+        """A shift t has the slope t · √(dimensions + |t|²)."""
+        steepness = gradient.norm(dim=2, keepdim=True) / self.dimensions[:, None, None]
+        return self.tilt_of(gradient) / (0.5 + (0.25 + steepness**2).sqrt()).sqrt()

@@ -73,6 +73,7 @@ class Region(abc.ABC):
     backend: Backend
 
     points_are_inputs: ClassVar[bool] = False
+    is_bounded: ClassVar[bool] = True
     describes_points: ClassVar[bool] = False  # whether they are worth keeping, for `describe`
 
     @abc.abstractmethod
@@ -130,6 +131,10 @@ class Region(abc.ABC):
     def tilt_of(self, gradient: Tensor) -> Tensor:
         """The tilt whose log-density has this slope in the points."""
         self._lacks()
+
+    def steep_tilt_of(self, gradient: Tensor) -> Tensor:
+        """The same, where `tilt_of` is right only for a gentle slope."""
+        return self.tilt_of(gradient)
 
     def widened(self, points: Tensor, factor: Tensor) -> Tensor:
         """So many times as far from the centre. They may leave a ball, but not the bounds."""

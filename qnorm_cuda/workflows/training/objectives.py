@@ -134,8 +134,8 @@ def make_validation(settings: Settings, scoring: Scoring) -> Callable[..., Tenso
     if settings.objective == "standard" or settings.has_weak_attack:  # the latter as published
         return make_objective(settings, scoring, lambda: settings.q, lambda: 0)
     q = math.inf if settings.objective == "pgd" else settings.q
-    options = scoring._asdict() | {"method": VALIDATION_METHOD, "seed": settings.seed}
-    options["batch_size"] = settings.chunk or settings.batch_size
+    options: dict[str, Any] = {"method": VALIDATION_METHOD, "seed": settings.seed}
+    options |= scoring._asdict() | {"batch_size": settings.chunk or settings.batch_size}
 
     def measure(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
         with without_warnings("flags"):

@@ -183,8 +183,11 @@ def require_logits(problem: Problem, clean: Sight, every: Tensor) -> None:
             outputs = look(problem, every, far).as_returned
             scores = torch.cat([scores, find_scores(outputs, len(every))])
     # The logits of a small, bounded network may stay in [0, 1] too, but they move little.
-    least, most = map(float, (scores.amax(0) - scores.amin(0)).aminmax())
-    if is_suspect(scores, may_tell and least > 0 and (is_unseen or most > 0.5)):
+    known = scores.nan_to_num(1)  # as from exp(z) / (1 + exp(z))
+    least, most = map(float, (known.amax(0) - known.amin(0)).aminmax())
+    was_tried = len(scores) > len(every)
+    act_squashed = (least > 0 or not was_tried) if is_unseen else least > 0 and most > 0.5
+    if is_suspect(scores, may_tell and act_squashed):
         raise UsageError(PROBABILITIES)
 
 

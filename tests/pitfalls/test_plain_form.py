@@ -138,12 +138,19 @@ def test_and_so_are_those_from_torchscript(classes):
         qn.mc(torch.jit.trace(ended, x), x, y, 1, m=2)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("count", [1, 2, 7, 20])
-@pytest.mark.parametrize("ending", ["in NumPy", "by hand"])
+@pytest.mark.parametrize("ending", ["in NumPy", "overflowing", "fussy", "by hand"])
 def test_and_those_from_a_sigmoid_that_is_never_seen_however_few_the_examples(ending, count):
+    def fussy(x):
+        assert x.min() >= 0
+        return 1 / (1 + np.exp(-linear(x).numpy()))
+
     bounded, linear = nn.Sequential(perceptron(), nn.Linear(3, 1)), network(1)
     model = {
         "in NumPy": lambda x: 1 / (1 + np.exp(-bounded(x).numpy())),
+        "overflowing": lambda x: (odds := np.exp(linear(x).numpy())) / (1 + odds),
+        "fussy": fussy,
         "by hand": lambda x: 1 / (1 + (-linear(x)).exp()),
     }[ending]
     x, y = examples(count)

@@ -259,24 +259,28 @@ class QNormLoss(nn.Module):
     def _sample(
         self, session: Session, question: QNorm, noise: Perturbation, visit: Visit | None
     ) -> Draws:
-        model, batches, blind = session.model, [], 0
+        model, blind = session.model, 0
         if traits := self._checked.get(reference_to(model.as_given)):
             model.traits, model.has_traits = traits, True
         if not self._method.samples_with_model:  # then only the training forward meets the model
             session.tolerated = FAULTS
+
+        def sample(examples: slice) -> Draws:
+            nonlocal blind
+            problem = session.open(examples, noise.has_gradient, traits is None)
+            with problem.searching():
+                if visit and isinstance(self._method, Adaptive):
+                    require_tiltable(question.temperature)
+                    slopes, steps = visit.slopes[examples], self._method.budget - 1
+                    visit.fits.append(fit := KeptFit(problem, question, slopes, steps))
+                    found = fit.draws
+                else:
+                    found = self._method.training_draws(problem, question)
+            blind += 0 if traits else int(problem.lacks_gradient().sum())
+            return found
+
         with model.sampling():
-            for attempt in model.batching.attempts(len(session.x)):
-                with attempt as examples:
-                    problem = session.open(examples, noise.has_gradient, traits is None)
-                    with problem.searching():
-                        if visit and isinstance(self._method, Adaptive):
-                            require_tiltable(question.temperature)
-                            slopes, steps = visit.slopes[examples], self._method.budget - 1
-                            visit.fits.append(fit := KeptFit(problem, question, slopes, steps))
-                            batches.append(fit.draws)
-                        else:
-                            batches.append(self._method.training_draws(problem, question))
-                    blind += 0 if traits else int(problem.lacks_gradient().sum())
+            batches = model.batching.each(len(session.x), sample)
             draws = Draws(*map(torch.cat, zip(*batches, strict=True)))
         lack = f"QNormLoss: {blind} of {len(session.x)} examples {NO_GRADIENT_ADVICE}"
         if 2 * blind > len(session.x):

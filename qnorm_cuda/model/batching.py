@@ -1,6 +1,6 @@
 """How many inputs the model sees at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -92,20 +92,6 @@ class Batching:
             self._halve(stop - start)  # only now has the traceback let go of its tensors
         return results
 
-    def attempts(self, count: int) -> Iterator["Attempt"]:
-        """Consecutive slices of `count` rows: `for attempt in ...: with attempt as rows: ...`.
-
-        A slice whose block runs out of memory comes again, in halves.
-        """
-        start = 0
-        while start < count:
-            attempt = Attempt(slice(start, min(start + self.rows, count)))
-            yield attempt
-            if attempt.ran_out:
-                self._halve(attempt.rows.stop - start)
-            else:
-                start = attempt.rows.stop
-
     def _halve(self, size: int) -> None:
         from .graphs import drop_kept_graphs
 
@@ -116,18 +102,3 @@ class Batching:
             advice = "going on in smaller batches (see batch_size=)"
             warn(f"Out of memory at {size} inputs: {advice}.", kind="memory")
         self._warned = True
-
-
-class Attempt:
-    """Swallows running out of memory, unless there is only one row."""
-
-    def __init__(self, rows: slice) -> None:
-        self.rows, self.ran_out = rows, False
-
-    def __enter__(self) -> slice:
-        return self.rows
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if error is not None and self.rows.stop - self.rows.start > 1:
-            self.ran_out = is_out_of_memory(error)
-        return self.ran_out

@@ -6,7 +6,7 @@
 #include <map>
 #include <stdexcept>
 #include <string>
-#include <vector>
+#include <string_view>
 
 namespace qnorm {
 
@@ -17,9 +17,9 @@ struct Context {
   void* stream;
 };
 
-// An operator's arguments arrive as 64-bit words: its sizes, then the pointers and integers that
-// its struct names in QNORM_ARGUMENTS. Python checks those names against its own.
-using Words = std::vector<int64_t>;
+// An operator's arguments arrive as the bytes of 64-bit words: its sizes, then the pointers and
+// numbers that its struct names in QNORM_ARGUMENTS. Python checks those names against its own.
+using Words = std::string_view;
 
 struct Kernel {
   // Not std::function, whose header some nvcc releases cannot compile with their system's g++.
@@ -34,14 +34,14 @@ inline std::map<std::string, Kernel>& registry() {
 
 template <class Op>
 Op unpack(const Words& words) {
-  if (words.size() * sizeof(int64_t) != sizeof(Op)) {
+  if (words.size() != sizeof(Op)) {
     throw std::runtime_error("the kernels are of another version: reinstall qnorm_cuda");
   }
   Op op;
   std::memcpy(&op, words.data(), sizeof(Op));
   op.fill_arguments([&](auto&... fields) {
-    const int64_t* word = words.data() + words.size() - sizeof...(fields);
-    (std::memcpy(&fields, word++, sizeof(int64_t)), ...);
+    const char* word = words.data() + words.size() - sizeof...(fields) * sizeof(int64_t);
+    ((std::memcpy(&fields, word, sizeof(int64_t)), word += sizeof(int64_t)), ...);
   });
   return op;
 }

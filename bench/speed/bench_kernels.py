@@ -39,11 +39,9 @@ ARRAYS_MOVED = {
     "anneal_turn": 14,
     "log_cross_entropy": 2,
     "qnorm_accumulate": 1,
-    "qnorm_backward": 2,
     "keep_worst": 2,
     "affine_warp": 2,
     "spatial_warp": 2,
-    "spatial_step": 2,
     "walk_step": 10,
 }
 STREAMING = ("hmc_", "pgd_", "box_", "tilt_", "anneal_")
@@ -75,8 +73,9 @@ def bound(name, function, arguments, positional=False):
 
 def check(name, arguments, eager, compiled):
     expected = kernel_results(name, arguments)
-    if "counter" in arguments:
-        assert_same(eager(**cloned(arguments), random=KernelRandom(arguments["counter"])), expected)
+    if "counter" in arguments:  # `walk_step` moves it on before it draws
+        random = KernelRandom(expected["counter"])
+        assert_same(eager(**cloned(arguments), random=random), expected)
     if name.endswith("_turn"):
         # A whole row follows its one verdict, so that must not be left to chance here.
         arguments = arguments | {"temperature": arguments["temperature"] * 1e-6}

@@ -189,12 +189,6 @@ def qnorm_accumulate(log_loss, q, **_):
     return {"sums": torch.stack([peak.expand_as(mass), mass], -1)}
 
 
-def qnorm_backward(log_loss, q, sums, upstream, **_):
-    peak, mass = sums.float()[..., None].unbind(-2)
-    shares = (q.float()[:, None] * (log_loss[:, None] - peak)).exp()
-    return {"gradient": (shares * (upstream[..., None] / mass)).sum(1)}
-
-
 def keep_worst(inputs, log_loss, worst_input, worst_log_loss, **_):
     beaten = log_loss > worst_log_loss[:, :1]
     return {
@@ -238,8 +232,3 @@ def walk_step(
         "cube": cube,
         "proposal": (moved - 2 * (moved / 2).round()).abs(),
     }
-
-
-def spatial_step(log_loss, cube, proposal, **rest):
-    chains = (copies[:, :, 0] for copies in (log_loss, cube, proposal))
-    return spatial_warp(cube=walk_step(*chains, **rest)["proposal"], **rest)

@@ -40,6 +40,8 @@ def _make_typical(name: str, given: Arguments) -> None:
         # Short steps, so that moves are accepted, which is the dearer case.
         for step_size in {"step_size", "next_step_size"} & given.keys():
             given[step_size].fill_(1e-4)
+    if "pull" in given:
+        given["pull"].fill_(1)
     if "stride" in given:
         given["stride"].fill_(EPS / 40)
     if "point" in given:
@@ -54,8 +56,3 @@ def _make_typical(name: str, given: Arguments) -> None:
         given["q"].copy_(torch.tensor([1, 10, 100]))
         given["log_loss"].mul_(0.3)  # or exp underflows, which slows torch's down
         given["sums"][...] = torch.tensor([-math.inf, 0])
-    if name == "qnorm_backward":
-        peak = given["log_loss"].amax(1, keepdim=True)
-        shares = (given["q"].float()[:, None] * (given["log_loss"] - peak)[:, None]).exp_()
-        given["sums"][..., 0], given["sums"][..., 1] = peak, shares.sum(-1)
-        given["upstream"].mul_(shares.shape[-1])  # so that the gradients are not all tiny

@@ -42,11 +42,6 @@ def logsumexp(log_loss, q, **_):
     return lambda: {"log_value": (q[:, None] * log_loss[:, None]).logsumexp(-1) / q}
 
 
-def softmax(log_loss, q, upstream, **_):
-    q = q.float()[:, None]
-    return lambda: {"gradient": upstream[:, None] @ (q * log_loss[:, None]).softmax(-1)}
-
-
 def autograd_cross_entropy(logits, labels, **_):
     leaf = logits.detach().requires_grad_()
 
@@ -81,7 +76,6 @@ def torchvision_loop(images, cube, pad_height, pad_width, **_):
 PEERS = {
     "pgd_step": installed({"Foolbox": foolbox_step}),
     "qnorm_accumulate": {"logsumexp": logsumexp},
-    "qnorm_backward": {"softmax": softmax},
     "log_cross_entropy": {"cross_entropy": autograd_cross_entropy},
     "affine_warp": installed({"grid_sample": grid_sample_alone, "kornia": kornia_warp}),
     "spatial_warp": {"torchvision": torchvision_loop},

@@ -10,12 +10,13 @@ void end_step(const AnnealTurn<T>& op, const Tile tile) {
   const T impulse = op.step_size[tile.row] * op.temperature[tile.row] / 2;
   const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
   const T *gradient = op.gradient + tile.at, *tilt = op.tilt + tile.at, power = op.power[tile.row];
+  const T pull = op.pull[tile.row];
   // The slope is not needed again, so it gives way to the proposal's force.
   T *slope = op.slope + tile.at, *momentum = op.proposal_momentum + tile.at;
   T energy = 0;
 #pragma omp simd reduction(+ : energy)
   for (int i = 0; i < tile.count; ++i) {
-    const T force = latent_force(gradient[i], slope[i], tilt[i], lower[i], upper[i], power);
+    const T force = latent_force(gradient[i], slope[i], tilt[i], lower[i], upper[i], power, pull);
     energy += kick_energy(momentum[i], impulse * force);
     momentum[i] += impulse * force;
     slope[i] = force;

@@ -7,5 +7,8 @@ namespace qnorm::cpu {
 
 QNORM_REGISTER_PHASES(cpu, box_attack, BoxAttack);
 QNORM_REGISTER_PHASES(cpu, ball_attack, BallAttack);
+QNORM_REGISTER_PHASES(cpu, steer_ascent, SteerAscent);
+QNORM_REGISTER_PHASES(cpu, scatter_probe, ScatterProbe);
+QNORM_REGISTER_PHASES(cpu, resize_ball, ResizeBall);
 
 }  // namespace qnorm::cpu

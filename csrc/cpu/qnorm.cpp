@@ -1,7 +1,8 @@
-// The q-norm reduction and its gradient. A tile stays in cache while every q is summed.
+// The q-norm reduction, and the pooling of replicates. A tile stays in cache while every q is
+// summed.
 #include "math/qnorm.h"
 
-#include "cpu/parallel.h"
+#include "cpu/phases.h"
 
 namespace qnorm::cpu {
 
@@ -34,24 +35,7 @@ void qnorm_accumulate(const QnormAccumulate<T>& op, const Context& context) {
   });
 }
 
-template <class T>
-void qnorm_backward(const QnormBackward<T>& op, const Context& context) {
-  for_each_tile(op.shape(), context, [&](const Tile tile) {
-    const T* log_loss = op.log_loss + tile.at;
-    T* gradient = op.gradient + tile.at;
-    std::fill_n(gradient, tile.count, T(0));
-    for (int64_t power = 0; power < op.powers; ++power) {
-      const int64_t index = tile.example * op.powers + power;
-      const T q = T(op.q[power]), peak = T(op.sums[index].peak);
-      const T scale = T(op.upstream[index] / op.sums[index].mass);
-#pragma omp simd
-      for (int i = 0; i < tile.count; ++i)
-        gradient[i] += sample_gradient(log_loss[i], peak, q, scale);
-    }
-  });
-}
-
 QNORM_REGISTER(cpu, qnorm_accumulate);
-QNORM_REGISTER(cpu, qnorm_backward);
+QNORM_REGISTER_PHASES(cpu, jackknife_replicates, JackknifeReplicates);
 
 }  // namespace qnorm::cpu

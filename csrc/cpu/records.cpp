@@ -6,9 +6,8 @@
 namespace qnorm::cpu {
 
 QNORM_REGISTER_PHASES(cpu, record_fit, RecordFit);
-QNORM_REGISTER_PHASES(cpu, weigh_draws, WeighDraws);
+QNORM_REGISTER_PHASES(cpu, mix_densities, MixDensities);
 QNORM_REGISTER_PHASES(cpu, anneal_prepare, AnnealPrepare);
 QNORM_REGISTER_PHASES(cpu, anneal_settle, AnnealSettle);
-QNORM_REGISTER_PHASES(cpu, soften_failure, SoftenFailure);
 
 }  // namespace qnorm::cpu

@@ -9,10 +9,14 @@ namespace qnorm::cpu {
 // turns, whereas one long chain of dependent operations leaves most of it idle.
 template <class T>
 struct TileTilts {
-  const T* a;
+  const T* a = nullptr;
   T rate[kTileSize], far[kTileSize], mass[kTileSize];
 
-  TileTilts(const T* a, const Tile& tile) : a(a) {
+  TileTilts() {}
+  TileTilts(const T* tilts, const Tile& tile) { load(tilts, tile); }
+
+  void load(const T* tilts, const Tile& tile) {
+    a = tilts;
     for (int i = 0; i < tile.count; ++i) rate[i] = Tilt<T>::rate_of(a[i]);
     for (int i = 0; i < tile.count; ++i) {
       const Decay<T> across = decay_after(2 * rate[i]);
@@ -38,34 +42,47 @@ struct TileTilts {
   }
 };
 
+// A task takes a few neighbouring draws, which mostly come from the same tilt.
 template <class T>
 void tilt_draw(const TiltDraw<T>& op, const Context& context) {
-  for_each_tile(op.shape, context, [&](const Tile tile) {
-    TileBits bits(op.counter[tile.row], tile);
-    const uint32_t point = uint32_t(op.point[tile.row]), points = uint32_t(op.points);
-    for (int i = 0; i < (point ? tile.count : 0); ++i) {
-      bits.words[i] = on_lattice(bits[i], point, points);
+  constexpr int64_t kDraws = 8;
+  const Shape shape = op.shape,
+              groups{shape.examples, (shape.draws + kDraws - 1) / kDraws, shape.size};
+  parallel_for(groups.tiles(), shape.rows() * shape.size, context, [&](int64_t index) {
+    const Tile group = groups.tile(uint32_t(index));
+    const int64_t first = group.row % groups.draws * kDraws;
+    TileTilts<T> tilts;
+    for (int64_t draw = first; draw < smaller(first + kDraws, shape.draws); ++draw) {
+      const int64_t row = group.example * shape.draws + draw;
+      const Tile tile = shape.tile(uint32_t(row * shape.row_tiles() + group.begin / kTileSize));
+      TileBits bits(op.counter[row], tile);
+      const uint32_t point = uint32_t(op.point[row]), points = uint32_t(op.points);
+      for (int i = 0; i < (point ? tile.count : 0); ++i) {
+        bits.words[i] = on_lattice(bits[i], point, points);
+      }
+      if (const T* a = op.tilt_of(tile) + tile.begin; a != tilts.a) tilts.load(a, tile);
+      tilts.draw(op.position + tile.at, bits, op.lower + tile.box_at, op.upper + tile.box_at, tile);
     }
-    const TileTilts<T> tilts(op.tilt_of(tile) + tile.begin, tile);
-    tilts.draw(op.position + tile.at, bits, op.lower + tile.box_at, op.upper + tile.box_at, tile);
   });
 }
 
+// The log-density falls linearly from the wall that a tilt favours.
 template <class T>
 void tilt_log_density(const TiltLogDensity<T>& op, const Context& context) {
   for_each_tile(op.shape, context, [&](const Tile tile) {
     const T *lower = op.lower + tile.box_at, *upper = op.upper + tile.box_at;
     const T* tilt = op.tilts + tile.at;
-    T at_wall[kTileSize];
+    T at_wall[kTileSize], wall[kTileSize], slope[kTileSize];
     for (int i = 0; i < tile.count; ++i) at_wall[i] = Tilt<T>(tilt[i]).log_density(0);
+    for (int i = 0; i < tile.count; ++i) {
+      const T low = lower[i], high = upper[i], steepness = 2 * tilt[i] / (high - low);
+      wall[i] = tilt[i] < 0 ? low : high;
+      slope[i] = high > low ? clamp(steepness, T(-1e38), T(1e38)) : T(0);
+    }
     for (int64_t draw = 0; draw < op.draws; ++draw) {
       const T* position = op.draw_of(tile, draw) + tile.begin;
-      T sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (int i = 0; i < tile.count; ++i) {
-        sum += at_wall[i] - std::fabs(tilt[i]) * depth_of(position[i], tilt[i], lower[i], upper[i]);
-      }
-      op.result(tile, draw) = sum;
+      op.result(tile, draw) =
+          tile_sum(tile, [&](int i) { return at_wall[i] + slope[i] * (position[i] - wall[i]); });
     }
   });
 }

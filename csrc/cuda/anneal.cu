@@ -19,7 +19,8 @@ __device__ double end_step(const AnnealTurn<T>& op, const Slot& slot) {
   Quad<T> momentum = slot.load(op.proposal_momentum + slot.at);
   T energy = 0;
   for (int i = 0; i < 4; ++i) {
-    force[i] = latent_force(gradient[i], force[i], tilt[i], lower[i], upper[i], op.power[row]);
+    force[i] = latent_force(gradient[i], force[i], tilt[i], lower[i], upper[i], op.power[row],
+                            op.pull[row]);
     energy += kick_energy(momentum[i], impulse * force[i]);
     momentum[i] += impulse * force[i];
   }

@@ -7,5 +7,8 @@ namespace qnorm::cuda {
 
 QNORM_REGISTER_PHASES(cuda, box_attack, BoxAttack);
 QNORM_REGISTER_PHASES(cuda, ball_attack, BallAttack);
+QNORM_REGISTER_PHASES(cuda, steer_ascent, SteerAscent);
+QNORM_REGISTER_PHASES(cuda, scatter_probe, ScatterProbe);
+QNORM_REGISTER_PHASES(cuda, resize_ball, ResizeBall);
 
 }  // namespace qnorm::cuda

@@ -1,8 +1,9 @@
-// The q-norm reduction and its gradient. A block reads its tile once and sums it for every q from
-// registers. A second launch folds the tiles into the running sums, a block for each sum.
+// The q-norm reduction, and the pooling of replicates. A block reads its tile once and sums it for
+// every q from registers. A second launch folds the tiles into the running sums, a block for each
+// sum.
 #include "math/qnorm.h"
 
-#include "cuda/reduce.cuh"
+#include "cuda/phases.cuh"
 
 namespace qnorm::cuda {
 
@@ -39,31 +40,12 @@ QNORM_KERNEL qnorm_merge_kernel(const QnormAccumulate<T> op) {
 }
 
 template <class T>
-QNORM_KERNEL qnorm_backward_kernel(const QnormBackward<T> op) {
-  const Slot slot(op.shape());
-  const Quad<T> log_loss = slot.load(op.log_loss + slot.at);
-  Quad<T> gradient{};
-  for (int64_t power = 0; power < op.powers; ++power) {
-    const int64_t index = slot.tile.example * op.powers + power;
-    const T q = T(op.q[power]), peak = T(op.sums[index].peak);
-    const T scale = op.upstream[index] / T(op.sums[index].mass);
-    for (int i = 0; i < 4; ++i) gradient[i] += sample_gradient(log_loss[i], peak, q, scale);
-  }
-  slot.store(op.gradient + slot.at, gradient);
-}
-
-template <class T>
 void qnorm_accumulate(const QnormAccumulate<T>& op, const Context& context) {
   launch(qnorm_tile_kernel<T>, op.shape().tiles(), op, context);
   launch(qnorm_merge_kernel<T>, op.examples * op.powers, op, context);
 }
 
-template <class T>
-void qnorm_backward(const QnormBackward<T>& op, const Context& context) {
-  launch(qnorm_backward_kernel<T>, op.shape().tiles(), op, context);
-}
-
 QNORM_REGISTER(cuda, qnorm_accumulate);
-QNORM_REGISTER(cuda, qnorm_backward);
+QNORM_REGISTER_PHASES(cuda, jackknife_replicates, JackknifeReplicates);
 
 }  // namespace qnorm::cuda

@@ -6,9 +6,8 @@
 namespace qnorm::cuda {
 
 QNORM_REGISTER_PHASES(cuda, record_fit, RecordFit);
-QNORM_REGISTER_PHASES(cuda, weigh_draws, WeighDraws);
+QNORM_REGISTER_PHASES(cuda, mix_densities, MixDensities);
 QNORM_REGISTER_PHASES(cuda, anneal_prepare, AnnealPrepare);
 QNORM_REGISTER_PHASES(cuda, anneal_settle, AnnealSettle);
-QNORM_REGISTER_PHASES(cuda, soften_failure, SoftenFailure);
 
 }  // namespace qnorm::cuda

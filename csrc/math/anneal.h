@@ -8,28 +8,35 @@
 #include "math/hmc.h"
 #include "math/tilt.h"
 
+// The fields of `Chain` in qnorm_cuda/ops/anneal.py, and their order there.
+#define QNORM_CHAIN_FIELDS                                                        \
+  T *position, *slope, *proposal, *proposal_momentum, *latent, *momentum, *force; \
+  const T* tilt;                                                                  \
+  T *residual, *proposal_residual, *power, *pull, *persistence;                   \
+  T *step_size, *temperature, *next_step_size, *next_temperature;                 \
+  int64_t* accepted;                                                              \
+  double *kinetic, *energy_change;                                                \
+  Counter* counter
+#define QNORM_CHAIN                                                                        \
+  position, slope, proposal, proposal_momentum, latent, momentum, force, tilt, residual,   \
+      proposal_residual, power, pull, persistence, step_size, temperature, next_step_size, \
+      next_temperature, accepted, kinetic, energy_change, counter
+
 namespace qnorm {
 
 template <class T>
 struct AnnealTurn {
   Shape shape;
-  T *position, *slope, *proposal, *proposal_momentum, *latent, *momentum, *force, *residual;
-  int64_t* accepted;
-  double *kinetic, *energy_change;
-  const T *gradient, *proposal_residual, *tilt, *lower, *upper, *power;
-  const T *step_size, *temperature, *next_step_size, *next_temperature, *persistence;
-  const Counter* counter;
-  QNORM_ARGUMENTS(position, slope, proposal, proposal_momentum, latent, momentum, force, residual,
-                  accepted, kinetic, energy_change, gradient, proposal_residual, tilt, lower, upper,
-                  power, step_size, temperature, next_step_size, next_temperature, persistence,
-                  counter);
+  QNORM_CHAIN_FIELDS;
+  const T *gradient, *lower, *upper;
+  QNORM_ARGUMENTS(QNORM_CHAIN, gradient, lower, upper);
 
   QNORM_INLINE Levels<T> levels() const { return {residual, proposal_residual}; }
 };
 
 template <class T>
-QNORM_INLINE T latent_force(T gradient, T slope, T a, T lower, T upper, T power) {
-  return finite_or_zero((scaled_gradient(gradient, T(1), lower, upper) - a / power) * slope);
+QNORM_INLINE T latent_force(T gradient, T slope, T a, T lower, T upper, T power, T pull) {
+  return finite_or_zero((scaled_gradient(gradient, pull, lower, upper) - a / power) * slope);
 }
 
 template <class T>

@@ -29,12 +29,12 @@ QNORM_INLINE double extrapolate(double log_loss, double gain) {
 
 template <class T>
 struct SummariseFit {
-  int64_t steps, examples, draws;
-  const T* loss_trace;
-  const double* sum_trace;
+  int64_t examples, draws, steps;
   const T* power;
+  const double* trace;
   double* summary;
-  QNORM_ARGUMENTS(loss_trace, sum_trace, power, summary);
+  int64_t taken;
+  QNORM_ARGUMENTS(power, trace, summary, taken);
   QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
@@ -43,8 +43,7 @@ struct SummariseFit {
     FiniteMean forecast, level, change, step_squares;
     double last = kInfinity;
     for (int64_t step = 0; step < steps; ++step) {
-      const T* losses = loss_trace + step * 2 * rows + row;
-      const double* sums = sum_trace + step * 5 * rows + row;
+      const double *losses = trace + step * 7 * rows + row, *sums = losses + 2 * rows;
       const double log_weight = q * losses[0] - sums[0];
       forecast.add(q * extrapolate(losses[rows], sums[3 * rows] / q) - sums[4 * rows]);
       level.add(log_weight);
@@ -55,7 +54,7 @@ struct SummariseFit {
     summary[row] = forecast.value();
     summary[rows + row] = level.value();
     summary[2 * rows + row] = std::sqrt(larger(change.value() / 2, 0.0));
-    summary[3 * rows + row] = larger(step_squares.value(), 0.0);
+    summary[3 * rows + row] = clamp(step_squares.value() / (1 + taken / 2.0), 1e-12, 1e30);
   }
 };
 

@@ -2,7 +2,7 @@
 // qnorm_cuda/ops/elite.py explains each, and has the same constants.
 #pragma once
 
-#include "math/phases.h"
+#include "math/walk.h"
 
 namespace qnorm {
 
@@ -75,27 +75,23 @@ struct MergeElite {
 
 template <class T>
 struct RestartWalks {
-  int64_t examples, draws, copies, dimensions, kept, rounds;
-  T* log_loss;
-  double *cube, *proposal;
-  int64_t* accepted;
-  T* temperature;
-  double *step_size, *reach;
-  Counter* counter;
+  int64_t examples, draws, dimensions, kept, rounds;
+  Walk<T> walk;
+  double* reach;
+  Counter* round_counter;
   const T* level;
   const double* elite;
   const T* power;
   const int64_t* starts;
   int64_t moves;
-  QNORM_ARGUMENTS(log_loss, cube, proposal, accepted, temperature, step_size, reach, counter, level,
-                  elite, power, starts, moves);
+  QNORM_ARGUMENTS(QNORM_WALK, reach, round_counter, level, elite, power, starts, moves);
 
   QNORM_INLINE Shape tiles() const { return {examples, 1, 1}; }
   QNORM_INLINE Phases phases() const { return {0, 0}; }
 
   // Each parameter has two lots: whether it moves, and on what scale.
   QNORM_INLINE double lot(int64_t row, int64_t number) const {
-    return to_uniform<double>(philox(counter[row], uint32_t(number / 4))[number % 4]);
+    return to_uniform<double>(philox(round_counter[row], uint32_t(number / 4))[number % 4]);
   }
 
   QNORM_INLINE void vary_steps(int64_t row) const {
@@ -105,32 +101,33 @@ struct RestartWalks {
       const double chosen = lot(row, 2 * i);
       const double scale =
           kShortestStep * std::pow(kLongestStep / kShortestStep, lot(row, 2 * i + 1));
-      step_size[row * dimensions + i] = chosen < 0.5 || chosen == least ? reach[row] * scale : 0;
+      walk.step_size[row * dimensions + i] =
+          chosen < 0.5 || chosen == least ? reach[row] * scale : 0;
     }
   }
 
   template <class Team>
   QNORM_PHASE void run(const Team& team, int) const {
     const int64_t example = team.tile.example, first = example * draws;
-    const double moved = team.sum(int(draws), [&](int k) { return double(accepted[first + k]); });
+    const double moved =
+        team.sum(int(draws), [&](int k) { return double(walk.accepted[first + k]); });
     const T* levels = level + example * kept;
     const T gap = finite_or_zero(levels[0] - levels[smaller(draws, kept) - 1]);
     team.each(0, int(draws), [&](int chain) {
-      const int64_t row = first + chain, round = uint32_t(counter[row].step) % rounds;
+      const int64_t row = first + chain, round = uint32_t(round_counter[row].step) % rounds;
       const int64_t start = chain % clamp(starts[round], int64_t(1), kept);
-      for (int64_t copy = row * copies; copy < (row + 1) * copies; ++copy) {
-        log_loss[copy] = levels[start];
-        for (int64_t i = 0; i < dimensions; ++i) {
-          const double value = elite[(example * kept + start) * dimensions + i];
-          cube[copy * dimensions + i] = proposal[copy * dimensions + i] = value;
-        }
+      walk.log_loss[row] = levels[start];
+      const double* from = elite + (example * kept + start) * dimensions;
+      for (int64_t i = 0; i < dimensions; ++i) {
+        walk.cube[row * dimensions + i] = walk.proposal[row * dimensions + i] = from[i];
       }
       const double change = round ? exp(moved / (draws * moves) - kWalkAcceptance) : 1;
       reach[row] = clamp(reach[row] * change, kLeastReach, 1.0);
       vary_steps(row);
-      temperature[row] = smaller(T(kStepDown) / gap, power[example]);
-      accepted[row] = 0;
-      counter[row].step += 1;
+      walk.temperature[row] = smaller(T(kStepDown) / gap, power[example]);
+      walk.accepted[row] = 0;
+      round_counter[row].step += 1;
+      walk.step(row, dimensions, T(NAN));
     });
   }
 };

@@ -30,8 +30,8 @@ struct HmcTurn {
   const T *step_size, *temperature, *next_temperature;
   const Counter* counter;
   QNORM_ARGUMENTS(proposal, momentum, position, gradient, log_loss, accepted, kinetic,
-                  energy_change, proposal_gradient, proposal_log_loss, lower, upper, step_size,
-                  temperature, next_temperature, counter);
+                  energy_change, step_size, temperature, next_temperature, counter,
+                  proposal_gradient, proposal_log_loss, lower, upper);
 
   QNORM_INLINE Levels<T> levels() const { return {log_loss, proposal_log_loss}; }
 };

@@ -191,13 +191,11 @@ constexpr double kLongestShift = 0.2;
 template <class T>
 struct NormalUpdate {
   Shape shape;
-  T *tilt, *position;
-  double *log_density, *step_squares, *tilt_squares, *gain, *divergence, *sums;
-  const T *gradient, *free, *hinge, *dimensions, *power, *rate;
-  const Counter* counter;
+  QNORM_FIT_FIELDS;
+  double* sums;
+  const T *gradient, *free, *hinge, *dimensions;
   int64_t on_sphere;
-  QNORM_ARGUMENTS(tilt, position, log_density, step_squares, tilt_squares, gain, divergence, sums,
-                  gradient, free, hinge, dimensions, power, rate, counter, on_sphere);
+  QNORM_ARGUMENTS(QNORM_FIT, sums, gradient, free, hinge, dimensions, on_sphere);
 
   QNORM_INLINE Shape tiles() const { return shape; }
   QNORM_INLINE Phases phases() const { return {0, 2}; }
@@ -285,17 +283,11 @@ constexpr double kFarthestLatent = 8;
 template <class T>
 struct NormalTurn {
   Shape shape;
-  T *position, *slope, *proposal, *proposal_momentum, *latent, *momentum, *force, *residual;
-  int64_t* accepted;
-  double *kinetic, *energy_change, *sums;
-  const T *gradient, *proposal_residual, *tilt, *free, *hinge, *dimensions, *power;
-  const T *step_size, *temperature, *next_step_size, *next_temperature, *persistence;
-  const Counter* counter;
+  QNORM_CHAIN_FIELDS;
+  double* sums;
+  const T *gradient, *free, *hinge, *dimensions;
   int64_t on_sphere;
-  QNORM_ARGUMENTS(position, slope, proposal, proposal_momentum, latent, momentum, force, residual,
-                  accepted, kinetic, energy_change, sums, gradient, proposal_residual, tilt, free,
-                  hinge, dimensions, power, step_size, temperature, next_step_size,
-                  next_temperature, persistence, counter, on_sphere);
+  QNORM_ARGUMENTS(QNORM_CHAIN, sums, gradient, free, hinge, dimensions, on_sphere);
 
   QNORM_INLINE Levels<T> levels() const { return {residual, proposal_residual}; }
   QNORM_INLINE Shape tiles() const { return shape; }
@@ -313,8 +305,9 @@ struct NormalTurn {
   template <class Team>
   QNORM_PHASE void measure(const Team& team) const {
     const T *drawn = position + team.tile.at, *uphill = gradient + team.tile.at;
+    const T scale = pull[team.tile.row];
     post_lean(team, sums, drawn, tilt + team.tile.at, hinge + team.tile.box_at);
-    team.post(sums, kPullPoint, [=](int i) { return pull_of(uphill[i], T(1)) * drawn[i]; });
+    team.post(sums, kPullPoint, [=](int i) { return pull_of(uphill[i], scale) * drawn[i]; });
   }
 
   // The last half kick. On the sphere, only the part of the force across the point counts.
@@ -327,14 +320,14 @@ struct NormalTurn {
       of_tilt *= likeliest_length(lean, dimensions[team.tile.example]);
       outward = team.posted(sums, kPullPoint) - of_tilt * lean;
     }
-    const T by_tilt = T(of_tilt), by_point = T(outward);
+    const T by_tilt = T(of_tilt), by_point = T(outward), scale = pull[row];
     const T impulse = step_size[row] * temperature[row] / 2;
     const T *shift = tilt + at, *drawn = position + at, *uphill = gradient + at;
     const T* side = hinge + team.tile.box_at;
     // The slope is not needed again, so it gives way to the proposal's force.
     T *pushed = slope + at, *moving = proposal_momentum + at;
     const double energy = team.sum(team.tile.count, [=](int i) {
-      const T across = pull_of(uphill[i], T(1)) - by_tilt * slope_at(drawn[i], shift[i], side[i]) -
+      const T across = pull_of(uphill[i], scale) - by_tilt * slope_at(drawn[i], shift[i], side[i]) -
                        by_point * drawn[i];
       const T push = finite_or_zero(across * pushed[i]);
       const T before = moving[i];

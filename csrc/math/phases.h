@@ -36,6 +36,12 @@ QNORM_PHASE void set_row(const Team& team, double* by_tile, double value) {
   if (team.leads()) by_tile[team.tile.index] = team.tile.begin ? 0 : value;
 }
 
+// As a phase of its own, so that every tile of the row has read the counter by then.
+template <class Team>
+QNORM_PHASE void advance(const Team& team, Counter* counter) {
+  if (team.leads() && team.tile.begin == 0) counter[team.tile.row].step += 1;
+}
+
 }  // namespace qnorm
 
 // For a struct whose `run_row(row)` is all the work of one row.

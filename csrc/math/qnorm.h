@@ -1,7 +1,7 @@
 // The sum of loss^q, held as exp(q * peak) * mass so that no q overflows and chunks can be merged.
 #pragma once
 
-#include "math/scalar.h"
+#include "math/phases.h"
 
 namespace qnorm {
 
@@ -25,16 +25,35 @@ struct QnormAccumulate {
 };
 
 template <class T>
-struct QnormBackward {
-  int64_t examples, samples, powers;
-  T* gradient;
-  const T* log_loss;
-  const double* q;
-  const PowerSum* sums;
-  const T* upstream;
-  QNORM_ARGUMENTS(gradient, log_loss, q, sums, upstream);
+struct JackknifeReplicates {
+  int64_t examples, count;
+  const T* replicates;
+  T* pooled;
+  double q;
+  QNORM_ARGUMENTS(replicates, pooled, q);
+  QNORM_EACH_ROW(examples, 1);
 
-  QNORM_INLINE Shape shape() const { return {examples, 1, samples}; }
+  // The log of the sum of the weights, without one of them.
+  QNORM_INLINE double log_sum(const T* own, double peak, int64_t left_out) const {
+    LogSum sum;
+    for (int64_t i = 0; i < count; ++i) {
+      if (i != left_out) sum.add(own[i] == peak ? 0 : q * (own[i] - peak));
+    }
+    return sum.value();
+  }
+
+  QNORM_INLINE void run_row(int64_t row) const {
+    const T* own = replicates + row * count;
+    double peak = -kInfinity, mean = 0, squares = 0;
+    for (int64_t i = 0; i < count; ++i) peak = larger(double(own[i]), peak);
+    for (int64_t i = 0; i < count; ++i) mean += log_sum(own, peak, i) / count;
+    for (int64_t i = 0; i < count; ++i) {
+      const double gap = log_sum(own, peak, i) - mean;
+      squares += gap * gap;
+    }
+    pooled[row] = T(peak + (log_sum(own, peak, -1) - log(double(count))) / q);
+    pooled[examples + row] = T(smaller(std::sqrt(squares * (count - 1) / count) / q, kInfinity));
+  }
 };
 
 // A NaN loss weighs nothing, like a loss of zero.
@@ -45,12 +64,6 @@ QNORM_INLINE T nan_to_lowest(T log_loss) {
 
 QNORM_INLINE double mass_at_peak(PowerSum sum, double peak, double q) {
   return sum.mass * share_of_peak(sum.peak, peak, q);
-}
-
-// One q's term in the gradient of a sample; `scale` is the upstream gradient over the mass.
-template <class T>
-QNORM_INLINE T sample_gradient(T log_loss, T peak, T q, T scale) {
-  return log_loss > T(-kInfinity) ? scale * share_of_peak(log_loss, peak, q) : T(0);
 }
 
 }  // namespace qnorm

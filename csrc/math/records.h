@@ -2,15 +2,26 @@
 // stands for a dozen torch operators on tiny tensors, and gives a thread one row.
 #pragma once
 
+#include "math/anneal.h"
 #include "math/phases.h"
+
+// The fields of `Ledger` in qnorm_cuda/ops/records.py, and their order there.
+#define QNORM_LEDGER_FIELDS                  \
+  double *estimates, *total;                 \
+  T *last_weight, *proposal_weight, *spread; \
+  const T *slack, *floor, *steepness;        \
+  int64_t* counted
+#define QNORM_LEDGER \
+  estimates, total, last_weight, proposal_weight, spread, slack, floor, steepness, counted
 
 namespace qnorm {
 
-// These four are in qnorm_cuda/ops/records.py too, which explains them.
+// These are in qnorm_cuda/ops/records.py too, which explains them.
 constexpr double kStepScale = 1.3, kStepPower = -0.8;
-constexpr double kLeastSpread = 0.5, kTargetAcceptance = 0.7;
+constexpr double kLeastSpread = 0.5, kTargetAcceptance = 0.7, kSoftness = 4;
 
-QNORM_INLINE double sum_of(const double* first, int64_t count) {
+template <class T>
+QNORM_INLINE double sum_of(const T* first, int64_t count) {
   double sum = 0;
   for (int64_t i = 0; i < count; ++i) sum += first[i];
   return sum;
@@ -23,112 +34,145 @@ QNORM_INLINE int64_t step_of(const Counter& counter, int64_t steps, int64_t late
 
 template <class T>
 struct RecordFit {
-  int64_t examples, draws, steps, row_tiles;
-  T *rate, *weight;
-  double* step_squares;
-  T* loss_trace;
-  double* sum_trace;
-  Counter* counter;
-  const T *log_loss, *objective;
-  const double* by_tile;
-  const T* schedule;
-  QNORM_ARGUMENTS(rate, weight, step_squares, loss_trace, sum_trace, counter, log_loss, objective,
-                  by_tile, schedule);
-  QNORM_EACH_ROW(examples, draws);
+  Shape shape;
+  int64_t steps;
+  QNORM_FIT_FIELDS;
+  T* average;
+  const T* heading;
+  double *recent_squares, *trace, *sums;
+  const T *schedule, *log_loss, *objective;
+  int64_t keeps_reach;
+  QNORM_ARGUMENTS(QNORM_FIT, average, heading, recent_squares, trace, schedule, sums, log_loss,
+                  objective, keeps_reach);
 
-  QNORM_INLINE void run_row(int64_t row) const {
-    const int64_t rows = examples * draws, step = step_of(counter[row], steps);
-    const int64_t last = step_of(counter[row], steps, 1);
-    for (int sum = 0; sum < 5; ++sum) {
-      sum_trace[(last * 5 + sum) * rows + row] =
-          sum_of(by_tile + (sum * rows + row) * row_tiles, row_tiles);
-    }
-    loss_trace[step * 2 * rows + row] = log_loss[row];
-    loss_trace[(step * 2 + 1) * rows + row] = objective[row];
-    const T* now = schedule + 4 * step;
-    const double latest = sum_trace[(last * 5 + 1) * rows + row];
-    const double tilt_squares = sum_trace[(last * 5 + 2) * rows + row];
-    step_squares[row] = step_squares[row] > 0 ? (step_squares[row] + latest) / 2 : latest;
-    const double most = now[2] * (now[3] + std::sqrt(tilt_squares)) / std::sqrt(step_squares[row]);
-    const T trusted = T(most < 1 ? now[0] * most : now[0]);
+  QNORM_INLINE Shape tiles() const { return shape; }
+  QNORM_INLINE Phases phases() const { return {0, 1}; }
+
+  QNORM_INLINE void record(int64_t row) const {
+    const int64_t rows = shape.rows(), tiles = shape.row_tiles();
+    const int64_t step = step_of(counter[row], steps);
+    double* now = trace + step * 7 * rows + row;
+    double* last = trace + (step_of(counter[row], steps, 1) * 7 + 2) * rows + row;
+    now[0] = log_loss[row], now[rows] = objective[row];
+    last[0] = sum_of(log_density + row * tiles, tiles);
+    last[rows] = sum_of(step_squares + row * tiles, tiles);
+    last[2 * rows] = sum_of(tilt_squares + row * tiles, tiles);
+    last[3 * rows] = sum_of(gain + row * tiles, tiles);
+    last[4 * rows] = sum_of(divergence + row * tiles, tiles);
+    const double recent =
+        step > 1 && recent_squares[row] > 0 ? (recent_squares[row] + last[rows]) / 2 : last[rows];
+    const T* pace = schedule + 4 * step;
+    const double most = pace[2] * (pace[3] + std::sqrt(last[2 * rows])) / std::sqrt(recent);
+    const T trusted = T(step > 0 && most < 1 ? pace[0] * most : pace[0]);
+    recent_squares[row] = recent;
     rate[row] = std::fabs(objective[row]) < T(kInfinity) ? trusted : T(0);
-    weight[row] = now[1];
     counter[row].step += 1;
+  }
+
+  template <class Team>
+  QNORM_PHASE void run(const Team& team, int phase) const {
+    const Tile tile = team.tile;
+    const bool is_first = team.leads() && tile.begin == 0;
+    T *lean = tilt + tile.at, *mean = average + tile.at;
+    const T* along = heading + tile.at;
+    if (phase == 0) {
+      if (is_first) record(tile.row);
+      if (!keeps_reach) return;
+      team.post(sums, 0, [=](int i) { return lean[i] * along[i]; });
+      team.post(sums, 1, [=](int i) { return along[i] * along[i]; });
+      return;
+    }
+    const int64_t step = step_of(counter[tile.row], steps, 1);
+    const T weight = schedule[4 * step + 1];
+    T growth = 1;
+    if (keeps_reach && step > 0) {
+      growth = T(clamp(finite_or_zero(team.posted(sums, 0) / team.posted(sums, 1)), 0.5, 2.0));
+    }
+    team.each([=](int i) {
+      mean[i] = weight == 1 ? lean[i] : mean[i] + weight * (lean[i] - mean[i]);
+      lean[i] /= growth;
+    });
+    if (is_first) power[tile.row] /= growth;
   }
 };
 
-// From (B, M, K, N) log-densities of each component and tile, and (B, M) log weights.
-template <class Op>
-QNORM_INLINE double mixture_at(const Op& op, int64_t row) {
-  const int64_t example = row / op.draws, draw = row % op.draws;
+// From (B, M, K, tiles) log-densities of each component and tile, and (B, M) log weights.
+template <class T>
+QNORM_INLINE double mixture_at(const T* by_tile, const T* log_weights, int64_t components,
+                               int64_t draws, int64_t tiles, int64_t row) {
+  const int64_t example = row / draws, draw = row % draws;
   LogSum total;
-  for (int64_t at = example * op.components; at < (example + 1) * op.components; ++at) {
-    const double* tiles = op.by_tile + (at * op.draws + draw) * op.row_tiles;
-    total.add(op.log_weights[at] + sum_of(tiles, op.row_tiles));
+  for (int64_t at = example * components; at < (example + 1) * components; ++at) {
+    total.add(log_weights[at] + sum_of(by_tile + (at * draws + draw) * tiles, tiles));
   }
   return total.value();
 }
 
 template <class T>
-struct WeighDraws {
+struct MixDensities {
   int64_t examples, draws, components, row_tiles;
-  T* kept;
-  double* log_density;
-  const T* log_loss;
-  const double *by_tile, *log_weights;
-  QNORM_ARGUMENTS(kept, log_density, log_loss, by_tile, log_weights);
+  T* log_density;
+  const T *by_tile, *log_weights;
+  QNORM_ARGUMENTS(log_density, by_tile, log_weights);
   QNORM_EACH_ROW(examples, draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
-    kept[row] = log_loss[row];
-    log_density[row] = mixture_at(*this, row);
+    log_density[row] = T(mixture_at(by_tile, log_weights, components, draws, row_tiles, row));
   }
 };
 
 template <class T>
 struct AnnealPrepare {
-  int64_t examples, draws, components, row_tiles, steps;
-  T *proposal_residual, *proposal_weight, *next_step_size, *next_temperature;
-  const T *log_loss, *floor, *spread, *power;
-  const double *by_tile, *log_weights, *path;
-  const Counter* counter;
-  QNORM_ARGUMENTS(proposal_residual, proposal_weight, next_step_size, next_temperature, log_loss,
-                  floor, spread, power, by_tile, log_weights, path, counter);
-  QNORM_EACH_ROW(examples, draws);
+  Shape shape;
+  int64_t steps, components;
+  QNORM_CHAIN_FIELDS;
+  QNORM_LEDGER_FIELDS;
+  const double *path, *by_tile, *log_weights;
+  const T* score;
+  double boundary;
+  QNORM_ARGUMENTS(QNORM_CHAIN, QNORM_LEDGER, path, score, by_tile, log_weights, boundary);
+  QNORM_EACH_ROW(shape.examples, shape.draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
     const double beta = path[4 * step_of(counter[row], steps, 1)];
-    const T step_size = T(kStepScale) * std::pow(spread[row] * T(beta), T(kStepPower));
-    next_step_size[row] = smaller(step_size, T(kPi / 2));
+    const T longest = T(kStepScale) * std::pow(spread[row] * T(beta), T(kStepPower));
+    next_step_size[row] = smaller(longest, T(kPi / 2));
     next_temperature[row] = T(beta * power[row]);
-    const T residual =
-        larger(T(log_loss[row] - mixture_at(*this, row) / power[row]), T(-kInfinity));
-    proposal_residual[row] = larger(floor[row], residual);
-    proposal_weight[row] = floor[row] > residual ? residual - floor[row] : T(0);
+    const bool is_failure = boundary < kInfinity;
+    const T gap = T(boundary) - score[row];
+    T level = score[row];
+    if (is_failure) {
+      const T behind = clamp(steepness[row] * gap / T(kSoftness), T(-1e30), T(1e30));
+      level = -2 * T(kSoftness) * (larger(behind, T(0)) + std::log1p(exp(-std::fabs(behind))));
+      pull[row] = 2 * steepness[row] / (1 + exp(-behind));
+    }
+    const double density =
+        mixture_at(by_tile, log_weights, components, shape.draws, shape.row_tiles(), row);
+    const T found = larger(T(level - density / power[row]), T(-kInfinity));
+    proposal_residual[row] = larger(floor[row], found);
+    proposal_weight[row] = floor[row] > found ? found - floor[row] : T(0);
+    if (is_failure) proposal_weight[row] = gap >= 0 ? T(-kInfinity) : -level;
   }
 };
 
 template <class T>
 struct AnnealSettle {
-  int64_t examples, draws, row_tiles, steps;
-  T* last_weight;
-  double* estimates;
-  T *spread, *step_size, *temperature, *persistence;
-  int64_t* counted;
-  Counter* counter;
-  double* kinetic;
-  const int64_t* accepted;
-  const T *slack, *power, *proposal_weight, *residual, *next_step_size, *next_temperature;
-  const double *energy_change, *path;
-  QNORM_ARGUMENTS(last_weight, estimates, spread, step_size, temperature, persistence, counted,
-                  counter, kinetic, accepted, slack, power, proposal_weight, residual,
-                  next_step_size, next_temperature, energy_change, path);
-  QNORM_EACH_ROW(examples, draws);
+  Shape shape;
+  int64_t steps;
+  QNORM_CHAIN_FIELDS;
+  QNORM_LEDGER_FIELDS;
+  const double* path;
+  QNORM_ARGUMENTS(QNORM_CHAIN, QNORM_LEDGER, path);
+  QNORM_EACH_ROW(shape.examples, shape.draws);
 
   QNORM_INLINE void run_row(int64_t row) const {
+    const int64_t row_tiles = shape.row_tiles();
     const double* now = path + 4 * step_of(counter[row], steps, 1);
     const double rise = now[1], tuning_rate = now[2];
     if (accepted[row] > counted[row]) last_weight[row] = proposal_weight[row];
+    LogSum so_far;
+    so_far.add(total[row]), so_far.add(last_weight[row]);
+    total[row] = so_far.value();
     const double most = slack[row], change = sum_of(energy_change + row * row_tiles, row_tiles);
     if (accepted[row] > counted[row] && change + most > -kInfinity)
       estimates[row] -= smaller(larger(change + most, -most), most) / power[row];
@@ -144,25 +188,6 @@ struct AnnealSettle {
     temperature[row] = next_temperature[row];
     persistence[row] = T(now[3]);
     counter[row].step += 1;
-  }
-};
-
-template <class T>
-struct SoftenFailure {
-  int64_t examples, draws;
-  T *potential, *pull, *to_failure;
-  const T *score, *boundary, *power;
-  int64_t softness;
-  QNORM_ARGUMENTS(potential, pull, to_failure, score, boundary, power, softness);
-  QNORM_EACH_ROW(examples, draws);
-
-  QNORM_INLINE void run_row(int64_t row) const {
-    const T gap = boundary[row] - score[row];
-    const T behind = clamp(power[row] * gap / T(softness), T(-1e30), T(1e30));
-    const T softplus = larger(behind, T(0)) + std::log1p(exp(-std::fabs(behind)));
-    potential[row] = -2 * T(softness) * softplus;
-    pull[row] = 2 * power[row] / (1 + exp(-behind));
-    to_failure[row] = gap >= 0 ? T(-kInfinity) : -potential[row];
   }
 };
 

@@ -61,8 +61,7 @@ struct SpatialMap {
   Direction<T> turn;
   int32_t width;
 
-  template <class Op>
-  QNORM_INLINE SpatialMap(const Op& op, const double* cube)
+  QNORM_INLINE SpatialMap(const SpatialWarp<T>& op, const double* cube)
       : x(op.out.width, op.pad_width, scale(*op.ranges, cube), cube[kLeft],
           cube[kFlip] < op.ranges->flip_chance),
         y(op.out.height, op.pad_height, scale(*op.ranges, cube), cube[kTop], false),

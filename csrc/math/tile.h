@@ -11,11 +11,12 @@
 #endif
 
 // Names the fields that Python fills, in the order of the twin's parameters. They follow the sizes.
-#define QNORM_ARGUMENTS(...)       \
-  template <class Fill>            \
-  void fill_arguments(Fill fill) { \
-    fill(__VA_ARGS__);             \
-  }                                \
+#define QNORM_ARGUMENTS(...) QNORM_EXPANDED_ARGUMENTS(__VA_ARGS__)
+#define QNORM_EXPANDED_ARGUMENTS(...) \
+  template <class Fill>               \
+  void fill_arguments(Fill fill) {    \
+    fill(__VA_ARGS__);                \
+  }                                   \
   static constexpr const char* kArguments = #__VA_ARGS__
 
 namespace qnorm {

@@ -6,6 +6,14 @@
 
 #include "math/random.h"
 
+// The fields of `Fit` in qnorm_cuda/ops/tilt.py, and their order there.
+#define QNORM_FIT_FIELDS             \
+  T *tilt, *position, *power, *rate; \
+  Counter* counter;                  \
+  double *log_density, *step_squares, *tilt_squares, *gain, *divergence
+#define QNORM_FIT \
+  tilt, position, power, rate, counter, log_density, step_squares, tilt_squares, gain, divergence
+
 namespace qnorm {
 
 template <class T>
@@ -47,12 +55,9 @@ struct TiltLogDensity {
 template <class T>
 struct TiltUpdate {
   Shape shape;
-  T *tilt, *position;
-  double *log_density, *step_squares, *tilt_squares, *gain, *divergence;
-  const T *gradient, *lower, *upper, *power, *rate;
-  const Counter* counter;
-  QNORM_ARGUMENTS(tilt, position, log_density, step_squares, tilt_squares, gain, divergence,
-                  gradient, lower, upper, power, rate, counter);
+  QNORM_FIT_FIELDS;
+  const T *gradient, *lower, *upper;
+  QNORM_ARGUMENTS(QNORM_FIT, gradient, lower, upper);
 };
 
 template <class T>

@@ -3,30 +3,27 @@
 #pragma once
 
 #include "math/hmc.h"
+#include "math/phases.h"
 #include "math/spatial.h"
 
 namespace qnorm {
 
-// Chains of `dimensions` parameters. Every tile of an image keeps its own copy of its chain and
-// takes the same step, so that no tile waits for another.
+// `Walk` in qnorm_cuda/ops/walk.py.
 template <class T>
-struct Chains {
+struct Walk {
   T* log_loss;
-  double *cube, *proposal;
+  double *cube, *proposal, *step_size;
   int64_t* accepted;
-  const T *proposal_log_loss, *temperature;
-  const double* step_size;
-  const Counter* counter;
+  T* temperature;
+  Counter* counter;
 
-  // Judges the waiting proposal and makes the next, which it returns.
-  QNORM_INLINE const double* step(int64_t row, int64_t copy, int64_t dimensions,
-                                  bool counts) const {
-    const double change =
-        potential_change(temperature[row], log_loss[copy], proposal_log_loss[row]);
+  // Judges the waiting proposal, whose log-loss is `proposed`, and makes the next.
+  QNORM_INLINE void step(int64_t row, int64_t dimensions, T proposed) const {
+    counter[row].step += 1;
+    const double change = potential_change(temperature[row], log_loss[row], proposed);
     const bool accept = metropolis_accepts(counter[row], change);
-    if (accept) log_loss[copy] = proposal_log_loss[row];
-    if (accept && counts) accepted[row] += 1;
-    double *at = cube + copy * dimensions, *next = proposal + copy * dimensions;
+    if (accept) log_loss[row] = proposed, accepted[row] += 1;
+    double *at = cube + row * dimensions, *next = proposal + row * dimensions;
     for (int64_t first = 0; first < dimensions; first += 4) {
       const Quad<uint32_t> bits = philox(counter[row], uint32_t(first / 4));
       Direction<double> noise{};
@@ -38,32 +35,23 @@ struct Chains {
             fold(at[i] + step_size[row * dimensions + i] * (lane % 2 ? noise.sin : noise.cos), 1.0);
       }
     }
-    return next;
   }
 };
+
+#define QNORM_WALK                                                                          \
+  walk.log_loss, walk.cube, walk.proposal, walk.step_size, walk.accepted, walk.temperature, \
+      walk.counter
 
 template <class T>
 struct WalkStep {
   int64_t examples, draws, dimensions;
-  Chains<T> chains;
-  QNORM_ARGUMENTS(chains.log_loss, chains.cube, chains.proposal, chains.accepted,
-                  chains.proposal_log_loss, chains.temperature, chains.step_size, chains.counter);
-};
+  Walk<T> walk;
+  const T* proposal_log_loss;
+  QNORM_ARGUMENTS(QNORM_WALK, proposal_log_loss);
+  QNORM_EACH_ROW(examples, draws);
 
-template <class T>
-struct SpatialStep {
-  Images out;
-  T* warped;
-  Chains<T> chains;
-  const T* images;
-  const Ranges* ranges;
-  int64_t pad_height, pad_width;
-  QNORM_ARGUMENTS(warped, chains.log_loss, chains.cube, chains.proposal, chains.accepted,
-                  chains.proposal_log_loss, chains.temperature, chains.step_size, chains.counter,
-                  images, ranges, pad_height, pad_width);
-
-  QNORM_INLINE const double* step(const Tile& tile) const {
-    return chains.step(tile.row, tile.index, kParameters, tile.begin == 0);
+  QNORM_INLINE void run_row(int64_t row) const {
+    walk.step(row, dimensions, proposal_log_loss[row]);
   }
 };
 

@@ -157,7 +157,7 @@ def one_tilt(problem: Problem, q: float, steps: int) -> Mixture:
     start = problem.draw(1)
     tilt, power = torch.zeros_like(start), start.new_full(start.shape[:2], q)
     # On a robust network, a short fit gains from the gentler steps of an older one.
-    problem.repeat(TiltFit.step, TiltFit(problem, tilt, start, power, RATE_DELAY, steps), steps)
+    tilt = TiltFit(problem, tilt, start, power, RATE_DELAY, steps).run().state.tilt
     return Mixture(problem.region, tilt, start.new_ones(len(start), 1, dtype=torch.float64))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,10 +13,9 @@ from ..ops.qnorm import RunningQNorm, nan_to_lowest, share_of_peak
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .method import Draws
-from .plan import Plan, fewness, steepness, walk_plan
+from .plan import MOVES, WalkPlan, fewness, steepness, walk_plan
 from .proposals import Patches, replicates_for, scores_at, sobol_blocks
-from .rules.walk import Elite, Walking
-from .search import Candidates, search
+from .walks import Elite, Walks
 
 POOLING_WEIGHT, CLIMB_WEIGHT = 2.5, 6.5  # of the signs in the headroom
 
@@ -41,7 +40,7 @@ def walked(problem: Problem, question: QNorm, passes: int, earlier: "Walked | No
     plan = plan._replace(scoring=plan.scoring + (plan.starts - draws) / 2)
     look = FirstLook(problem, (question.temperature,), draws)
     if earlier:
-        look.elite.add(earlier.elite.proposal, earlier.elite.value)
+        look.elite.add(earlier.centres, earlier.scores)
     return Walked.find(problem, question, plan, look)
 
 
@@ -60,7 +59,7 @@ class FirstLook:
             norms.add(log_loss.view(rows, -1))
             if is_kept:
                 self.elite.add(cube, log_loss)
-        self._log_norms = norms.log_value.view(len(problem), self.replicates, -1)
+        self._log_norms = norms.log_value(count).view(len(problem), self.replicates, -1)
 
     def estimates(self, q: float) -> Tensor:
         """(B, replicates) estimates of log Z_q, for one of the powers or its double."""
@@ -77,35 +76,34 @@ class Walked:
     """The highest points of a search, and the passes that are left to weigh them with."""
 
     question: QNorm
-    elite: Candidates
+    centres: Tensor
+    scores: Tensor
     rise: Tensor  # the sign that higher peaks remain
     evenness: Tensor
     scoring: float
 
     @classmethod
-    def find(cls, problem: Problem, question: QNorm, plan: Plan, look: FirstLook) -> "Walked":
-        q, start = question.temperature, look.elite.score[:, 0].clone()
+    def find(cls, problem: Problem, question: QNorm, plan: WalkPlan, look: FirstLook) -> "Walked":
+        q, elite, start = question.temperature, look.elite, look.elite.score[:, 0].clone()
         if plan.walkers:
             # For the worst case any pass may be the result, so none is only a search.
             with problem.searching(question.is_mean):
-                (elite,) = search(Walking(problem, look.elite, q, plan), plan)
-        else:
-            elite = look.elite.candidates()
+                problem.repeat(Walks.step, Walks(problem, elite, q, plan), len(plan.rounds))
         # Peaks far above the first look are narrow, so a short search has missed others like them.
-        forwards = plan.starts + plan.cost + 2 * plan.scoring
+        forwards = plan.starts + len(plan.rounds) * MOVES * plan.walkers + 2 * plan.scoring
         weight = CLIMB_WEIGHT * (1 - fewness(q * q, 15**2)) / math.sqrt(forwards)
-        rise = (weight * (elite.value[:, 0] - start)).nan_to_num(0, 0, 0)
-        return cls(question, elite, rise, look.evenness(q), plan.scoring)
+        rise = (weight * (elite.score[:, 0] - start)).nan_to_num(0, 0, 0)
+        return cls(question, elite.cube, elite.score, rise, look.evenness(q), plan.scoring)
 
     def of(self, examples: Tensor) -> "Walked":
-        rise, evenness = self.rise[examples], self.evenness[examples]
-        return replace(self, elite=self.elite.of(examples), rise=rise, evenness=evenness)
+        own = (each[examples] for each in (self.centres, self.scores, self.rise, self.evenness))
+        return Walked(self.question, *own, self.scoring)
 
     def score(self, problem: Problem, passes: float, look: FirstLook | None = None) -> Outcome:
         """`look` adds its own estimates, which it may only if it had no say in when to stop."""
         question, q = self.question, self.question.temperature
         if not question.is_mean:
-            outcome = question.pool(problem, self.elite.value)
+            outcome = question.pool(problem, self.scores)
             outcome.diagnostics["headroom"] = self.rise
             return outcome
         blocks = self._patches().blocks(problem, int(2 * passes), look.replicates if look else 0)
@@ -120,7 +118,7 @@ class Walked:
 
     def _patches(self) -> Patches:
         """Three on each of the elite, which narrow as q grows, and one over the whole cube."""
-        q, (centres, _, scores, *_) = self.question.temperature, self.elite
+        q, centres, scores = self.question.temperature, self.centres, self.scores
         shrink = min(1, (10 / min(q, 1e6)) ** 0.3)  # any narrower would round to nothing
         sizes = (0.1 * shrink**2, 0.2 * shrink, 0.35 * shrink**0.5)
         half_widths = centres.new_tensor([size for size in sizes for _ in scores[0]] + [1])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..model.problem import Problem
 from ..ops import Backend
-from ..ops.qnorm import log_qnorm
+from ..ops.qnorm import LogQNorm
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome, Question
 
@@ -81,6 +81,7 @@ class TrainingMethod(Method[QNorm]):
     ) -> Tensor:
         """Each example's differentiable value, from the (B, K) log-losses of its draws."""
         residual = question.residual(log_loss, log_density)
-        log_value = log_qnorm(backend, residual, [question.temperature])[:, 0]
+        is_alone = residual.shape[1] == 1
+        log_value = residual[:, 0] if is_alone else LogQNorm.apply(residual, question.temperature)
         # A NaN has already reached the weights' gradient, so it must not be hidden.
         return log_value.exp().masked_fill(log_loss.isnan().any(1), math.nan)

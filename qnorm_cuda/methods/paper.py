@@ -122,7 +122,7 @@ class Paper(TrainingMethod):
         refuse_zero_loss(problem)
         ladder = Ladder(chain, powers, self.m, keep)
         problem.repeat(Ladder.step, ladder, 1)
-        chain.accepted.zero_()  # a move at temperature 0 is always accepted
+        chain.state.accepted.zero_()  # a move at temperature 0 is always accepted
         problem.repeat(Ladder.step, ladder, self.m - 2)
         refuse_zero_loss(problem)
         return ladder
@@ -137,31 +137,34 @@ class Ladder:
     def __init__(
         self, chain: Hmc | PublishedWalk, powers: list[float], samples: int, keep: bool
     ) -> None:
-        self.chain, self.scratch, self.timeline = chain, Scratch(), Timeline(chain.accepted.device)
-        self.total, self.count = (torch.zeros_like(chain.accepted).double() for _ in range(2))
+        self.chain, self.scratch, self.timeline = chain, Scratch(), Timeline(chain.position.device)
+        self.total, self.count = (torch.zeros_like(chain.state.accepted).double() for _ in range(2))
         self.positions = chain.position.new_empty(samples, *chain.position.shape) if keep else None
         numbers = torch.arange(samples, device=self.total.device)[:, None]
-        self.rungs = (self.total.new_tensor(powers) * numbers / (samples - 1)).to(chain.log_loss)
+        self.rungs = (self.total.new_tensor(powers) * numbers / (samples - 1)).to(
+            chain.state.log_loss
+        )
         self._record()
 
     def step(self) -> None:
         rung = self.timeline.read(self.rungs, self.scratch("rung", self.rungs[0]))
         self.chain.next_temperature.copy_(rung)
         self.chain.transition()
+        self.chain.state.temperature.copy_(rung)
         self._record()
 
     def outcomes(self) -> list[Outcome]:
         """The mean of each chain's recorded log-losses."""
-        chain = self.chain
+        state, moves = self.chain.state, (len(self.rungs) - 2) * self.chain.moves
         log_values = (self.total / self.count).masked_fill(self.count == 0, -math.inf)
-        rates = share(chain.accepted, (len(self.rungs) - 2) * chain.moves).to(chain.log_loss)
+        rates = share(state.accepted, moves).to(state.log_loss)
         return [
             Outcome(log_value, None, {"stuck": rate < LEAST_ACCEPTANCE}, {"acceptance": rate})
             for log_value, rate in zip(log_values.T, rates.T, strict=True)
         ]
 
     def _record(self) -> None:
-        log_loss = self.scratch("log-loss", self.total).copy_(self.chain.log_loss)
+        log_loss = self.scratch("log-loss", self.total).copy_(self.chain.state.log_loss)
         self.count += torch.eq(log_loss, log_loss, out=self.scratch("is number", self.count))
         self.total += log_loss.nan_to_num_(0, math.inf, -math.inf)
         if self.positions is not None:

@@ -31,7 +31,6 @@ class Plan(NamedTuple):
         width: How many candidates are held at once.
         scoring: The passes that are left to score with.
         blended: How many of the best candidates are blended in pairs, at one forward a pair.
-        walkers: How many random walks share each round's steps.
         leader_first: Whether the first start goes before the others, which may then not be needed.
     """
 
@@ -39,7 +38,6 @@ class Plan(NamedTuple):
     width: int
     scoring: float = 0
     blended: int = 0
-    walkers: int = 0
     leader_first: bool = False
 
     @property
@@ -121,19 +119,27 @@ def steepness(q: float) -> float:
     return 1 / (1 + (HALF_Q / max(q, 1e-3)) ** 3)
 
 
-def walk_plan(forwards: int, q: float) -> Plan:
-    """For Z_q with no gradient. With no walkers, the starts get every forward."""
+class WalkPlan(NamedTuple):
+    """For Z_q with no gradient. With no rounds, the first look gets every forward."""
+
+    starts: int
+    walkers: int = 0
+    rounds: tuple[int, ...] = ()  # how many of the best points each one's walkers start from
+    scoring: float = 0
+
+
+def walk_plan(forwards: int, q: float) -> WalkPlan:
     after_starts = int(0.7 * steepness(q) * forwards * (1 - fewness(forwards**2, 20**2)))
     walking = after_starts * (1 if q == math.inf else 0.7 - 0.2 * fewness(q * q, 30**2))
-    walkers = 2 ** clip(math.log2(1 + walking / 32), 2, 4)
-    if (restarts := int(walking / (MOVES * walkers))) < 4:
-        return Plan((Round(forwards, 0),), forwards)
-    rounds, count = [Round(forwards - after_starts, 0)], walkers
-    while restarts:
-        taken = restarts if count == 2 else math.ceil(restarts / HALVING)
-        rounds.append(Round(count, taken * MOVES * walkers // count))
-        restarts, count = restarts - taken, count // 2
-    return Plan(tuple(rounds), forwards, (after_starts - cost_of(rounds)) / 2, walkers=walkers)
+    count = walkers = 2 ** clip(math.log2(1 + walking / 32), 2, 4)
+    if (total := int(walking / (MOVES * walkers))) < 4:
+        return WalkPlan(forwards)
+    rounds: list[int] = []
+    while left := total - len(rounds):
+        rounds += [count] * (left if count == 2 else math.ceil(left / HALVING))
+        count //= 2
+    scoring = (after_starts - total * MOVES * walkers) / 2
+    return WalkPlan(forwards - after_starts, walkers, tuple(rounds), scoring)
 
 
 def splitting_plan(forwards: int, has_starts: bool) -> Plan:

@@ -4,8 +4,9 @@ Each gives blocks of (B, replicates, n) scores and log-densities. The replicates
 and within one the draws are spread evenly, which cancels much of their noise.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from ..model.problem import Problem
 from ..model.state import Scratch
 from ..ops.box import lots
 from ..ops.random import later_streams
-from ..ops.records import mixture_at, weigh_draws
+from ..ops.records import mix_densities
 from ..ops.signature import tiles_of
 from ..perturbations.region import Region
 from ..questions.question import Block
@@ -37,8 +38,10 @@ class Mixture:
 
         Turns that belong together share their counter: this is systematic sampling.
         """
+        if self.weights.shape[1] == 1:
+            return counter.new_zeros(len(counter), turn.shape[-1])
         quantiles = (turn + lots(self.region.backend, counter)) / turns
-        return torch.searchsorted(self.weights.cumsum(1)[:, :-1].contiguous(), quantiles)
+        return torch.searchsorted(self.weights[:, :-1].cumsum(1), quantiles)
 
     def allotted(self, problem: Problem, draws: int) -> tuple[Tensor, Tensor]:
         """The components and counters of independent draws."""
@@ -61,22 +64,29 @@ class Mixture:
 
     def log_density(self, position: Tensor) -> Tensor:
         """(B, K) float64."""
-        return mixture_at(*self.densities(position, Scratch()))
+        found = self.weights.new_empty(position.shape[:2])
+        mix_densities(self.region.backend, found, *self.densities(position, Scratch()))
+        return found
 
     def blocks(self, problem: Problem, draws: int) -> Iterator[Block]:
         """Draws come on randomly shifted lattices."""
         replicates, lattices, points = lattice_layout(draws)
         # A lattice has a stream for its draws' components, and then one for the draws.
         first = problem.streams.take(1, times=2 * replicates * lattices)
-        offsets = torch.arange(replicates, device=problem.device)[:, None] * lattices
-        places = torch.arange(lattices * points, device=problem.device)
-        for block in places.split(max(BLOCK, *problem.stacks(draws)) // replicates):
-            stream = 2 * (offsets + block // points).flatten()
-            point = (block % points).repeat(len(problem), replicates)
-            component = self.allot(later_streams(first, stream), point, points)
-            counter = later_streams(first, stream + 1)
-            found = self._scored(problem, component, counter, point, points)
-            yield Block(*(each.view(len(problem), replicates, -1) for each in found))
+        places = torch.arange(replicates * lattices * points, device="cpu").view(replicates, -1)
+        for block in places.split(max(BLOCK, *problem.stacks(draws)) // replicates, dim=1):
+            lattice, point = block.flatten() // points, block.flatten() % points
+            for_components, for_draws = later_streams(
+                first, torch.stack([2 * lattice, 2 * lattice + 1])
+            )
+            point = point.to(problem.device).expand(len(problem), -1)
+            drawn = self._drawn(
+                problem, self.allot(for_components, point, points), for_draws, point, points
+            )
+            found = zip(
+                *((problem(at).log_loss, self.log_density(at)) for at in drawn), strict=True
+            )
+            yield Block(*(joined(each).view(len(problem), replicates, -1) for each in found))
 
     def stratified(self, problem: Problem, draws: int) -> Iterator[Block]:
         """Twice as many are drawn and put in order of their density, and every other is scored.
@@ -85,52 +95,51 @@ class Mixture:
         variance at no cost in passes. It is Neyman's double sampling (1938).
         """
         for done in range(0, draws, BLOCK):  # the blocks shape the draws, so no batch may size them
-            count = min(BLOCK, draws - done)
-            component, counter = self.allotted(problem, 2 * count)
-            drawn = self._stacked(problem, component, counter)
-            order = torch.cat([self.log_density(each) for each in drawn], dim=1).argsort(dim=1)
-            is_even = lots(problem.backend, problem.streams.take(1)) < 0.5
-            chosen = order[:, ::2].where(is_even, order[:, 1::2])
+            component, counter = self.allotted(problem, 2 * min(BLOCK, draws - done))
+            density = joined(
+                [self.log_density(at) for at in self._drawn(problem, component, counter)]
+            )
+            order, lot = density.argsort(dim=1), lots(problem.backend, problem.streams.take(1))
+            chosen = order[:, ::2].where(lot < 0.5, order[:, 1::2])
             counter = counter.take_along_dim(chosen[..., None], dim=1)
-            found = self._scored(problem, component.gather(1, chosen), counter, 0 * chosen, 1)
-            yield Block(*(each[:, None] for each in found))
+            drawn = self._drawn(problem, component.gather(1, chosen), counter)
+            scores = joined([problem(at).log_loss for at in drawn])
+            yield Block(scores[:, None], density.gather(1, chosen)[:, None])
 
-    def parts(self, problem: Problem, draws: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def parts(self, problem: Problem, draws: int) -> tuple[Tensor, Tensor]:
         """(B, K) scores of draws, and each component's (B, M, K) part of their log-density."""
-        for position in self._stacked(problem, *self.allotted(problem, draws)):
-            by_tile, log_weights = self.densities(position, Scratch())
-            yield problem(position).log_loss, by_tile.sum(-1) + log_weights[..., None]
+        drawn = self._drawn(problem, *self.allotted(problem, draws))
+        found = ((problem(at).log_loss, self.densities(at, Scratch())[0].sum(-1)) for at in drawn)
+        scores, parts = map(joined, zip(*found, strict=True))
+        return scores, parts + self._log_weights[..., None]
 
-    def _stacked(self, problem: Problem, component: Tensor, counter: Tensor) -> Iterator[Tensor]:
-        sizes = problem.stacks(component.shape[1])
-        for chosen, stream in zip(component.split(sizes, 1), counter.split(sizes, 1), strict=True):
-            yield self.draw(chosen.contiguous(), stream.contiguous(), 0 * chosen, 1)
-
-    def _scored(
-        self, problem: Problem, component: Tensor, counter: Tensor, point: Tensor, points: int
-    ) -> list[Tensor]:
-        """The (B, n) scores and log-densities of what `draw` would give, a stack at a time."""
-        found, done = [], 0
+    def _drawn(
+        self,
+        problem: Problem,
+        component: Tensor,
+        counter: Tensor,
+        point: Tensor | None = None,
+        points: int = 1,
+    ) -> Iterator[Tensor]:
+        """What `draw` would give, a stack at a time."""
+        given, done = (
+            (component, counter, torch.zeros_like(component) if point is None else point),
+            0,
+        )
         for stack, times in problem.model.batching.stacks(component.shape[1], len(problem)):
             # With the stacks in front, each is a view that a kernel can take.
-            these = (t.narrow(1, done, stack * times) for t in (component, counter, point))
-            components, counters, places = (
-                t.unflatten(1, (times, -1)).transpose(0, 1).contiguous() for t in these
-            )
-            scores = problem.x.new_empty(components.shape)
-            log_density, scratch = torch.empty_like(scores, dtype=torch.float64), Scratch()
-            for chosen, stream, place, kept, density in zip(
-                components, counters, places, scores, log_density, strict=True
-            ):
-                position = self.draw(chosen, stream, place, points)
-                score = problem(position, scratch).log_loss
-                densities = self.densities(position, scratch)
-                weigh_draws(problem.backend, kept, density, score, *densities)
-            found.append([t.transpose(0, 1).flatten(1) for t in (scores, log_density)])
+            these = (t.narrow(1, done, stack * times).unflatten(1, (times, -1)) for t in given)
+            for own in zip(*(t.transpose(0, 1).contiguous() for t in these), strict=True):
+                yield self.draw(*own, points)
             done += stack * times
-        return [torch.cat(parts, dim=1) for parts in zip(*found, strict=True)]
 
 
+def joined(stacks: Sequence[Tensor]) -> Tensor:
+    """Along the draws, which come last."""
+    return stacks[0] if len(stacks) == 1 else torch.cat(list(stacks), dim=-1)
+
+
+@functools.lru_cache
 def lattice_layout(draws: int) -> tuple[int, int, int]:
     """(replicates, lattices in each, points in each lattice) that use the most of the draws."""
     primes = [n for n in range(1, LARGEST_LATTICE + 1) if all(n % d for d in range(2, n))]
@@ -150,7 +159,7 @@ class Patches:
         self.lower = (centres - half_widths).clamp_min(0)
         self.upper = (centres + half_widths).clamp_max(1)
         self.heights = weights / (self.upper - self.lower).prod(-1)
-        self.edges = weights.cumsum(1)[:, :-1].contiguous()
+        self.edges = weights[:, :-1].cumsum(1)
 
     def draw(self, uniform: Tensor) -> Tensor:
         """From (B, K, 1 + P) uniforms, of which the first picks the patch."""
@@ -181,7 +190,7 @@ def replicates_for(draws: int) -> int:
 def scores_at(problem: Problem, points: Tensor) -> Tensor:
     """(B, n), at any number of points."""
     stacks = points.split(problem.stacks(points.shape[1]), dim=1)
-    return torch.cat([problem(stack.contiguous()).log_loss for stack in stacks], dim=1)
+    return joined([problem(stack.contiguous()).log_loss for stack in stacks])
 
 
 def sobol_blocks(problem: Problem, replicates: int, count: int, size: int) -> Iterator[Tensor]:

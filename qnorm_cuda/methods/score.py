@@ -17,7 +17,7 @@ from ..ops.records import LEAST_SPREAD, STEP_POWER
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from ..questions.tails import Failure, TailQuestion
-from .annealing import PERSISTENCE, Chains, FailureChains
+from .annealing import PERSISTENCE, Chains
 from .method import by_case
 from .plan import chains_for, clip, fewness
 from .proposals import Mixture
@@ -107,14 +107,16 @@ def anneal(problem: Problem, question: QNorm | Failure, frozen: Frozen, passes: 
 
     def new_chains(count: int) -> Chains:
         if isinstance(question, Failure):
-            return FailureChains(problem, mixture, count, frozen.found.power, question.boundary)
-        chains = Chains(problem, mixture, count, q)
-        chains.floor[:] = (leader.level - 4 * leader.spread - 6) / q  # far under any usual draw
+            chains = Chains(problem, mixture, count, 1, question.boundary)
+            chains.ledger.steepness[:] = frozen.found.power.gather(1, chains.component)
+        else:  # its floor is far under any usual draw
+            chains = Chains(problem, mixture, count, q)
+            chains.ledger.floor[:] = (leader.level - 4 * leader.spread - 6) / q
         return chains
 
     count = chains_for(passes, problem.region.coordinates)
     pilot, pilot_steps = new_chains(1), clip(passes / 10, 8, min(60, 8 * count**2))
-    pilot.spread[:] = leader.spread.clamp_min(LEAST_SPREAD)
+    pilot.ledger.spread[:] = leader.spread.clamp_min(LEAST_SPREAD)
     spreads, pilot_steps = tuned(pilot, pilot_steps)
     chains, steps = new_chains(count), (int(passes) - pilot_steps) // count
     if isinstance(question, Failure):
@@ -146,7 +148,7 @@ def tuned(pilot: Chains, steps: int) -> tuple[list[Tensor], int]:
     ]
     for _ in range(stages):
         pilot.follow([(beta, 0, rate) for beta, rate in zip(betas, rates, strict=True)], length)
-        found.append(pilot.spread.clone())
+        found.append(pilot.ledger.spread.clone())
     return found, len(betas)
 
 
@@ -156,17 +158,20 @@ def climb(chains: Chains, spreads: list[Tensor], steps: int, steep: float) -> Te
     `steep` goes from 0 to 1 as the input and q grow. A steep chain lags by hundreds of nats, so a
     nat of error in each move is a small price for longer steps that are hardly ever refused.
     """
-    betas = [(step / steps) ** (1.5 - steep / 2) for step in range(steps + 1)]
+    ledger, betas = (
+        chains.ledger,
+        [(step / steps) ** (1.5 - steep / 2) for step in range(steps + 1)],
+    )
     path = [(end, end - start, 0.0) for start, end in itertools.pairwise(betas)]
-    chains.slack[:] = spreads[-1] * (steep * SLACK / max(steps, 60))
+    ledger.slack[:] = spreads[-1] * (steep * SLACK / max(steps, 60))
     # An ordinary move errs by about 0.4 nats, and that grows as the step cubed.
-    longer = (1 + chains.slack / 0.4) ** (1 / 3 / STEP_POWER)
+    longer = (1 + ledger.slack / 0.4) ** (1 / 3 / STEP_POWER)
     ends, slopes = [steps * stage // STAGES for stage in range(STAGES + 1)], []
     for stage, (start, end) in enumerate(itertools.pairwise(ends)):
         # Long steps are of less use at a low beta.
         shorter = betas[(start + end + 1) // 2] ** (-0.7 * steep)
-        torch.mul(longer, spreads[stage * len(spreads) // STAGES] * shorter, out=chains.spread)
-        before = chains.estimates[:, 0].clone()
+        torch.mul(longer, spreads[stage * len(spreads) // STAGES] * shorter, out=ledger.spread)
+        before = ledger.estimates[:, 0].clone()
         chains.follow(path, end - start, PERSISTENCE + (0.97 - PERSISTENCE) * steep)
-        slopes.append((chains.estimates[:, 0] - before) / (betas[end] - betas[start]))
+        slopes.append((ledger.estimates[:, 0] - before) / (betas[end] - betas[start]))
     return (torch.stack(slopes).diff(n=2, dim=0).square().mean(0) / (6 * STAGES)).sqrt()

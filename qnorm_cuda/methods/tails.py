@@ -150,12 +150,10 @@ class Trial:
         # Any that is within 18 nats gets at least a twentieth of the leader's draws.
         behind = (found.level - found.level[:, :1]) / 3
         frozen = freeze(found, behind.clamp_min(-3).exp() * (behind > -6), plain_weight=0.01)
-        terms, claims = [], []
-        for scores, parts in frozen.mixture(problem).parts(problem, draws):
-            log_density = parts.logsumexp(1)
-            terms.append(log_density.neg().where(question.fails(scores), -math.inf))
-            claims.append((parts + (terms[-1] - log_density)[:, None]).logsumexp(2))
-        log_weights, measured = torch.cat(terms, dim=1), torch.stack(claims).logsumexp(0)[:, :-1]
+        scores, parts = frozen.mixture(problem).parts(problem, draws)
+        log_density = parts.logsumexp(1)
+        log_weights = log_density.neg().masked_fill_(~question.fails(scores), -math.inf)
+        measured = (parts[:, :-1] + (log_weights - log_density)[:, None]).logsumexp(2)
         effective = mean_of(log_weights).diagnostics["effective_draws"]
         found, trust = frozen.found.first(-1), (effective / (effective + FEW_DRAWS))[:, None]
         forecast = found.level.where(frozen.weights[:, :-1] > 0, -math.inf)

@@ -5,6 +5,7 @@ power, gives kicks; it takes the place that the log-loss has in ops/hmc.py.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,95 +13,74 @@ from torch import Tensor
 from .hmc import keep_accepted, potential_change
 from .operator import Operator
 from .random import metropolis_accepts, normals
-from .signature import Counters, CountsOut, Edge, PerRow, PerRowOut, PerTileOut, Rows, RowsOut
+from .signature import CountersOut, CountsOut, Edge, PerRowOut, PerTileOut, Rows, RowsOut
 from .tiles import tile_sums
 from .tilt import Tilt
+
+
+class Chain(NamedTuple):
+    """It is at `latent` and tries `proposal`, which maps to the model's input `position`."""
+
+    position: RowsOut
+    slope: RowsOut  # of that map
+    proposal: RowsOut
+    proposal_momentum: RowsOut
+    latent: RowsOut
+    momentum: RowsOut
+    force: RowsOut
+    tilt: Rows
+    residual: PerRowOut
+    proposal_residual: PerRowOut
+    power: PerRowOut
+    pull: PerRowOut  # the slope of the log-loss in the score, whose gradient the model gives
+    persistence: PerRowOut  # the share of the momentum that carries over to the next step
+    step_size: PerRowOut  # an angle, at most pi
+    temperature: PerRowOut
+    next_step_size: PerRowOut
+    next_temperature: PerRowOut
+    accepted: CountsOut
+    kinetic: PerTileOut
+    energy_change: PerTileOut
+    counter: CountersOut
 
 
 def kick_energy(momentum: Tensor, kick: Tensor) -> Tensor:
     return tile_sums(kick * (momentum + kick / 2))
 
 
-def judge_and_turn(
-    chain: tuple[Tensor, ...],
-    tried: tuple[Tensor, ...],
-    records: tuple[Tensor, ...],
-    schedule: tuple[Tensor, ...],
-    counter: Tensor,
-    noise: Tensor,
-) -> None:
-    """The part of a turn that is the same for every base: all that happens to the latents."""
-    latent, momentum, force, residual = chain
-    proposal, proposal_momentum, proposal_force, proposal_residual = tried
-    accepted, kinetic, energy_change = records
-    step_size, temperature, next_step_size, next_temperature, persistence = schedule
-    kick = (step_size * temperature / 2)[..., None] * proposal_force
-    energy_change.copy_(kick_energy(proposal_momentum, kick) - kinetic)
-    energy_change[..., 0] += potential_change(temperature, residual, proposal_residual)
-    accept = metropolis_accepts(counter, energy_change.sum(-1))
+def judge_and_turn(chain: Chain, push: Tensor, noise: Tensor) -> None:
+    """All that happens to the latents, whatever the base. `push` is the residual's gradient."""
+    latent, momentum, force = chain.latent, chain.momentum, (push * chain.slope).nan_to_num(0, 0, 0)
+    kick = (chain.step_size * chain.temperature / 2)[..., None] * force
+    change = chain.energy_change.copy_(kick_energy(chain.proposal_momentum, kick) - chain.kinetic)
+    change[..., 0] += potential_change(chain.temperature, chain.residual, chain.proposal_residual)
+    accept = metropolis_accepts(chain.counter, change.sum(-1))
     keep_accepted(
-        accept,
-        (latent, proposal),
-        (momentum.neg_(), proposal_momentum + kick),
-        (force, proposal_force),
-        (residual, proposal_residual),
+        accept, (latent, chain.proposal), (momentum.neg_(), chain.proposal_momentum + kick)
     )
-    accepted.add_(accept)
+    keep_accepted(accept, (chain.force, force), (chain.residual, chain.proposal_residual))
+    chain.accepted.add_(accept)
 
-    kept, angle = persistence[..., None], next_step_size[..., None]
+    kept, angle = chain.persistence[..., None], chain.next_step_size[..., None]
     momentum.mul_(kept).add_((1 - kept**2).sqrt() * noise)
-    kick = angle * next_temperature[..., None] / 2 * force
-    kinetic.copy_(-kick_energy(momentum, kick))
-    proposal.copy_(latent * angle.cos() + (momentum + kick) * angle.sin())
-    proposal_momentum.copy_((momentum + kick) * angle.cos() - latent * angle.sin())
+    kick = angle * chain.next_temperature[..., None] / 2 * chain.force
+    chain.kinetic.copy_(-kick_energy(momentum, kick))
+    chain.proposal.copy_(latent * angle.cos() + (momentum + kick) * angle.sin())
+    chain.proposal_momentum.copy_((momentum + kick) * angle.cos() - latent * angle.sin())
+
+
+def below(z: Tensor) -> Tensor:
+    """The standard normal's lower tail."""
+    return (-z / math.sqrt(2)).erfc() / 2
 
 
 @Operator
-def anneal_turn(
-    position: RowsOut,
-    slope: RowsOut,
-    proposal: RowsOut,
-    proposal_momentum: RowsOut,
-    latent: RowsOut,
-    momentum: RowsOut,
-    force: RowsOut,
-    residual: PerRowOut,
-    accepted: CountsOut,
-    kinetic: PerTileOut,
-    energy_change: PerTileOut,
-    gradient: Rows,
-    proposal_residual: PerRow,
-    tilt: Rows,
-    lower: Edge,
-    upper: Edge,
-    power: PerRow,
-    step_size: PerRow,
-    temperature: PerRow,
-    next_step_size: PerRow,
-    next_temperature: PerRow,
-    persistence: PerRow,
-    counter: Counters,
-) -> None:
-    """Ends a one-step trajectory and begins the next, keeping `persistence` of the momentum.
-
-    The chain is at `latent` and tries `proposal`, which maps to the model input `position` with
-    du/dz = `slope`. `gradient` is the log-loss's there. Step sizes are angles, at most pi.
-    """
-    shape = Tilt(tilt, lower[:, None], upper[:, None])
-    proposal_force = ((shape.scaled(gradient) - tilt / power[..., None]) * slope).nan_to_num(
-        0, 0, 0
-    )
-    judge_and_turn(
-        (latent, momentum, force, residual),
-        (proposal, proposal_momentum, proposal_force, proposal_residual),
-        (accepted, kinetic, energy_change),
-        (step_size, temperature, next_step_size, next_temperature, persistence),
-        counter,
-        normals(counter, tilt.shape[-1], tilt.dtype),
-    )
-
-    z = proposal.clamp(-10, 10)
-    below, above = ((side / math.sqrt(2)).erfc() / 2 for side in (-z, z))
-    mapped, steepness = shape.quantile(below, above)
-    position.copy_(mapped)
-    slope.copy_(-shape.sign * steepness * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+def anneal_turn(chain: Chain, gradient: Rows, lower: Edge, upper: Edge) -> None:
+    """Ends a one-step trajectory and begins the next. `gradient` is the score's at `position`."""
+    tilt = Tilt(chain.tilt, lower[:, None], upper[:, None])
+    push = tilt.scaled(gradient, chain.pull[..., None]) - tilt.a / chain.power[..., None]
+    judge_and_turn(chain, push, normals(chain.counter, push.shape[-1], push.dtype))
+    z = chain.proposal.clamp(-10, 10)
+    mapped, steepness = tilt.quantile(below(z), below(-z))
+    chain.position.copy_(mapped)
+    chain.slope.copy_(-tilt.sign * steepness * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi))

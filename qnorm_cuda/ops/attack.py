@@ -4,28 +4,36 @@ A row's counter picks its (rate, sharpness, noise) from the schedule. Its `momen
 the gradient at that rate, and is then scaled so that its mean size is the sharpness.
 """
 
+import math
 from typing import Annotated
 
+import torch
 from torch import Tensor
 
 from .ball import project_to_ball
 from .operator import Operator
-from .random import LOW, uniforms
-from .signature import Counters, Edge, Rows, RowsOut, Spec, Sums
+from .random import LOW, advance, uniforms
+from .signature import CountersOut, Edge, PerRow, PerRowOut, Rows, RowsOut, Spec, Sums
 from .tilt import Tilt
 
+MOST_GROWTH, MOST_RADIUS = 4, 1e12  # of a ball in which nothing has been found yet
+
 Schedule = Annotated[Tensor, Spec("S 3")]
+Each = Annotated[Tensor, Spec("B")]
+EachOut = Annotated[Tensor, Spec("B", written=True)]
 
 
 def follow(
     momentum: Tensor, gradient: Tensor, width: Tensor, schedule: Tensor, counter: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Moves the momentum. Returns it scaled, and the noise."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Moves the momentum, and the counter. Returns the first scaled, the noise, and uniforms."""
     rate, sharpness, noise = schedule[(counter[..., 2] & LOW) % len(schedule)].split(1, dim=-1)
     momentum.add_(rate * (gradient.nan_to_num(0, 0, 0) * width - momentum))
     moving = (momentum != 0).sum(-1, keepdim=True).clamp_min(1)
     unit = (momentum.abs().double().sum(-1, keepdim=True) / moving).to(momentum).clamp_min(1e-30)
-    return sharpness * (momentum / unit), noise
+    uniform = uniforms(counter, momentum.shape[-1], momentum.dtype)
+    advance(counter)
+    return sharpness * (momentum / unit), noise, uniform
 
 
 @Operator
@@ -37,15 +45,12 @@ def box_attack(
     lower: Edge,
     upper: Edge,
     schedule: Schedule,
-    counter: Counters,
+    counter: CountersOut,
 ) -> None:
     """Draws from the scaled momentum as a tilt, and keeps `noise` of the distance from its mean."""
     lower, upper = lower[:, None], upper[:, None]
-    scaled, noise = follow(momentum, gradient, upper - lower, schedule, counter)
-    tilt, uniform = (
-        Tilt(scaled, lower, upper),
-        uniforms(counter, momentum.shape[-1], momentum.dtype),
-    )
+    scaled, noise, uniform = follow(momentum, gradient, upper - lower, schedule, counter)
+    tilt = Tilt(scaled, lower, upper)
     drawn = tilt.quantile(uniform, 1 - uniform)[0]
     mean = lower.where(scaled < 0, upper) - tilt.sign * tilt.mean_depth() * tilt.half
     position.copy_((mean + noise * (drawn - mean)).clamp(lower, upper))
@@ -62,11 +67,61 @@ def ball_attack(
     lower: Edge,
     upper: Edge,
     schedule: Schedule,
-    counter: Counters,
+    counter: CountersOut,
 ) -> None:
     """Goes as far as the ball and the box allow along the scaled momentum plus uniform noise."""
     centre, radius, lower, upper = (edge[:, None] for edge in (centre, radius, lower, upper))
-    scaled, noise = follow(momentum, gradient, radius, schedule, counter)
-    uniform = uniforms(counter, momentum.shape[-1], momentum.dtype)
+    scaled, noise, uniform = follow(momentum, gradient, radius, schedule, counter)
     position.copy_(centre + radius * (scaled + noise * (2 * uniform - 1)))
     project_to_ball(position, centre, radius, lower, upper)
+
+
+@Operator
+def steer_ascent(
+    momentum: RowsOut,
+    stride: Annotated[Tensor, Spec("B D", written=True)],
+    peak: PerRowOut,
+    gradient: Rows,
+    objective: PerRow,
+    pace: Annotated[Tensor, Spec("2")],
+) -> None:
+    """Before a projected step. `pace` is the momentum's rate, and the stride's decay."""
+    momentum.lerp_(gradient.nan_to_num(0, 0, 0), pace[0])
+    stride.mul_(pace[1])
+    torch.fmax(peak, objective, out=peak)
+
+
+@Operator
+def scatter_probe(
+    probe: RowsOut,
+    counter: CountersOut,
+    position: Rows,
+    width: PerRow,
+    stride: Edge,
+    lower: Edge,
+    upper: Edge,
+) -> None:
+    """A uniform point within `width` strides of each position, clamped to the box."""
+    noise = (
+        width[..., None]
+        * stride[:, None]
+        * (2 * uniforms(counter, probe.shape[-1], probe.dtype) - 1)
+    )
+    probe.copy_((position + noise).clamp(lower[:, None], upper[:, None]))
+    advance(counter)
+
+
+@Operator
+def resize_ball(
+    next_radius: EachOut, nearest: EachOut, gap: EachOut, distance: Each, margin: Each, clean: Each
+) -> None:
+    """After a search that reached this `margin` at this `distance`, from the `clean` one at 0.
+
+    The radius is the share `gap` short of the `nearest` success. Until there is one, it grows.
+    """
+    nearest.copy_(nearest.fmin(distance.where(margin > 0, math.inf)))
+    # The share of the radius at which the margin would be 0, if it were linear.
+    secant = (clean / (clean - margin)).nan_to_num(0)
+    gap.copy_((1 - secant.clamp(0.5, 1)).where(margin > 0, 0.4 * gap))
+    wider = next_radius * secant.where(secant > 0, MOST_GROWTH).clamp(1.2, MOST_GROWTH)
+    next_radius.copy_(wider.clamp_max(MOST_RADIUS).where(nearest.isinf(), nearest * (1 - gap)))

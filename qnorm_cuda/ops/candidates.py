@@ -38,24 +38,23 @@ def extrapolate(log_loss: Tensor, gain: Tensor) -> Tensor:
 
 @Operator
 def summarise_fit(
-    loss_trace: Annotated[Tensor, Spec("S 2 B K")],
-    sum_trace: Annotated[Tensor, Spec("S 5 B K", torch.float64)],
     power: PerRow,
+    trace: Annotated[Tensor, Spec("S 7 B K", torch.float64)],
     summary: Annotated[Tensor, Spec("4 B K", torch.float64, written=True)],
+    taken: int,
 ) -> None:
-    """From some steps of the traces that `record_fit` keeps. What is not finite is left out.
+    """From some of the `taken` steps that `record_fit` traced. What is not finite is left out.
 
     The summary has the mean log weight that the tilts' next draws would have if the objective were
     linear; the mean log weight of the draws themselves; its standard deviation, from successive
-    differences so that a trend does not pass for noise; and the mean square of a step.
+    differences so that a trend does not pass for noise; and the noise left in the average tilt.
     """
-    log_loss, objective = loss_trace.double().unbind(1)
-    log_density, step_squares, _, gain, divergence = sum_trace.unbind(1)
+    log_loss, objective, log_density, step_squares, _, gain, divergence = trace.unbind(1)
     log_weights = power * log_loss - log_density
     summary[0] = finite_mean(power * extrapolate(objective, gain / power) - divergence)
     summary[1] = finite_mean(log_weights)
     summary[2] = (finite_mean(log_weights.diff(dim=0).square()) / 2).clamp_min(0).sqrt()
-    summary[3] = finite_mean(step_squares).clamp_min(0)
+    summary[3] = (finite_mean(step_squares) / (1 + taken / 2)).clamp(1e-12, 1e30)
 
 
 @Operator

@@ -9,15 +9,14 @@ from torch import Tensor
 from .operator import Operator
 from .qnorm import nan_to_lowest
 from .random import advance, uniforms
-from .records import CountersOut, WideOut, step_of
-from .signature import CountsOut, PerRow, PerRowOut, Spec
+from .records import step_of
+from .signature import CountersOut, PerRow, Spec, WideOut
+from .walk import Walk, walk_step
 
 APART = 0.2  # a point this close to a higher one in every parameter is dropped
 SHORTEST_STEP, LONGEST_STEP = 0.03, 0.5
 WALK_ACCEPTANCE, LEAST_REACH = 0.2, 0.01
 STEP_DOWN = 3  # in nats: what it costs a chain to descend from the first to the last of the starts
-
-CopiesOut = Annotated[Tensor, Spec("B K N P", torch.float64, written=True)]
 
 
 def highest_first(cube: Tensor, log_loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,39 +50,34 @@ def merge_elite(
 
 @Operator
 def restart_walks(
-    log_loss: Annotated[Tensor, Spec("B K N", written=True)],
-    cube: CopiesOut,
-    proposal: CopiesOut,
-    accepted: CountsOut,
-    temperature: PerRowOut,
-    step_size: Annotated[Tensor, Spec("B K P", torch.float64, written=True)],
+    walk: Walk,
     reach: WideOut,
-    counter: CountersOut,
+    round_counter: CountersOut,
     level: Annotated[Tensor, Spec("B M")],
     elite: Annotated[Tensor, Spec("B M P", torch.float64)],
     power: Annotated[Tensor, Spec("B")],
     starts: Annotated[Tensor, Spec("S", torch.int64)],
     moves: int,
 ) -> None:
-    """Begins a round: puts the N copies of each chain on one of the best `starts` of the elite.
+    """Begins a round: puts each chain on one of the best `starts` of the elite, and proposes.
 
     The `reach` follows the acceptance of the last round's `moves`. Each chain then moves about half
     of the parameters, each on a scale of its own: some are steps of whole pixels and some are
     smooth, and no one scale suits them all.
     """
-    chains, kept, now = accepted.shape[1], level.shape[1], step_of(counter, starts)
+    chains, kept, now = reach.shape[1], level.shape[1], step_of(round_counter, starts)
     start = torch.arange(chains, device=level.device) % starts[now].clamp(1, kept)
-    log_loss.copy_(level.gather(1, start)[..., None])
-    cube.copy_(elite.take_along_dim(start[..., None], dim=1)[:, :, None])
-    proposal.copy_(cube)
-    acceptance = accepted.sum(1, keepdim=True).double() / (chains * moves)
+    walk.log_loss.copy_(level.gather(1, start))
+    walk.proposal.copy_(walk.cube.copy_(elite.take_along_dim(start[..., None], dim=1)))
+    acceptance = walk.accepted.sum(1, keepdim=True).double() / (chains * moves)
     reach.mul_((acceptance - WALK_ACCEPTANCE).exp().where(now > 0, 1)).clamp_(LEAST_REACH, 1)
-    lots = uniforms(counter, 2 * cube.shape[-1], cube.dtype)
+    lots = uniforms(round_counter, 2 * elite.shape[-1], elite.dtype)
     chosen = lots[..., ::2]
     scale = SHORTEST_STEP * (LONGEST_STEP / SHORTEST_STEP) ** lots[..., 1::2]
     moving = (chosen < 0.5) | (chosen == chosen.amin(-1, keepdim=True))
-    step_size.copy_(moving * reach[..., None] * scale)
+    walk.step_size.copy_(moving * reach[..., None] * scale)
     gap = (level[:, 0] - level[:, min(chains, kept) - 1]).nan_to_num(0, 0, 0)
-    temperature.copy_((STEP_DOWN / gap).minimum(power)[:, None])
-    accepted.zero_()
-    advance(counter)
+    walk.temperature.copy_((STEP_DOWN / gap).minimum(power)[:, None])
+    walk.accepted.zero_()
+    advance(round_counter)
+    walk_step.twin(walk, torch.full_like(walk.log_loss, math.nan))

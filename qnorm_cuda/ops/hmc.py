@@ -4,6 +4,7 @@ Gradients are those of the log-loss, untempered, so a new temperature costs no m
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,21 +15,38 @@ from .signature import Counters, CountsOut, Edge, PerRow, PerRowOut, PerTileOut,
 from .tiles import tile_sums
 
 
+class Trajectory(NamedTuple):
+    """A chain at `position`, with its `gradient` and `log_loss`, on its way through `proposal`."""
+
+    proposal: RowsOut
+    momentum: RowsOut
+    position: RowsOut
+    gradient: RowsOut
+    log_loss: PerRowOut
+    accepted: CountsOut
+    kinetic: PerTileOut  # energy, at the start of the trajectory
+    energy_change: PerTileOut
+    step_size: PerRow
+    temperature: PerRow
+    next_temperature: PerRow
+    counter: Counters
+
+
 def kick(momentum: Tensor, impulse: Tensor, gradient: Tensor, lower: Edge, upper: Edge) -> Tensor:
     force = gradient.nan_to_num(0, 0, 0) * (upper > lower)[:, None]
     return momentum + impulse[..., None] * force
 
 
-def drift(
-    position: Tensor, momentum: Tensor, step_size: Tensor, lower: Edge, upper: Edge
-) -> tuple[Tensor, Tensor]:
+def drift(position: Tensor, momentum: Tensor, step_size: Tensor, lower: Edge, upper: Edge) -> None:
     lower, upper = lower[:, None], upper[:, None]
     width, free = upper - lower, position + step_size[..., None] * momentum
     bounces = torch.where(width > 0, ((free - lower) / width).floor(), 0)
     mirrored = bounces % 2 != 0
     shifted = free - bounces * width
-    folded = torch.where(mirrored, upper - (shifted - lower), shifted)
-    return folded.fmax(lower).fmin(upper), torch.where(mirrored, -momentum, momentum)
+    position.copy_(
+        torch.where(mirrored, upper - (shifted - lower), shifted).fmax(lower).fmin(upper)
+    )
+    momentum.copy_(torch.where(mirrored, -momentum, momentum))
 
 
 def potential_change(temperature: Tensor, log_loss: Tensor, proposed: Tensor) -> Tensor:
@@ -57,48 +75,27 @@ def hmc_leapfrog(
     temperature: PerRow,
 ) -> None:
     """A whole kick, then a drift with reflection. `proposal` becomes the next model input."""
-    kicked = kick(momentum, step_size * temperature, proposal_gradient, lower, upper)
-    moved, bounced = drift(proposal, kicked, step_size, lower, upper)
-    proposal.copy_(moved)
-    momentum.copy_(bounced)
+    momentum.copy_(kick(momentum, step_size * temperature, proposal_gradient, lower, upper))
+    drift(proposal, momentum, step_size, lower, upper)
 
 
 @Operator
 def hmc_turn(
-    proposal: RowsOut,
-    momentum: RowsOut,
-    position: RowsOut,
-    gradient: RowsOut,
-    log_loss: PerRowOut,
-    accepted: CountsOut,
-    kinetic: PerTileOut,
-    energy_change: PerTileOut,
-    proposal_gradient: Rows,
-    proposal_log_loss: PerRow,
-    lower: Edge,
-    upper: Edge,
-    step_size: PerRow,
-    temperature: PerRow,
-    next_temperature: PerRow,
-    counter: Counters,
+    chain: Trajectory, proposal_gradient: Rows, proposal_log_loss: PerRow, lower: Edge, upper: Edge
 ) -> None:
-    """Ends one trajectory and takes the first step of the next.
+    """Ends one trajectory with a Metropolis test, and takes the first step of the next."""
+    half_step, position = chain.step_size / 2, chain.position
+    final = kick(chain.momentum, half_step * chain.temperature, proposal_gradient, lower, upper)
+    change = chain.energy_change.copy_(tile_sums(final.square() / 2) - chain.kinetic)
+    change[..., 0] += potential_change(chain.temperature, chain.log_loss, proposal_log_loss)
+    accept = metropolis_accepts(chain.counter, change.sum(-1))
+    keep_accepted(accept, (position, chain.proposal), (chain.gradient, proposal_gradient))
+    keep_accepted(accept, (chain.log_loss, proposal_log_loss))
+    chain.accepted.add_(accept)
 
-    `position`, `gradient` and `log_loss` take the proposal's values where the Metropolis test
-    passes. `kinetic` carries the starting kinetic energy from one turn to the next.
-    """
-    final = kick(momentum, step_size * temperature / 2, proposal_gradient, lower, upper)
-    energy_change.copy_(tile_sums(final.square() / 2) - kinetic)
-    energy_change[..., 0] += potential_change(temperature, log_loss, proposal_log_loss)
-    accept = metropolis_accepts(counter, energy_change.sum(-1))
-    keep_accepted(
-        accept, (position, proposal), (gradient, proposal_gradient), (log_loss, proposal_log_loss)
+    fresh = normals(chain.counter, position.shape[-1], position.dtype)
+    chain.kinetic.copy_(tile_sums(fresh.square() / 2))
+    chain.momentum.copy_(
+        kick(fresh, half_step * chain.next_temperature, chain.gradient, lower, upper)
     )
-    accepted.add_(accept)
-
-    fresh = normals(counter, position.shape[-1], position.dtype)
-    kinetic.copy_(tile_sums(fresh.square() / 2))
-    kicked = kick(fresh, step_size * next_temperature / 2, gradient, lower, upper)
-    moved, bounced = drift(position, kicked, step_size, lower, upper)
-    proposal.copy_(moved)
-    momentum.copy_(bounced)
+    drift(chain.proposal.copy_(position), chain.momentum, chain.step_size, lower, upper)

@@ -4,6 +4,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch  # before the module, so that both share one OpenMP pool
 
@@ -56,7 +57,12 @@ def check_arguments(name: str, parameters: list[str]) -> None:
         )
 
 
-def launch(name: str, device: torch.device, dtype: torch.dtype, words: list[int]) -> None:
+def describe(arguments: tuple[Any, ...]) -> tuple[bytes, bytes]:
+    """All that a check of the arguments depends on, and the words that a kernel takes for them."""
+    return extension().describe(torch.Tensor.__dlpack_c_exchange_api__, arguments)
+
+
+def launch(name: str, device: torch.device, dtype: torch.dtype, words: bytes) -> None:
     kernel = find_kernel(name, device, dtype)
     if device == CPU:
         kernel(words, torch.get_num_threads(), 0, 0)

@@ -5,35 +5,22 @@ or -1 it leaves out the negative or the positive z: for an input that lies on a 
 clamped away, and a shift would pay for moving them. With `on_sphere` a point is the direction of
 such a draw, which is close to the sphere's own exponential tilt and far easier to draw.
 
-Only coordinates where `free` is 1 take part, and `dimensions` counts them. Each operator keeps the
-meaning of its counterpart in tilt.py or anneal.py. csrc/math/normal.h explains the numerics.
+Each operator keeps the meaning of its counterpart in tilt.py or anneal.py. csrc/math/normal.h
+explains the numerics.
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .anneal import judge_and_turn
+from .anneal import Chain, below, judge_and_turn
 from .operator import Operator
-from .random import on_lattice, random_words, to_uniform
-from .signature import (
-    Counters,
-    CountsOut,
-    Edge,
-    PerRow,
-    PerRowOut,
-    PerTileOut,
-    Rows,
-    RowsOut,
-    Spec,
-    Sums,
-)
+from .random import on_lattice, random_words, to_uniform, uniforms
+from .signature import Counters, Edge, Rows, RowsOut, Spec, Sums
 from .tiles import tile_sums
-from .tilt import Choices, Components
-
-PerExample = Annotated[Tensor, Spec("B")]
+from .tilt import Choices, Components, Fit
 
 LENGTH_NODES, NODES_BELOW_PEAK = 48, 32
 LONGEST_SHIFT = 0.2  # what a step may add to the tilt, in standard deviations; see bench/noises.py
@@ -41,8 +28,12 @@ LEAST_HINGED_TILT = -6  # towards the clamp; a steeper one would underflow
 FARTHEST_LATENT = 8
 
 
-def below(z: Tensor) -> Tensor:
-    return (-z / math.sqrt(2)).erfc() / 2
+class Base(NamedTuple):
+    """Points are standard normal where `free` is 1, and 0 elsewhere."""
+
+    free: Edge
+    hinge: Edge  # 1 or -1 where only that sign of a coordinate matters, and else 0
+    dimensions: Annotated[Tensor, Spec("B")]  # how many are free
 
 
 class Shift:
@@ -97,8 +88,8 @@ def set_rows(by_tile: Tensor, values: Tensor) -> None:
     by_tile.zero_()[..., :1] = values
 
 
-def noise_from(words: Tensor, free: Tensor) -> Tensor:
-    return free[:, None] * torch.special.ndtri(to_uniform(words, free.dtype))
+def noise_from(counter: Tensor, free: Tensor) -> Tensor:
+    return free[:, None] * torch.special.ndtri(uniforms(counter, free.shape[1], free.dtype))
 
 
 def shrinkage(drawn: Tensor, on_sphere: int) -> Tensor | float:
@@ -109,8 +100,8 @@ def as_point(drawn: Tensor, on_sphere: int) -> Tensor:
     return drawn * shrinkage(drawn, on_sphere)
 
 
-def pull_of(gradient: Tensor, power: Tensor | float = 1) -> Tensor:
-    return (power * gradient.nan_to_num(0, 0, 0)).clamp(-1e15, 1e15)
+def pull_of(gradient: Tensor, power: Tensor) -> Tensor:
+    return (power[..., None] * gradient.nan_to_num(0, 0, 0)).clamp(-1e15, 1e15)
 
 
 def likeliest_length(along: Tensor, n: Tensor) -> Tensor:
@@ -141,16 +132,10 @@ def log_density_of(shift: Shift, lean: Tensor, n: Tensor, on_sphere: int) -> Ten
 
 @Operator
 def normal_plain(
-    position: RowsOut,
-    sums: Sums,
-    free: Edge,
-    hinge: Edge,
-    dimensions: PerExample,
-    counter: Counters,
-    on_sphere: int,
+    position: RowsOut, sums: Sums, base: Base, counter: Counters, on_sphere: int
 ) -> None:
     """Draws each row with no tilt."""
-    position.copy_(as_point(noise_from(random_words(counter, free.shape[1]), free), on_sphere))
+    position.copy_(as_point(noise_from(counter, base.free), on_sphere))
 
 
 @Operator
@@ -159,9 +144,7 @@ def normal_draw(
     sums: Sums,
     tilts: Components,
     component: Choices,
-    free: Edge,
-    hinge: Edge,
-    dimensions: PerExample,
+    base: Base,
     counter: Counters,
     point: Choices,
     points: int,
@@ -169,122 +152,71 @@ def normal_draw(
 ) -> None:
     """As `tilt_draw`."""
     chosen = tilts.take_along_dim(component.clamp(0, tilts.shape[1] - 1)[..., None], dim=1)
-    words = on_lattice(random_words(counter, free.shape[1]), point[..., None], points)
-    position.copy_(as_point(Shift(chosen, hinge).draw(words, free), on_sphere))
+    words = on_lattice(random_words(counter, position.shape[-1]), point[..., None], points)
+    position.copy_(as_point(Shift(chosen, base.hinge).draw(words, base.free), on_sphere))
 
 
 @Operator
 def normal_log_density(
     tilts: Components,
     position: Rows,
-    free: Edge,
-    hinge: Edge,
-    dimensions: PerExample,
+    base: Base,
     log_density: Annotated[Tensor, Spec("B M K T", torch.float64, written=True)],
     sums: Annotated[Tensor, Spec("B M K T 10", torch.float64, written=True, is_workspace=True)],
     on_sphere: int,
 ) -> None:
     """As `tilt_log_density`."""
-    n = dimensions.double()[:, None, None]
+    n = base.dimensions.double()[:, None, None]
     for component, tilt in enumerate(tilts.split(1, dim=1)):
-        shift = Shift(tilt, hinge)
+        shift = Shift(tilt, base.hinge)
         lean = lean_of(shift, position, on_sphere)
         set_rows(log_density[:, component], log_density_of(shift, lean, n, on_sphere))
 
 
 @Operator
-def normal_update(
-    tilt: RowsOut,
-    position: RowsOut,
-    log_density: PerTileOut,
-    step_squares: PerTileOut,
-    tilt_squares: PerTileOut,
-    gain: PerTileOut,
-    divergence: PerTileOut,
-    sums: Sums,
-    gradient: Rows,
-    free: Edge,
-    hinge: Edge,
-    dimensions: PerExample,
-    power: PerRow,
-    rate: PerRow,
-    counter: Counters,
-    on_sphere: int,
-) -> None:
+def normal_update(fit: Fit, sums: Sums, gradient: Rows, base: Base, on_sphere: int) -> None:
     """As `tilt_update`. On the sphere, the slope of the log-density is the tilt times the length.
 
     A draw that a hinge leaves out says nothing: its tilt stays, and stands in for its gradient in
     `gain`. On the sphere, `gain` and `divergence` are right to about one part in `dimensions`.
     """
-    n, pull = dimensions.double()[:, None, None], pull_of(gradient, power[..., None])
-    old = Shift(tilt.clone(), hinge)
+    tilt, position, n = fit.tilt, fit.position, base.dimensions.double()[:, None, None]
+    old, pull = Shift(tilt.clone(), base.hinge), pull_of(gradient, fit.power)
     lean, acts, square = lean_of(old, position, on_sphere), old.acts_at(position), dot(tilt, tilt)
     length = likeliest_length(lean, n) if on_sphere else torch.ones_like(lean)
     longest = (LONGEST_SHIFT * n.sqrt() + square.sqrt()) * length
-    share = (longest / dot(pull, pull).sqrt()).fmin(rate[..., None]).to(tilt)
+    share = (longest / dot(pull, pull).sqrt()).fmin(fit.rate[..., None]).to(tilt)
     aim, chance = (pull / length.to(tilt)).where(acts, old.tilt), old.kept / old.mass
     step = (aim - old.tilt) / (chance + share * (1 - chance))
-    new = Shift(old.tilt + share * step, hinge)
+    new = Shift(old.tilt + share * step, base.hinge)
     along = dot(new.tilt, new.mean())
     after = (n + along).clamp_min(1).sqrt() if on_sphere else 1
     level = along / 2 + n / 2 * (after**2 / n).log() if on_sphere else along
 
-    set_rows(log_density, log_density_of(old, lean, n, on_sphere))
-    step_squares.copy_(tile_sums(step.square()))
-    set_rows(tilt_squares, square)
-    set_rows(gain, length * dot(aim, new.mean()) / after - dot(pull * acts, position))
-    set_rows(divergence, level - new.log_normaliser())
+    set_rows(fit.log_density, log_density_of(old, lean, n, on_sphere))
+    fit.step_squares.copy_(tile_sums(step.square()))
+    set_rows(fit.tilt_squares, square)
+    set_rows(fit.gain, length * dot(aim, new.mean()) / after - dot(pull * acts, position))
+    set_rows(fit.divergence, level - new.log_normaliser())
     tilt.copy_(new.tilt)
-    position.copy_(as_point(new.draw(random_words(counter, free.shape[1]), free), on_sphere))
+    words = random_words(fit.counter, tilt.shape[-1])
+    position.copy_(as_point(new.draw(words, base.free), on_sphere))
 
 
 @Operator
-def normal_turn(
-    position: RowsOut,
-    slope: RowsOut,
-    proposal: RowsOut,
-    proposal_momentum: RowsOut,
-    latent: RowsOut,
-    momentum: RowsOut,
-    force: RowsOut,
-    residual: PerRowOut,
-    accepted: CountsOut,
-    kinetic: PerTileOut,
-    energy_change: PerTileOut,
-    sums: Sums,
-    gradient: Rows,
-    proposal_residual: PerRow,
-    tilt: Rows,
-    free: Edge,
-    hinge: Edge,
-    dimensions: PerExample,
-    power: PerRow,
-    step_size: PerRow,
-    temperature: PerRow,
-    next_step_size: PerRow,
-    next_temperature: PerRow,
-    persistence: PerRow,
-    counter: Counters,
-    on_sphere: int,
-) -> None:
+def normal_turn(chain: Chain, sums: Sums, gradient: Rows, base: Base, on_sphere: int) -> None:
     """As `anneal_turn`. On the sphere, `slope` holds the scaling onto it too."""
-    shift, uphill = Shift(tilt, hinge), pull_of(gradient)
-    of_tilt, outward = 1 / power[..., None], torch.zeros_like(power[..., None])
+    shift, uphill = Shift(chain.tilt, base.hinge), pull_of(gradient, chain.pull)
+    position, power = chain.position, chain.power[..., None]
+    of_tilt, outward = 1 / power, torch.zeros_like(power)
     if on_sphere:
-        lean, n = lean_of(shift, position, on_sphere), dimensions.double()[:, None, None]
-        of_tilt = likeliest_length(lean, n) / power[..., None]
+        lean, n = lean_of(shift, position, on_sphere), base.dimensions.double()[:, None, None]
+        of_tilt = likeliest_length(lean, n) / power
         outward = dot(uphill, position) - of_tilt * lean
-    across = uphill - of_tilt.to(tilt) * shift.slope_at(position) - outward.to(tilt) * position
-    judge_and_turn(
-        (latent, momentum, force, residual),
-        (proposal, proposal_momentum, (across * slope).nan_to_num(0, 0, 0), proposal_residual),
-        (accepted, kinetic, energy_change),
-        (step_size, temperature, next_step_size, next_temperature, persistence),
-        counter,
-        noise_from(random_words(counter, free.shape[1]), free),
-    )
-    z = proposal.clamp(-FARTHEST_LATENT, FARTHEST_LATENT)
-    drawn, steepness = (free[:, None] * part for part in shift.quantile(below(z), below(-z)))
+    across = uphill - of_tilt.to(power) * shift.slope_at(position) - outward.to(power) * position
+    judge_and_turn(chain, across, noise_from(chain.counter, base.free))
+    z = chain.proposal.clamp(-FARTHEST_LATENT, FARTHEST_LATENT)
+    drawn, steepness = (base.free[:, None] * part for part in shift.quantile(below(z), below(-z)))
     shrink = shrinkage(drawn, on_sphere)
     position.copy_(drawn * shrink)
-    slope.copy_(steepness * (-z * z / 2).exp() * shrink)
+    chain.slope.copy_(steepness * (-z * z / 2).exp() * shrink)

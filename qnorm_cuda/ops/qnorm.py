@@ -12,11 +12,7 @@ import torch
 from torch import Tensor
 
 from .operator import Backend, Operator
-from .signature import Spec, tiles_of
-from .tiles import split_tiles
-
-Samples = Annotated[Tensor, Spec("B D")]
-Powers = Annotated[Tensor, Spec("Q", torch.float64)]
+from .signature import PerRow, Spec, tiles_of
 
 
 def share_of_peak(value: Tensor, peak: Tensor, power: Tensor | float = 1) -> Tensor:
@@ -24,42 +20,38 @@ def share_of_peak(value: Tensor, peak: Tensor, power: Tensor | float = 1) -> Ten
 
 
 def nan_to_lowest(log_loss: Tensor) -> Tensor:
-    return log_loss.masked_fill(log_loss.isnan(), -math.inf)
+    return log_loss.nan_to_num(-math.inf, math.inf, -math.inf)
 
 
 @Operator
 def qnorm_accumulate(
-    log_loss: Samples,
-    q: Powers,
+    log_loss: Annotated[Tensor, Spec("B D")],
+    q: Annotated[Tensor, Spec("Q", torch.float64)],
     sums: Annotated[Tensor, Spec("B Q 2", torch.float64, written=True)],
-    tile_sums: Annotated[Tensor, Spec("B Q T 2", torch.float64, written=True)],
+    tile_sums: Annotated[Tensor, Spec("B Q T 2", torch.float64, written=True, is_workspace=True)],
 ) -> None:
-    """Adds D samples of each example to its (peak, mass) pairs. `tile_sums` is a workspace."""
-    tiles = split_tiles(nan_to_lowest(log_loss), -math.inf)[:, None]
-    real = split_tiles(torch.ones_like(log_loss[0]))
-    peaks = tiles.amax(-1, keepdim=True)
-    shares = share_of_peak(tiles, peaks, q.to(tiles.dtype)[:, None, None]) * real
-    tile_sums[..., 0], tile_sums[..., 1] = peaks[..., 0], shares.sum(-1, dtype=torch.float64)
-
-    peaks, masses = torch.cat([sums[:, :, None], tile_sums], dim=2).unbind(-1)
-    peak = peaks.amax(-1, keepdim=True)
-    mass = (masses * share_of_peak(peaks, peak, q[:, None])).sum(-1)
-    sums[..., 0], sums[..., 1] = peak[..., 0], mass
+    """Adds D samples of each example to its (peak, mass) pairs."""
+    samples, (before, mass) = nan_to_lowest(log_loss).double()[:, None], sums.unbind(-1)
+    peak = before.maximum(samples.amax(-1))
+    added = share_of_peak(samples, peak[..., None], q[:, None]).sum(-1)
+    sums.copy_(torch.stack([peak, mass * share_of_peak(before, peak, q) + added], dim=-1))
 
 
 @Operator
-def qnorm_backward(
-    gradient: Annotated[Tensor, Spec("B D", written=True)],
-    log_loss: Samples,
-    q: Powers,
-    sums: Annotated[Tensor, Spec("B Q 2", torch.float64)],
-    upstream: Annotated[Tensor, Spec("B Q")],
+def jackknife_replicates(
+    replicates: PerRow, pooled: Annotated[Tensor, Spec("2 B", written=True)], q: float
 ) -> None:
-    """The gradient of log Z_q for any chunk of the samples in `sums`, summed over q."""
-    peak, mass = sums[..., None].to(log_loss.dtype).unbind(-2)
-    shares = share_of_peak(log_loss[:, None], peak, q.to(log_loss.dtype)[:, None])
-    total = (shares * upstream[..., None] / mass).sum(1)
-    gradient.copy_(torch.where(log_loss > -math.inf, total, 0))
+    """log Z_q and its standard error, from K independent estimates of it.
+
+    Unlike the usual formula, a jackknife keeps growing with the spread when one replicate carries
+    all the weight.
+    """
+    count, peak = replicates.shape[1], replicates.amax(1, keepdim=True).double()
+    log_weights = (q * (replicates - peak)).where(replicates != peak, 0)
+    pooled[0] = peak[:, 0] + (log_weights.logsumexp(1) - math.log(count)) / q
+    itself = torch.eye(count, dtype=torch.bool, device=replicates.device)
+    without = log_weights[:, None].masked_fill(itself, -math.inf).logsumexp(2) / q
+    pooled[1] = (without.var(1, correction=0) * (count - 1)).sqrt().nan_to_num(math.inf, math.inf)
 
 
 class RunningQNorm:
@@ -69,46 +61,37 @@ class RunningQNorm:
         self, backend: Backend, examples: int, q: Sequence[float], device: torch.device
     ) -> None:
         self.backend, self.q = backend, torch.tensor(q, dtype=torch.float64, device=device)
-        self.count = self.q.new_zeros(())
+        self.sums = self.q.new_tensor([-math.inf, 0]).repeat(examples, len(q), 1)
         self._tile_sums = self.q.new_empty(examples, len(q), 1, 2)
-        self.sums = self.q.new_zeros(examples, len(q), 2)
-        self.sums[..., 0] = -math.inf
 
     def add(self, log_loss: Tensor) -> None:
         """Takes (B, n) log-losses."""
         if (tiles := tiles_of(log_loss.shape[1])) != self._tile_sums.shape[2]:
             self._tile_sums = self.sums.new_empty(*self.sums.shape[:2], tiles, 2)
         qnorm_accumulate(self.backend, log_loss.contiguous(), self.q, self.sums, self._tile_sums)
-        self.count.add_(log_loss.shape[1])
 
     @property
     def mass(self) -> Tensor:
         """(B, Q): the sum of (loss / largest loss)^q."""
         return self.sums[..., 1]
 
-    @property
-    def log_value(self) -> Tensor:
-        """(B, Q), in float64."""
-        return self.sums[..., 0] + (self.mass / self.count).log() / self.q
+    def log_value(self, draws: int) -> Tensor:
+        """(B, Q) in float64, once so many draws have been added."""
+        return self.sums[..., 0].addcdiv(self.mass.log().sub_(math.log(draws)), self.q)
 
 
 class LogQNorm(torch.autograd.Function):
+    """From (B, n) log-losses to (B,). A draw's gradient is its share of the sum of loss^q."""
+
     @staticmethod
-    def forward(ctx: Any, log_loss: Tensor, q: Sequence[float], backend: Backend) -> Tensor:
-        ctx.norm = RunningQNorm(backend, len(log_loss), q, log_loss.device)
-        ctx.norm.add(log_loss)
-        ctx.save_for_backward(log_loss)
-        return ctx.norm.log_value.to(log_loss.dtype)
+    def forward(ctx: Any, log_loss: Tensor, q: float) -> Tensor:
+        samples = nan_to_lowest(log_loss).double()
+        shares = share_of_peak(samples, peak := samples.amax(1, keepdim=True), q)
+        mass = shares.sum(1, keepdim=True)
+        ctx.save_for_backward((shares / mass).where(samples > -math.inf, 0).to(log_loss))
+        return (peak + (mass.log() - math.log(samples.shape[1])) / q)[:, 0].to(log_loss)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        norm, log_loss = ctx.norm, ctx.saved_tensors[0].contiguous()
-        gradient = torch.empty_like(log_loss)
-        qnorm_backward(norm.backend, gradient, log_loss, norm.q, norm.sums, upstream.contiguous())
-        return gradient, None, None
-
-
-def log_qnorm(backend: Backend, log_loss: Tensor, q: Sequence[float]) -> Tensor:
-    """The differentiable form: (B, n) log-losses to (B, len(q))."""
-    return LogQNorm.apply(log_loss, q, backend)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream[:, None] * ctx.saved_tensors[0], None

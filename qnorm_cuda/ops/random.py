@@ -1,12 +1,11 @@
 """Counter-based random numbers: who gets which, and the twin of csrc/math/random.h."""
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 
-LOW = 0xFFFFFFFF
+LOW, STREAM = 0xFFFFFFFF, 1 << 32
 MIXER = 0x9E3779B97F4A7C15  # odd and far from small, so that branches' keys do not meet
 
 
@@ -19,19 +18,20 @@ class Streams:
 
     def __init__(self, seed: int, index: Tensor) -> None:
         self.seed, self.index, self.taken = seed, index, 0
+        self._first: Tensor | None = None  # the first few counters, which the later ones follow
 
     def take(self, count: int, times: int = 1) -> Tensor:
         """With `times`, it also sets aside the streams that `next_streams` leads to."""
-        numbers = torch.arange(self.taken, self.taken + count, device=self.index.device)
-        counter = torch.addcmul(*self._first_and_stride, numbers[:, None])
+        if self._first is None or self._first.shape[1] < count:
+            of_seed, of_example, self._stride = torch.eye(
+                3, dtype=torch.int64, device=self.index.device
+            )
+            origin = (self.index[:, None, None] * of_example).add_(of_seed, alpha=self.seed)
+            numbers = torch.arange(max(count, 32), device=origin.device)[:, None]
+            self._first = origin.addcmul(numbers, self._stride, value=STREAM)
+        counter = self._first[:, :count].add(self._stride, alpha=self.taken * STREAM)
         self.taken += count * times
         return counter
-
-    @functools.cached_property
-    def _first_and_stride(self) -> tuple[Tensor, Tensor]:
-        first, stride = self.index.new_zeros(2, len(self.index), 1, 3)
-        first[..., 0], first[:, 0, 1], stride[..., 2] = self.seed, self.index, 1 << 32
-        return first, stride
 
     def branch(self) -> "Streams":
         """Streams under a key of their own, so that they may take as many as they like."""
@@ -45,14 +45,12 @@ def advance(counter: Tensor) -> None:
 
 def next_streams(counter: Tensor) -> None:
     """Turns one `take` into the next of the same size."""
-    counter[..., 2].add_(counter.shape[1] << 32)
+    counter[..., 2].add_(counter.shape[1] * STREAM)
 
 
 def later_streams(counter: Tensor, steps: Tensor) -> Tensor:
-    """(B, K, 3) counters for the streams that lie (K,) steps after a (B, 1, 3) counter's."""
-    later = counter.repeat(1, len(steps), 1)
-    later[..., 2] += steps << 32
-    return later
+    """(n, B, K, 3) counters, (n, K) streams after a (B, 1, 3) one. `steps` is on the CPU."""
+    return counter + torch.nn.functional.pad(steps[:, None, :, None] * STREAM, (2, 0)).to(counter)
 
 
 def philox(counter: Tensor, quads: Tensor) -> Tensor:

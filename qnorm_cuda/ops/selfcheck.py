@@ -7,38 +7,11 @@ import torch
 from torch import Tensor
 
 from .operator import OPERATORS, Operator
-from .signature import FIXED_SIZES, tiles_in
+from .signature import FIXED_SIZES, tiles_of
 
-SIZES = {
-    "B": 3,
-    "K": 2,
-    "D": 1030,
-    "C": 3,
-    "Q": 3,
-    "M": 3,
-    "L": 5,
-    "N": 3,
-    "S": 2,
-    "P": 6,
-    "H": 29,
-    "W": 37,
-    "Y": 9,
-    "X": 14,
-}
-INTEGERS = {
-    "points": 7,
-    "pad_height": 4,
-    "pad_width": 5,
-    "nearest": 0,
-    "padding": 0,
-    "align_corners": 0,
-    "on_sphere": 1,
-    "first": 1,
-    "draws": 2,
-    "by_margin": 0,
-    "softness": 4,
-    "moves": 2,
-}
+SIZES = {"K": 2, "D": 1030, "L": 5, "S": 2, "P": 6, "H": 29, "W": 37, "Y": 9, "X": 14}  # or else 3
+NUMBERS = {"points": 7, "pad_height": 4, "pad_width": 5, "draws": 2, "moves": 2}  # or else 1
+NUMBERS |= dict.fromkeys(["nearest", "padding", "align_corners", "by_margin"], 0)
 MOST_TIES = 0.005  # the share of warped pixels that may round to another neighbour
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 
@@ -55,6 +28,7 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "upper": lambda u: 1 + u,
     "step_size": lambda u: 0.1 + u,
     "counter": lambda u: u * 2**53,
+    "round_counter": lambda u: u * 2**53,
     "labels": lambda u: u * 2,
     "rivals": lambda u: u * 5 - 2,
     "schedule": lambda u: u * _cycle(1, 30, 1)(u),
@@ -82,6 +56,9 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "dimensions": lambda u: 3 + 1000 * u**4,
     "radius": lambda u: 20 * u * (u > 0.3),
     "cube": lambda u: u,
+    "steepness": lambda u: 1 + 9 * u,
+    "step_squares": lambda u: u,
+    "tilt_squares": lambda u: u,
     "ranges": _cycle(0.5, 0.9, 1.1, -30, 30),
     "sums": lambda u: 1 + u,
     "kinetic": lambda u: _cycle(0, 1e4)(u[..., 0])[..., None].expand_as(u),  # reject, accept, ...
@@ -93,18 +70,20 @@ def example_arguments(
     operator: Operator[...], dtype: torch.dtype, seed: int = 0, **sizes: int
 ) -> list[Any]:
     """Valid CPU arguments for any operator, from its signature. Leaves the global RNG alone."""
-    sizes = FIXED_SIZES | SIZES | INTEGERS | sizes
-    sizes["T"] = tiles_in(sizes, operator.signature.letters)
+    sizes = FIXED_SIZES | SIZES | NUMBERS | sizes
+    sizes["T"] = tiles_of(sizes["D"])
     generator = torch.Generator().manual_seed(seed)
     arguments: list[Any] = []
     for name, spec in operator.signature.specs.items():
-        shape = [sizes[letter] for letter in spec.shape.split()]
+        shape = [sizes.get(letter, 3) for letter in spec.shape.split()]
         noise = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
         if spec.repeats_for_tiles:
             noise = noise.narrow(spec.shape.split().index("T"), 0, 1).expand(shape)
         value = VALID.get(name, lambda u: 2 * u - 1)(noise)
         arguments.append(value.to(spec.dtype or dtype).contiguous())
-    return arguments + [sizes[name] for name in operator.signature.integers]
+    return arguments + [
+        kind(sizes.get(name, 1)) for name, kind in operator.signature.numbers.items()
+    ]
 
 
 def copy_to(arguments: list[Any], device: torch.device) -> list[Any]:

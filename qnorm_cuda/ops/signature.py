@@ -1,13 +1,10 @@
 """What an operator's tensors must look like, and the one check that guards every pointer.
 
 Sizes are letters: B examples, K draws of each, D coordinates, or C channels of H×W pixels;
-and T for the tiles that those coordinates or pixels make.
+and T for the tiles that D coordinates make.
 """
 
-import contextlib
-import functools
 import inspect
-import operator
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,15 +14,12 @@ import torch
 from torch import Tensor
 
 TILE_SIZE = 1024  # kTileSize in csrc/math/tile.h
-FIXED_SIZES = {"2": 2, "3": 3, "4": 4, "5": 5, "10": 10}
+SLOTS = 10  # kSlots in csrc/math/phases.h
+FIXED_SIZES = {str(size): size for size in range(SLOTS + 1)}
 
 
 def tiles_of(size: int) -> int:
     return -(-size // TILE_SIZE)
-
-
-def tiles_in(sizes: dict[str, int], letters: list[str]) -> int:
-    return tiles_of(sizes["D"] if "D" in letters else sizes["H"] * sizes["W"])
 
 
 @dataclass(frozen=True)
@@ -48,92 +42,88 @@ PerTileOut = Annotated[Tensor, Spec("B K T", torch.float64, written=True)]
 Sums = Annotated[Tensor, Spec("B K T 10", torch.float64, written=True, is_workspace=True)]
 Edge = Annotated[Tensor, Spec("B D")]
 Counters = Annotated[Tensor, Spec("B K 3", torch.int64)]
-
-Layout = tuple[torch.Size, torch.dtype, torch.device]
-layout_of = operator.attrgetter("shape", "dtype", "device")
+CountersOut = Annotated[Tensor, Spec("B K 3", torch.int64, written=True)]
+WideOut = Annotated[Tensor, Spec("B K", torch.float64, written=True)]
 
 
 class Signature:
-    """The parameters of a twin: annotated tensors, the first in the call's dtype, then integers."""
+    """The parameters of a twin: annotated tensors, the first in the call's dtype, then numbers.
+
+    A named tuple of such tensors, like a sampler's state, stands for its fields.
+    """
 
     def __init__(self, twin: Callable[..., None]) -> None:
-        self.name = twin.__name__
-        hints = typing.get_type_hints(twin, include_extras=True)
-        self.names = names = list(inspect.signature(twin).parameters)
-        self.integers = [name for name in names if hints[name] is int]
+        self.name, self._parameters = twin.__name__, inspect.get_annotations(twin)
+        del self._parameters["return"]
+        self._groups = {name for name, hint in self._parameters.items() if hasattr(hint, "_fields")}
+        hints: dict[str, Any] = {}
+        for name, hint in self._parameters.items():
+            hints |= inspect.get_annotations(hint) if name in self._groups else {name: hint}
+        self.names = list(hints)
+        self.numbers = {name: hint for name, hint in hints.items() if hint in (int, float)}
         self.specs: dict[str, Spec] = {
-            name: hints[name].__metadata__[0] for name in names if name not in self.integers
+            name: typing.get_args(hints[name])[1] for name in hints if name not in self.numbers
         }
-        self._parameters = [(name, spec, spec.shape.split()) for name, spec in self.specs.items()]
-        letters = (letter for _, _, shape in self._parameters for letter in shape)
+        letters = (letter for spec in self.specs.values() for letter in spec.shape.split())
         self.letters = [c for c in dict.fromkeys(letters) if c.isalpha() and c != "T"]
         self.written = [i for i, spec in enumerate(self.specs.values()) if spec.written]
-        self._sizes_once = functools.lru_cache(self._sizes)
 
     def schema(self) -> str:
         tensors = [
             f"Tensor(a{i}!) {name}" if spec.written else f"Tensor {name}"
             for i, (name, spec) in enumerate(self.specs.items())
         ]
-        return f"{self.name}({', '.join(tensors + [f'int {n}' for n in self.integers])}) -> ()"
+        numbers = [f"{kind.__name__} {name}" for name, kind in self.numbers.items()]
+        return f"{self.name}({', '.join(tensors + numbers)}) -> ()"
 
     def in_order(self, first: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
-        """All the arguments, of which the `first` few were given by position."""
+        """A value for each of `names`, from those given by position and then by name."""
+        if self._groups:
+            flat: list[Any] = []
+            for each in first:
+                flat += each if isinstance(each, tuple) else (each,)
+            first = flat
         rest = self.names[len(first) :]
-        if len(named) == len(rest):
-            with contextlib.suppress(KeyError):
-                return [*first, *map(named.__getitem__, rest)]
-        raise TypeError(f"{self.name} lacks or does not take {sorted(named.keys() ^ rest)}")
+        if named.keys() != set(rest):
+            raise TypeError(f"{self.name} lacks or does not take {sorted(named.keys() ^ rest)}")
+        return [*first, *map(named.__getitem__, rest)]
+
+    def grouped(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The reverse: the arguments as the twin takes them."""
+        given = dict(zip(self.names, arguments, strict=True))
+        return {
+            name: hint._make(map(given.get, hint._fields)) if name in self._groups else given[name]
+            for name, hint in self._parameters.items()
+        }
 
     def check(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """Raises unless the tensors fit. Returns their sizes, in order of first appearance."""
-        tensors = arguments[: len(self.specs)]
-        sizes = self._sizes(tuple(map(layout_of, tensors)))
-        for name, tensor in zip(self.specs, tensors, strict=True):
-            if not tensor.is_contiguous():
-                raise ValueError(f"{self.name}: {name} must be contiguous: call .contiguous()")
-        return sizes
-
-    def check_once(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
-        """The same, but quicker for layouts that it has seen. Symbolic ones cannot use it."""
-        if not all(map(Tensor.is_contiguous, tensors)):
-            self.check(tensors)
-        return self._sizes_once(tuple(map(layout_of, tensors)))
-
-    def _sizes(self, layouts: tuple[Layout, ...]) -> tuple[int, ...]:
-        _, call_dtype, call_device = layouts[0]
-        if call_dtype not in (torch.float32, torch.float64):
-            raise TypeError(f"{self.name} takes float32 or float64, got {call_dtype}")
-        sizes = dict(FIXED_SIZES)
-        for (name, spec, letters), layout in zip(self._parameters, layouts, strict=False):
-            shape, dtype, device = layout
+        first, sizes = arguments[0], dict(FIXED_SIZES)
+        if first.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"{self.name} takes float32 or float64, got {first.dtype}")
+        for (name, spec), tensor in zip(self.specs.items(), arguments, strict=False):
+            must, letters, shape = f"{self.name}: {name} must be", spec.shape.split(), tensor.shape
             if "T" in letters:
-                sizes["T"] = tiles_in(sizes, self.letters)
-            expected = tuple(map(sizes.setdefault, letters, shape))
-            if len(letters) != len(shape) or expected != shape:
+                sizes["T"] = tiles_of(sizes["D"])
+            if len(letters) != len(shape) or tuple(map(sizes.setdefault, letters, shape)) != shape:
                 wanted = ", ".join(f"{c}={sizes[c]}" if c in sizes else c for c in letters)
-                raise ValueError(f"{self.name}: {name} must be ({wanted}), got {tuple(shape)}")
-            if dtype != (spec.dtype or call_dtype):
-                wanted = str(spec.dtype or call_dtype)
-                raise TypeError(f"{self.name}: {name} must be {wanted}, got {dtype}")
-            if device != call_device:
-                raise ValueError(f"{self.name}: {name} must be on {call_device}, got {device}")
+                raise ValueError(f"{must} ({wanted}), got {tuple(shape)}")
+            if tensor.dtype != (spec.dtype or first.dtype):
+                raise TypeError(f"{must} {spec.dtype or first.dtype}, got {tensor.dtype}")
+            if tensor.device != first.device:
+                raise ValueError(f"{must} on {first.device}, got {tensor.device}")
+            if not tensor.is_contiguous():
+                raise ValueError(f"{must} contiguous: call .contiguous()")
         return tuple(sizes[letter] for letter in self.letters)
 
-    def pointers(self, tensors: Sequence[Tensor]) -> list[int]:
-        """The tensors' addresses, once they are known to be aligned and safe to write."""
-        pointers = list(map(Tensor.data_ptr, tensors))
-        # The usual case, settled without a loop in Python: no dtype is wider than 8 bytes.
-        if (
-            len(set(pointers)) == len(pointers)
-            and functools.reduce(operator.or_, pointers) % 8 == 0
-        ):
-            return pointers
-        for (name, spec, _), tensor, pointer in zip(
-            self._parameters, tensors, pointers, strict=False
-        ):
-            if pointer % tensor.itemsize:
+    def check_words(self, arguments: Sequence[Any]) -> None:
+        """Raises unless a kernel can take the tensors' addresses, and the numbers' bits."""
+        pointers = [tensor.data_ptr() for tensor in arguments[: len(self.specs)]]
+        for (name, spec), tensor in zip(self.specs.items(), arguments, strict=False):
+            if tensor.data_ptr() % tensor.itemsize:
                 raise ValueError(f"{self.name}: {name} is not aligned to its dtype: clone it")
-            if spec.written and pointers.count(pointer) > 1:
+            if spec.written and pointers.count(tensor.data_ptr()) > 1:
                 raise ValueError(f"{self.name}: {name} is written, so it needs its own memory")
-        return pointers
+        for name, value in zip(self.numbers, arguments[len(self.specs) :], strict=True):
+            if isinstance(value, float) != (self.numbers[name] is float):
+                raise TypeError(f"{self.name}: {name} must be {self.numbers[name]}, got {value!r}")

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from .signature import TILE_SIZE, tiles_of
-
-SLOTS = 10  # kSlots in csrc/math/phases.h
+from .signature import SLOTS, TILE_SIZE, tiles_of
 
 
 def per_tile_shape(rows: Tensor) -> tuple[int, ...]:

@@ -4,18 +4,33 @@ The formulas use the depth in [0, 2], the distance from the wall that `a` favour
 with respect to the uniform distribution. csrc/math/tilt.h explains the numerics.
 """
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .operator import Operator
 from .random import on_lattice, random_words, to_uniform, uniforms
-from .signature import Counters, Edge, PerRow, PerTileOut, Rows, RowsOut, Spec
+from .signature import Counters, CountersOut, Edge, PerRowOut, PerTileOut, Rows, RowsOut, Spec
 from .tiles import tile_sums
 
 Components = Annotated[Tensor, Spec("B M D")]
 Choices = Annotated[Tensor, Spec("B K", torch.int64)]
+
+
+class Fit(NamedTuple):
+    """Tilts on their way towards loss^power, a draw of each, and the sums of their last step."""
+
+    tilt: RowsOut
+    position: RowsOut
+    power: PerRowOut
+    rate: PerRowOut
+    counter: CountersOut
+    log_density: PerTileOut  # of the old tilt, at the old draw
+    step_squares: PerTileOut
+    tilt_squares: PerTileOut
+    gain: PerTileOut  # power times what a linear log-loss gains from there to the new tilt's mean
+    divergence: PerTileOut  # Kullback and Leibler's, of the new tilt from the base distribution
 
 
 class Tilt:
@@ -51,7 +66,7 @@ class Tilt:
         closed = kernel / (1 / rate - 4 * rate * self.far / self.mass**2)
         return torch.where(rate < 0.2, 1.5 * depth * (2 - depth), closed).clamp_min(0)
 
-    def scaled(self, gradient: Tensor, power: Tensor | float = 1) -> Tensor:
+    def scaled(self, gradient: Tensor, power: Tensor) -> Tensor:
         return (power * gradient.nan_to_num(0, 0, 0) * self.half).clamp(-1e15, 1e15)
 
 
@@ -91,42 +106,19 @@ def tilt_log_density(
 
 
 @Operator
-def tilt_update(
-    tilt: RowsOut,
-    position: RowsOut,
-    log_density: PerTileOut,
-    step_squares: PerTileOut,
-    tilt_squares: PerTileOut,
-    gain: PerTileOut,
-    divergence: PerTileOut,
-    gradient: Rows,
-    lower: Edge,
-    upper: Edge,
-    power: PerRow,
-    rate: PerRow,
-    counter: Counters,
-) -> None:
-    """Moves each tilt towards loss^power by the gradient at its draw, and draws again.
-
-    `log_density` is the old tilt's at the old draw. `gain` is power times what a linear log-loss
-    would gain from that draw to the new tilt's mean, and `divergence` is the new tilt's KL
-    divergence from the uniform distribution. The two sums of squares cap the step.
-    """
-    size, rate = tilt.shape[-1], rate[..., None]
-    old = Tilt(tilt.clone(), lower[:, None], upper[:, None])
-    depth = old.depth_of(position)
-    pull, weight = old.scaled(gradient, power[..., None]), old.stein_weight(depth)
+def tilt_update(fit: Fit, gradient: Rows, lower: Edge, upper: Edge) -> None:
+    """Moves each tilt by the gradient at its draw, and draws again. A long step is cut short."""
+    size, rate = gradient.shape[-1], fit.rate[..., None]
+    old = Tilt(fit.tilt.clone(), lower[:, None], upper[:, None])
+    depth = old.depth_of(fit.position)
+    pull, weight = old.scaled(gradient, fit.power[..., None]), old.stein_weight(depth)
     step = (pull - old.a) * weight / (1 + rate * (weight - 1))
-    log_density.copy_(tile_sums(old.log_density(depth)))
-    step_squares.copy_(tile_sums(step.square()))
-    tilt_squares.copy_(tile_sums(old.a.square()))
+    fit.log_density.copy_(tile_sums(old.log_density(depth)))
+    step_rms = (fit.step_squares.copy_(tile_sums(step.square())).sum(-1, True) / size).sqrt()
+    tilt_rms = (fit.tilt_squares.copy_(tile_sums(old.a.square())).sum(-1, True) / size).sqrt()
 
-    step_rms, tilt_rms = (
-        (s.sum(-1, keepdim=True) / size).sqrt() for s in (step_squares, tilt_squares)
-    )
-    tilt.add_(((1 + tilt_rms).clamp_min(2.5) / step_rms).to(rate).minimum(rate) * step)
-    new = Tilt(tilt, old.lower, old.upper)
-    uniform = uniforms(counter, size, tilt.dtype)
-    position.copy_(new.quantile(uniform, 1 - uniform)[0])
-    gain.copy_(tile_sums(pull * (new.sign * (1 - new.mean_depth()) - old.sign * (1 - depth))))
-    divergence.copy_(tile_sums(new.log_density(new.mean_depth())))
+    fit.tilt.add_(((1 + tilt_rms).clamp_min(2.5) / step_rms).to(rate).minimum(rate) * step)
+    new, uniform = Tilt(fit.tilt, old.lower, old.upper), uniforms(fit.counter, size, rate.dtype)
+    fit.position.copy_(new.quantile(uniform, 1 - uniform)[0])
+    fit.gain.copy_(tile_sums(pull * (new.sign * (1 - new.mean_depth()) - old.sign * (1 - depth))))
+    fit.divergence.copy_(tile_sums(new.log_density(new.mean_depth())))

@@ -12,7 +12,6 @@ from .signature import Spec
 
 PADDINGS = ("zeros", "border", "reflection")
 
-Source = Annotated[Tensor, Spec("B C H W")]
 Warped = Annotated[Tensor, Spec("B K C H W", written=True)]
 # The chance of a flip, the least and most scale, and the least and most degrees.
 Ranges = Annotated[Tensor, Spec("5", torch.float64)]
@@ -69,7 +68,7 @@ def place(cube: Tensor, ranges: Tensor, size: tuple[int, int], pad: tuple[int, i
 @Operator
 def spatial_warp(
     warped: Warped,
-    images: Source,
+    images: Annotated[Tensor, Spec("B C H W")],
     cube: Annotated[Tensor, Spec("B K 5", torch.float64)],
     ranges: Ranges,
     pad_height: int,

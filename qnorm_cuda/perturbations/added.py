@@ -36,11 +36,9 @@ class Added(Region):
 def added_to(batch: Batch, inputs: Inputs, scale: Tensor) -> dict[str, Tensor]:
     """The (B, D) fields of `Added` for one batch, from a scale that `Inputs.spread` gave."""
     centre = batch.x.flatten(1)
-    spread = {"scale": scale, "lowest": inputs.lowest, "highest": inputs.highest}
-    return {"centre": centre} | {
-        name: rows_of(values, batch.examples, batch.x).expand_as(centre).contiguous()
-        for name, values in spread.items()
-    }
+    rows = rows_of(batch.x, batch.examples, scale, inputs.lowest, inputs.highest)
+    scale, lowest, highest = rows.expand(-1, *centre.shape).contiguous()
+    return {"centre": centre, "scale": scale, "lowest": lowest, "highest": highest}
 
 
 def open_side(fields: dict[str, Tensor], deviation: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops import anneal, attack, box, hmc, tilt, walk
+from ..ops import anneal, attack, box, hmc, tilt
 from .region import Batch, Region, kernel
 
 PUBLISHED_STEP = 0.25  # of the paper's random walk, as a share of a parameter's range
@@ -51,14 +51,13 @@ class Box(Region):
         return torch.lerp(middle, points, factor).clamp(*(t[:, None] for t in self.outermost()))
 
     def outermost(self) -> tuple[Tensor, Tensor]:
-        """The corners of where points have a meaning."""
         return self.lower, self.upper
 
 
 class Cube(Box):
     """A transform's parameters, each a fraction of its range: in float64 for a random walk."""
 
-    describes_points = True
+    describes_points, published_steps = True, PUBLISHED_STEP
 
     def __init__(self, batch: Batch, dimensions: int) -> None:
         dtype = batch.x.dtype if batch.uses_gradient else torch.float64
@@ -77,11 +76,3 @@ class Cube(Box):
 
     def release(self, points: Tensor, inner: Box) -> Tensor:
         return points
-
-    def walk_step(self, inputs: Tensor, **state: Tensor) -> None:
-        state |= {name: state[name][:, :, 0] for name in ("log_loss", "cube", "proposal")}
-        walk.walk_step(self.backend, **state)
-        self.write(inputs, state["proposal"])
-
-    def published_steps(self) -> tuple[float, ...]:
-        return (PUBLISHED_STEP,) * self.lower.shape[1]

@@ -80,9 +80,9 @@ class Inputs:
 
     def _check_range(self) -> None:
         if max(len(self.lowest), len(self.highest)) > 1:
-            least = most = self.x.double().cpu()
+            least = most = self.x.cpu().double()
         else:
-            least, most = (side.double().cpu() for side in self.x.aminmax(dim=0))
+            least, most = (side.cpu().double() for side in self.x.aminmax(dim=0))
         self.magnitude = magnitude = most.abs().maximum(least.abs())
         slack = max(torch.finfo(self.x.dtype).eps, LEAST_SLACK) * magnitude.clamp_min(1)
         if not ((least < self.lowest - slack).any() or (most > self.highest + slack).any()):
@@ -103,7 +103,7 @@ def clamping(bounds: Bounds) -> str:
     return "not clamped" if bounds is None else f"clamped to {brief(bounds)}"
 
 
-def rows_of(values: Tensor, examples: slice, x: Tensor) -> Tensor:
-    """What `Inputs.spread` gave, for one batch x: as (B, D), or (1, D) if all share it."""
-    values = values if len(values) == 1 else values[examples]
-    return values.to(x).expand(-1, *x.shape[1:]).flatten(1).contiguous()
+def rows_of(batch_x: Tensor, examples: slice, *values: Tensor) -> Tensor:
+    """What `Inputs.spread` gave, for one batch: each as (B, D), or (1, D) if all share them."""
+    own = torch.broadcast_tensors(*(each if len(each) == 1 else each[examples] for each in values))
+    return torch.stack(own).to(batch_x).expand(-1, -1, *batch_x.shape[1:]).flatten(2).contiguous()

@@ -46,8 +46,7 @@ class LinfBall(Perturbation):
         eps = inputs.size("eps", self.eps)
 
         def cut(batch: Batch) -> CutBall:
-            sides = (eps, inputs.lowest, inputs.highest)
-            rows = (rows_of(side, batch.examples, batch.x) for side in sides)
+            rows = rows_of(batch.x, batch.examples, eps, inputs.lowest, inputs.highest)
             return cut_ball(batch.backend, batch.x.flatten(1), *rows).held_by(inputs.dtype)
 
         def clamped(batch: Batch) -> ClampedBall:
@@ -62,7 +61,7 @@ class LinfBall(Perturbation):
 def cut_ball(
     backend: Backend, x: Tensor, eps: Tensor, lowest: Tensor, highest: Tensor
 ) -> "CutBall":
-    lower, upper = (torch.clamp(side, lowest, highest) for side in (x - eps, x + eps))
+    lower, upper = (side.clamp_(lowest, highest) for side in (x - eps, x + eps))
     return CutBall(backend, lower, upper, eps, (lowest, highest))
 
 

@@ -11,11 +11,11 @@ from .region import Region, kernel
 
 @dataclass(frozen=True)
 class Normal(Region):
-    """Points are standard normal where the (B, P) mask `free` is 1, and 0 elsewhere."""
+    """`Base` in ops/normal.py says what its fields are."""
 
     free: Tensor
-    hinge: Tensor  # 1 or -1 where only that sign of a coordinate matters, and else 0
-    dimensions: Tensor  # (B,): how many are free
+    hinge: Tensor
+    dimensions: Tensor
 
     on_sphere: ClassVar[bool] = False
     is_bounded: ClassVar[bool] = False

@@ -52,12 +52,12 @@ def kernel(operator: Operator[...], sums_beside: str | None = None) -> Callable[
     A workspace of `sums` has the tiles of `position`, or those of the result `sums_beside`.
     """
 
-    def run(region: "Region", /, **state: Any) -> None:
+    def run(region: "Region", /, *state: Any, **named: Any) -> None:
         if "sums" in operator.signature.specs:
-            position = state["position"]
-            tiles = state[sums_beside].shape if sums_beside else per_tile_shape(position)
-            state["sums"] = new_sums(position, tiles)
-        operator(region.backend, **state, **region.parameters())
+            position = state[0].position if state else named["position"]
+            tiles = named[sums_beside].shape if sums_beside else per_tile_shape(position)
+            named["sums"] = new_sums(position, tiles)
+        operator(region.backend, *state, **named, **region.parameters())
 
     return run
 
@@ -178,19 +178,7 @@ class Region(abc.ABC):
         """The whole ball around (B, D) inputs, and the bounds that this region was cut to."""
         self._lacks()
 
-    # The published HMC: see ops/hmc.py.
+    # The published chains: HMC as in ops/hmc.py, and the step of each parameter's random walk.
     hmc_leapfrog: ClassVar[Callable[..., None]] = _lacks
     hmc_turn: ClassVar[Callable[..., None]] = _lacks
-
-    # A random walk among points in the unit cube, for the methods that use no gradient.
-    def walk_step(self, inputs: Tensor, **state: Tensor) -> None:
-        """Steps the chains, as in ops/walk.py, and writes the inputs of their next proposals."""
-        self._lacks()
-
-    def chain_copies(self) -> int:
-        """How many copies of each chain `walk_step` needs."""
-        return 1
-
-    def published_steps(self) -> tuple[float, ...]:
-        """The paper's step size for each parameter."""
-        self._lacks()
+    published_steps: ClassVar[tuple[float, ...] | float]

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.signature import tiles_of
-from ..ops.walk import spatial_step
 from ..ops.warp import place, spatial_warp
 from .box import PUBLISHED_STEP, Cube
 from .inputs import Inputs
@@ -79,7 +77,7 @@ def read_range(name: str, value: Any, centre: float) -> tuple[float, float]:
 class SpatialCube(Cube):
     """Its five parameters are the flip, the scale, the rotation, and the crop's left and top."""
 
-    same_for_all = ("ranges",)
+    same_for_all, published_steps = ("ranges",), PUBLISHED_STEPS
 
     def __init__(self, batch: Batch, spatial: Spatial) -> None:
         super().__init__(batch, dimensions=5)
@@ -90,17 +88,6 @@ class SpatialCube(Cube):
     def write(self, inputs: Tensor, points: Tensor) -> None:
         warped = inputs.unflatten(2, self.x.shape[1:])
         spatial_warp(self.backend, warped, self.x, points, self.ranges, *self.pad)
-
-    def walk_step(self, inputs: Tensor, **state: Any) -> None:
-        warped = inputs.unflatten(2, self.x.shape[1:])
-        state["pad_height"], state["pad_width"] = self.pad
-        spatial_step(self.backend, warped, **state, images=self.x, ranges=self.ranges)
-
-    def chain_copies(self) -> int:
-        return tiles_of(math.prod(self.size))
-
-    def published_steps(self) -> tuple[float, ...]:
-        return PUBLISHED_STEPS
 
     def describe(self, points: Tensor) -> dict[str, Tensor]:
         placed = place(points, self.ranges, self.size, self.pad)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model.problem import Problem, Scores
-from ..ops.qnorm import RunningQNorm
+from ..ops.qnorm import RunningQNorm, jackknife_replicates
 from .question import Block, Outcome, Question
 
 FEW_DRAWS = 5  # below this many effective draws, the standard error means little
@@ -32,26 +32,29 @@ class QNorm(Question):
 
     def residual(self, log_loss: Tensor, log_density: Tensor) -> Tensor:
         """What one draw from a proposal of this density estimates the answer's log to be."""
-        return log_loss - log_density / self.temperature
+        return log_loss.sub(log_density, alpha=1 / self.temperature)
 
     def replicates(self, problem: Problem, blocks: Iterable[Block]) -> Tensor:
         """(B, replicates) independent estimates, in constant memory."""
-        sums = None
+        sums, draws = None, 0
         for block in blocks:
             residual = self.residual(*block).flatten(0, 1)
             sums = sums or RunningQNorm(
                 problem.backend, len(residual), [self.temperature], problem.device
             )
             sums.add(residual)
+            draws += residual.shape[1]
         assert sums
-        return sums.log_value.view(len(problem), -1)
+        return sums.log_value(draws).view(len(problem), -1)
 
     def weigh(self, problem: Problem, blocks: Iterable[Block]) -> Outcome:
         return self.pool(problem, self.replicates(problem, blocks))
 
     def pool(self, problem: Problem, replicates: Tensor) -> Outcome:
         """The answer and its standard error, from (B, n) independent estimates."""
-        return Outcome(*jackknife(replicates, self.temperature))
+        pooled, q = replicates.new_empty(2, len(replicates)), float(self.temperature)
+        jackknife_replicates(problem.backend, replicates.contiguous(), pooled, q)
+        return Outcome(*pooled)
 
     @staticmethod
     def tally(problem: Problem, questions: Sequence["QNorm"], draws: int) -> "PowerSums":
@@ -74,22 +77,6 @@ def q_norm(q: float) -> QNorm:
     return QNorm(q) if q < math.inf else WorstCase()
 
 
-def jackknife(replicates: Tensor, q: float) -> tuple[Tensor, Tensor]:
-    """log Z_q and its standard error from (B, n) estimates of it.
-
-    Unlike the usual formula, a jackknife keeps growing with the spread when one replicate carries
-    all the weight.
-    """
-    count = replicates.shape[1]
-    peak = replicates.amax(1, keepdim=True)
-    log_weights = (q * (replicates - peak)).where(replicates != peak, 0)
-    log_value = peak[:, 0] + (log_weights.logsumexp(1) - math.log(count)) / q
-    itself = torch.eye(count, dtype=torch.bool, device=replicates.device)
-    without = log_weights[:, None].masked_fill(itself, -math.inf).logsumexp(2) / q
-    stderr = (without.var(1, correction=0) * (count - 1)).sqrt()
-    return log_value, stderr.nan_to_num(math.inf, math.inf)
-
-
 class PowerSums:
     """The sums of loss^q over plain draws, and those at 2q, which give their variance."""
 
@@ -101,17 +88,13 @@ class PowerSums:
         self.norms.add(scores.log_loss)
 
     def outcomes(self, draws: int) -> list[Outcome]:
-        found, mass, log_values = [], self.norms.mass, self.norms.log_value
+        found, mass, log_values = [], self.norms.mass, self.norms.log_value(draws)
         for column, q in enumerate(self.powers):
             effective = mass[:, column].square() / mass[:, column + len(self.powers)]
             # Draws whose loss was always 0 say nothing of how far above 0 its mean is.
             effective = effective.masked_fill(log_values[:, column] == -math.inf, 0)
             flags = {"few_draws": (effective < FEW_DRAWS) & (q < math.inf)}
-            stderr = (
-                relative_error(effective, draws) / q
-                if q < math.inf
-                else torch.zeros_like(effective)
-            )
+            stderr = relative_error(effective, draws) / q if q < math.inf else mass[:, 0] * 0
             diagnostics = {"effective_draws": effective.to(self.dtype)}
             found.append(Outcome(log_values[:, column], stderr, flags, diagnostics))
         return found

@@ -89,7 +89,7 @@ class Failure(TailQuestion):
         for score, log_density in blocks:
             sums.add(log_density.neg().where(self.fails(score), -math.inf).flatten(1))
             draws += score[0].numel()
-        mean, root_mean_square = sums.log_value.unbind(1)
+        mean, root_mean_square = sums.log_value(draws).unbind(1)
         return doubted(from_moments(mean, 2 * root_mean_square, draws))
 
     def pool(self, problem: Problem, replicates: Tensor) -> Outcome:

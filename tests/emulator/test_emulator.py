@@ -1,5 +1,6 @@
 """The emulator must catch planted faults, and find none in the real kernels."""
 
+import array
 import math
 import subprocess
 import sys
@@ -12,16 +13,22 @@ from .build import ROOT, emulated_kernels, sanitized_environment
 NONE, OUT_OF_BOUNDS, MISSING_BARRIER, EARLY_EXIT, MISALIGNED = range(5)
 
 
+def words(*numbers):
+    return array.array("q", numbers).tobytes()
+
+
 def reverses(fault):
     values = torch.randn(256)
     expected = values.flip(0)
-    emulated_kernels()["cuda.planted.float32"]([values.data_ptr(), fault], 0, 0, 0)
+    emulated_kernels()["cuda.planted.float32"](words(values.data_ptr(), fault), 0, 0, 0)
     return torch.equal(values, expected)
 
 
 def exp_cos_sin(x, dtype):
     values = torch.tensor([x, 0, 0, 0], dtype=getattr(torch, dtype))
-    emulated_kernels()[f"cuda.elementary.{dtype}"]([cell.data_ptr() for cell in values], 0, 0, 0)
+    emulated_kernels()[f"cuda.elementary.{dtype}"](
+        words(*(cell.data_ptr() for cell in values)), 0, 0, 0
+    )
     return values[1:].tolist()
 
 

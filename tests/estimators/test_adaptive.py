@@ -108,8 +108,8 @@ def test_chains_with_slack_are_unbiased_only_if_they_pay(monkeypatch, device):
     assert_unbiased(errors)
     assert errors.std() / len(errors) ** 0.5 < 0.04, "the test must be able to see a bias"
 
-    def unpaid(backend, power, **others):
-        records.anneal_settle(backend, power=power * math.inf, **others)
+    def unpaid(backend, chain, *others):
+        records.anneal_settle(backend, chain._replace(power=chain.power * math.inf), *others)
 
     monkeypatch.setattr(annealing, "anneal_settle", unpaid)
     with pytest.raises(AssertionError):
@@ -286,8 +286,12 @@ def test_draws_that_disagree_are_flagged():
 
 
 def test_a_value_below_that_of_a_smaller_q_is_flagged(monkeypatch):
-    target, pool = linear_modes(1), qnorm.jackknife
-    monkeypatch.setattr(qnorm, "jackknife", lambda values, q: pool(values - 50 * (q == 20), q))
+    target, pool = linear_modes(1), qnorm.QNorm.pool
+
+    def low_at_20(question, problem, values):
+        return pool(question, problem, values - 50 * (question.temperature == 20))
+
+    monkeypatch.setattr(qnorm.QNorm, "pool", low_at_20)
     with pytest.warns(qn.QNormWarning, match="still rising"):
         found = qn.ps_hmc(target.model, target.x, target.y, [20, 10], eps=0.3)
     assert found.flags["rising"].tolist() == [[True] * 8, [False] * 8]

@@ -123,17 +123,18 @@ def test_the_annealing_force_is_the_gradient_so_short_steps_are_accepted(noise, 
         found = qn.ps_hmc(target.model, x, target.y, 40, perturbation=noise, seed=0)
         return 1 - found.diagnostics["acceptance"].mean()
 
-    def with_short_steps(backend, **state):
-        prepare(backend, **state)
-        state["next_step_size"].fill_(0.1)
+    def with_short_steps(backend, chain, *others):
+        prepare(backend, chain, *others)
+        chain.next_step_size.fill_(0.1)
+
+    def with_a_wrong_force(region, chain, gradient):
+        turn(region, chain._replace(power=chain.power / 5), gradient=gradient)
 
     score_by(monkeypatch, chains=4)
     prepare = annealing.anneal_prepare
     monkeypatch.setattr(annealing, "anneal_prepare", with_short_steps)
     right, turn = refusals(), Normal.anneal_turn
-    monkeypatch.setattr(
-        Normal, "anneal_turn", lambda region, **s: turn(region, **s | {"power": s["power"] / 5})
-    )
+    monkeypatch.setattr(Normal, "anneal_turn", with_a_wrong_force)
     assert right < 0.1 < refusals()
 
 

@@ -55,12 +55,11 @@ def invariance_errors(backend, device, chains, size, step, transitions, least_mo
     counter = Streams(0, torch.arange(chains, device=device)).take(1)
     state = (proposal, momentum, position, gradient, log_loss, accepted)
     energies = (per_tile(position), per_tile(position))
+    chain = hmc.Trajectory(*state, *energies, step_size, temperature, temperature, counter)
     setting = (lower, upper, step_size, temperature)
     for _ in range(transitions + 1):
         advance(counter)
-        hmc.hmc_turn(
-            backend, *state, *energies, slope, proposal.sum(-1), *setting, temperature, counter
-        )
+        hmc.hmc_turn(backend, chain, slope, proposal.sum(-1), lower, upper)
         for _ in range(2):
             hmc.hmc_leapfrog(backend, proposal, momentum, slope, *setting)
     if (position != start).double().mean() < least_moved:

@@ -62,6 +62,23 @@ def test_unsafe_memory_is_refused():
         pgd_step("native", position.half(), gradient, *rest)
 
 
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda position, g: g.view(2, 3, -1),
+        lambda position, g: g.view(torch.int32),
+        lambda position, g: g.mT.contiguous().mT,
+        lambda position, g: position,
+        lambda position, g: 1,
+    ],
+)
+def test_a_check_that_has_passed_covers_no_other_layout(spoil):
+    position, gradient, *rest = example_arguments(pgd_step, torch.float32)
+    pgd_step("native", position, gradient, *rest)
+    with pytest.raises((TypeError, ValueError, AttributeError)):
+        pgd_step("native", position, spoil(position, gradient), *rest)
+
+
 def test_every_operator_has_all_its_kernels():
     from tests.emulator.build import emulated_kernels
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from scipy import stats
 
-from qnorm_cuda.ops.random import Streams, advance
-from qnorm_cuda.ops.walk import fold, spatial_step, walk_step
+from qnorm_cuda.methods.chains import new_walk
+from qnorm_cuda.ops.random import Streams
+from qnorm_cuda.ops.walk import fold, walk_step
 from qnorm_cuda.ops.warp import place
 from qnorm_cuda.perturbations.spatial import PUBLISHED_STEPS
 
@@ -24,27 +25,14 @@ def prior_p_value(size, offset):
 
 
 def test_at_temperature_zero_the_chain_keeps_the_prior(device):
-    cube = torch.rand(1, CHAINS, 1, 5, dtype=torch.float64, device=device)
-    proposal, start = cube.clone(), cube.clone()
-    images, zero = torch.rand(1, 1, 2, 2, device=device), torch.zeros(1, CHAINS, device=device)
-    log_loss, accepted = zero[..., None].clone(), zero.long()
-    step_size = cube.new_tensor(PUBLISHED_STEPS).repeat(1, CHAINS, 1)
+    start = torch.rand(1, CHAINS, 5, dtype=torch.float64, device=device)
     counter = Streams(0, torch.arange(1, device=device)).take(CHAINS)
-    warped = images.new_empty(1, CHAINS, 1, 2, 2)
+    walk = new_walk(start, torch.zeros(1, CHAINS, device=device), counter)
+    walk.step_size[:] = start.new_tensor(PUBLISHED_STEPS)
     for _ in range(STEPS):
-        advance(counter)
-        settings = (
-            torch.randn_like(zero),
-            zero,
-            step_size,
-            counter,
-            images,
-            RANGES.to(device),
-            1,
-            1,
-        )
-        spatial_step("native", warped, log_loss, cube, proposal, accepted, *settings)
-    assert (accepted == STEPS).all()
+        walk_step("native", walk, torch.randn_like(walk.log_loss))
+    cube = walk.cube
+    assert (walk.accepted == STEPS).all()
     assert abs(torch.stack([cube.flatten(), start.flatten()]).corrcoef()[0, 1]) < 0.03
     placed = place(cube.view(-1, 5).cpu(), RANGES, (32, 32), (4, 4))
     assert prior_p_value(placed.resized[0], placed.corner[0]) > 1e-3
@@ -68,13 +56,12 @@ def test_the_authors_proposal_does_not():
 
 @pytest.mark.parametrize(("temperature", "holds"), [(3.0, True), (3.6, False)])
 def test_a_warm_chain_reaches_its_target_and_no_other(runner, temperature, holds):
-    proposal = torch.rand(1, CHAINS, 2, dtype=torch.float64, device=runner.device)
-    cube, log_loss = proposal.clone(), proposal[..., 0] * math.nan
+    start = torch.rand(1, CHAINS, 2, dtype=torch.float64, device=runner.device)
     counter = Streams(1, torch.arange(1, device=runner.device)).take(CHAINS)
-    settings = (torch.full_like(log_loss, temperature), torch.full_like(cube, 0.4), counter)
-    accepted = torch.zeros_like(log_loss, dtype=torch.int64)
+    walk = new_walk(start, start[..., 0] * math.nan, counter)
+    walk.temperature.fill_(temperature)
+    walk.step_size.fill_(0.4)
     for _ in range(80):
-        advance(counter)
-        walk_step(runner.backend, log_loss, cube, proposal, accepted, proposal.sum(-1), *settings)
-    ranks = (3 * cube).expm1().flatten().cpu() / math.expm1(3)
+        walk_step(runner.backend, walk, walk.proposal.sum(-1))
+    ranks = (3 * walk.cube).expm1().flatten().cpu() / math.expm1(3)
     assert (stats.kstest(ranks, "uniform").pvalue > 1e-3) == holds

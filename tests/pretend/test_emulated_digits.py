@@ -35,7 +35,7 @@ def problem(digits_read_once):
     [
         (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(170)}, "tilt_update"),
         (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(400)}, "anneal_turn"),
-        (qn.ps_mh, {"method": qn.Adaptive(60)}, "spatial_step"),
+        (qn.ps_mh, {"method": qn.Adaptive(60)}, "walk_step"),
     ],
     ids=["weighed", "annealed", "ps_mh"],
 )

@@ -71,7 +71,7 @@ def test_annealing_is_unbiased_and_fails_without_its_last_weight(monkeypatch):
     anneal_always(monkeypatch)
     target, options = failing("linf", 1e-12, 3, size=120), {"method": qn.Adaptive(800)}
     assert_honest(chances(target, 48, **options), 1e-12, most_error=0.5)
-    monkeypatch.setattr(annealing.FailureChains, "finish", lambda chains, steps: chains.estimates)
+    monkeypatch.setattr(annealing.Chains, "finish", lambda chains, _: chains.ledger.estimates)
     with pytest.raises(AssertionError):
         assert_honest(chances(target, 48, **options), 1e-12, most_error=0.5)
 

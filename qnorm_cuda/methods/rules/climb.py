@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ...model.problem import Problem
 from ...model.state import Scratch
-from ...ops.box import box_uniform
-from ...ops.random import advance
+from ...ops.attack import scatter_probe, steer_ascent
 from ..plan import Plan, Round, fewness
 from ..search import Candidates, Rule
 from .pursuit import Pursuit, State
@@ -42,12 +41,13 @@ class ByClass(Rule):
         peak = field.value.to(position, copy=True)
         return state | {"target": field.target.contiguous(), "peak": peak}
 
-    def launched(self, field: Candidates, schedule: Tensor) -> State:
-        """The state of fresh climbs, at their first draws."""
-        state = self.state(field, torch.empty_like(field.proposal))
-        counter = state["counter"] = self.goal.streams.take(field.target.shape[1])
-        mover = Mover(self.goal, schedule, counter, state["position"])
-        mover.move(state["momentum"], state["momentum"].clone())
+    def climbed(self, field: Candidates, steps: int, watch: bool = False) -> State:
+        """The state that fresh climbs end in. With `watch`, their gradients may count as masked."""
+        state, schedule = self.state(field, field.proposal), make_schedule(steps, self.goal.x)
+        state["counter"] = self.goal.streams.take(field.target.shape[1])
+        climb = partial(Climb, schedule=schedule, watch=watch)
+        climb(self.goal, **state).move(torch.zeros_like(state["position"]))  # to the first draws
+        self.pursuit.run(climb, state, steps)
         return state
 
 
@@ -66,9 +66,7 @@ class Climbing(ByClass):
         return found
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
-        state = self.launched(field, schedule := make_schedule(this.steps, self.goal.x))
-        climb = partial(Climb, schedule=schedule, watch=not this.is_last)
-        self.pursuit.run(climb, state, this.steps)
+        state = self.climbed(field, this.steps, watch=not this.is_last)
         return field._replace(proposal=state["momentum"], value=state["peak"])
 
 
@@ -87,10 +85,9 @@ class Ascending(ByClass):
     def ascend(self, state: State, steps: int, first: float, last: float) -> None:
         """The strides are in radii."""
         stride = self.goal.region.stride(first).expand_as(self.goal.x).contiguous()
-        decay = stride.new_full((), (last / first) ** (1 / max(1, steps)))
-        rate = stride.new_full((), max(LEAST_RATE, fewness(steps, 12)))
-        stepper = partial(WideAscent if "width" in state else Ascent, decay=decay, rate=rate)
-        self.pursuit.run(stepper, state | {"stride": stride}, steps)
+        pace = max(LEAST_RATE, fewness(steps, 12)), (last / first) ** (1 / max(1, steps))
+        ascent = partial(WideAscent if "width" in state else Ascent, pace=stride.new_tensor(pace))
+        self.pursuit.run(ascent, state | {"stride": stride}, steps)
 
     def polished(self, field: Candidates, position: Tensor, steps: int) -> Candidates:
         state = self.state(field._replace(value=field.value - math.inf), position)
@@ -104,8 +101,7 @@ class Restarting(Ascending):
     def improve(self, field: Candidates, this: Round) -> Candidates:
         if this.age:
             return self.polished(field, field.proposal, this.steps)
-        state = self.launched(field, schedule := make_schedule(this.steps // 2, self.goal.x))
-        self.pursuit.run(partial(Climb, schedule=schedule), state, this.steps // 2)
+        state = self.climbed(field, this.steps // 2)
         return self.polished(field, state["position"], this.steps - this.steps // 2)
 
 
@@ -129,8 +125,14 @@ class Smoothing(Ascending):
     def improve(self, field: Candidates, this: Round) -> Candidates:
         goal, count = self.goal, field.value.shape[1]
         state = self.state(field, self.origin()[:, None].repeat(1, count, 1))
-        width = field.spread[..., None].to(goal.x) / goal.x.shape[1] ** (1 / goal.region.norm)
-        noise = {"width": width, "counter": goal.streams.take(count)}
+        width = field.spread.to(goal.x) / goal.x.shape[1] ** (1 / goal.region.norm)
+        lower, upper = (side.expand_as(goal.x).contiguous() for side in goal.region.outermost())
+        noise = {
+            "width": width,
+            "lower": lower,
+            "upper": upper,
+            "counter": goal.streams.take(count),
+        }
         self.ascend(state | noise, steps := int(self.share * this.steps), self.first, self.last)
         return self.polished(field, state["position"], this.steps - steps)
 
@@ -165,74 +167,68 @@ def make_schedule(steps: int, like: Tensor) -> Tensor:
 
 
 @dataclass
-class Mover:
-    """Turns gradients into momentum, and momentum into points of a region."""
-
-    problem: Problem
-    schedule: Tensor
-    counter: Tensor
-    position: Tensor
-
-    def move(self, momentum: Tensor, gradient: Tensor) -> None:
-        state = {"schedule": self.schedule, "counter": self.counter, "position": self.position}
-        self.problem.region.attack_step(momentum=momentum, gradient=gradient, **state)
-        advance(self.counter)
-
-
-@dataclass(kw_only=True)
 class Stepper:
-    """What every step has. `watch` is whether its gradients count towards a masked one."""
+    """What every step has: (B, K, D) points and momenta, and (B, K) classes and best margins."""
 
     problem: Problem
     position: Tensor
     momentum: Tensor
     target: Tensor
     peak: Tensor
-    watch: bool = False
     scratch: Scratch = field(default_factory=Scratch)
-
-    def slope(self, at: Tensor, is_inside: bool = True) -> Tensor:
-        call = partial(self.problem, gradient=True, remember=is_inside, watch=self.watch)
-        found = call(at, self.scratch, rivals=self.target)
-        if is_inside:
-            torch.fmax(self.peak, found.objective, out=self.peak)
-        return found.gradient
 
 
 @dataclass(kw_only=True)
-class Climb(Mover, Stepper):
+class Climb(Stepper):
+    schedule: Tensor
+    counter: Tensor
+    watch: bool
+
     def step(self) -> None:
-        self.move(self.momentum, self.slope(self.position))
+        found = self.problem(
+            self.position, self.scratch, gradient=True, rivals=self.target, watch=self.watch
+        )
+        torch.fmax(self.peak, found.objective, out=self.peak)
+        self.move(found.gradient)
+
+    def move(self, gradient: Tensor) -> None:
+        state = {"position": self.position, "schedule": self.schedule, "counter": self.counter}
+        self.problem.region.attack_step(momentum=self.momentum, gradient=gradient, **state)
 
 
 @dataclass(kw_only=True)
 class Ascent(Stepper):
     """Projected steps along a momentum (Dong et al., 2018), which follows a ridge."""
 
-    rate: Tensor
     stride: Tensor
-    decay: Tensor
+    pace: Tensor
 
     def step(self) -> None:
-        self.momentum.lerp_(self.gradient(), self.rate)
-        state = {"position": self.position, "stride": self.stride.mul_(self.decay)}
-        self.problem.region.ascent_step(**state, gradient=self.momentum)
+        self.follow(self.position, is_inside=True)
 
-    def gradient(self) -> Tensor:
-        return self.slope(self.position)
+    def follow(self, at: Tensor, is_inside: bool) -> None:
+        problem, momentum, stride = self.problem, self.momentum, self.stride
+        found = problem(
+            at, self.scratch, gradient=True, rivals=self.target, remember=is_inside, watch=False
+        )
+        steer_ascent(
+            problem.backend, momentum, stride, self.peak, found.gradient, found.objective, self.pace
+        )
+        problem.region.ascent_step(position=self.position, gradient=momentum, stride=stride)
 
 
 @dataclass(kw_only=True)
 class WideAscent(Ascent):
     """Its gradients are taken under uniform noise, which may leave the ball but not the bounds."""
 
-    width: Tensor  # (B, K, 1) in strides
+    width: Tensor
+    lower: Tensor
+    upper: Tensor
     counter: Tensor
 
-    def gradient(self) -> Tensor:
-        probe = self.scratch("probe", self.position)
-        box_uniform(self.problem.backend, probe, -self.stride, self.stride, self.counter)
-        advance(self.counter)
-        torch.addcmul(self.position, probe, self.width, out=probe)
-        probe.clamp_(*(side[:, None] for side in self.problem.region.outermost()))
-        return self.slope(probe, is_inside=False).nan_to_num(0, 0, 0)  # or the momentum is lost
+    def step(self) -> None:
+        probe, noise = self.scratch("probe", self.position), (self.width, self.stride)
+        scatter_probe(
+            self.problem.backend, probe, self.counter, self.position, *noise, self.lower, self.upper
+        )
+        self.follow(probe, is_inside=False)

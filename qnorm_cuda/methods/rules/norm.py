@@ -33,9 +33,9 @@ class NormTilting(Tilting):
             return self.improve(field, Round(len(numbers), steps, age=1))
         sums = self.probe(tilt, position, self.q * found.gradient)
         sums = sums._replace(log_density=sums.divergence)  # the start is no draw of this tilt
-        traces = torch.stack([found.log_loss, found.objective])[None], torch.stack(sums)[None]
-        value, level, _, noise = self.summary(*traces, torch.full_like(found.log_loss, self.q))
-        return field._replace(value=self._foreseen(value, level, target), noise=noise + 1e-12)
+        trace = torch.stack([found.log_loss, found.objective, *sums])[None]
+        value, level, _, noise = self.summary(trace, torch.full_like(found.log_loss, self.q), 0)
+        return field._replace(value=self._foreseen(value, level, target), noise=noise)
 
     def improve(self, field: Candidates, this: Round) -> Candidates:
         aim, age, trust = field.target, this.age, math.inf

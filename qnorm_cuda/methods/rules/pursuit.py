@@ -11,6 +11,7 @@ from torch import Tensor
 from ...model.goal import Goal
 from ...model.record import Worst
 from ...model.rivals import rank_rivals
+from ...ops.attack import resize_ball
 from ..plan import clip
 
 State = dict[str, Tensor]  # of a step, with a row for each example
@@ -19,7 +20,6 @@ State = dict[str, Tensor]  # of a step, with a row for each example
 SURE_MARGIN = {False: 2e-3, True: 3e-2}  # by whether the search runs at a low precision
 SCOUTS, PAIRS = 16, 4  # plain draws that rank the classes, and close pairs that try the gradient
 SURVEY_COST = SCOUTS // 2 + 2 * PAIRS
-MOST_GROWTH, MOST_RADIUS = 4, 1e12
 
 
 class Pursuit:
@@ -43,6 +43,7 @@ class Pursuit:
             self.classes, self.clean = goal.y[:, None], clean.log_loss.expand_as(self.clean)
         self._sure = clean.logits.nan_to_num(0, 0, 0).abs().amax((1, 2)) * SURE_MARGIN[is_low]
         # A random model is right less often the further it is pushed, so no margin is enough.
+        self._may_finish = goal.repeats == 1
         self.pursued = (clean.log_loss[:, 0] <= 0) | (goal.repeats > 1)
         self.is_masked, self.is_shattered = self.pursued.new_zeros(2, len(goal))
         self._passes = torch.zeros_like(self._sure, dtype=torch.float64)
@@ -64,30 +65,27 @@ class Pursuit:
                 one, other = (part(at, gradient=True).gradient.double() for at in pair)
                 cosine = (one * other).sum(2) / (one.norm(dim=2) * other.norm(dim=2))
                 self.is_shattered[rows] = (cosine < 0.5).all(1)
-        self._passes[rows] += part.meter.passes
+        self._passes.add_(self.pursued, alpha=part.meter.passes)
 
     def run(self, make: Callable[..., Any], state: State, steps: int) -> None:
         """Steps what `make` builds from the pursued rows of `state`, which changes in place."""
         goal, done = self.goal, 0
-        sure = self._sure if goal.repeats == 1 else self._sure + math.inf
         while done < steps and len(rows := self.pursued.nonzero()[:, 0]):
             taken = {} if len(rows) == len(goal) else {name: t[rows] for name, t in state.items()}
             with goal.only(rows) as part:
-                stepper, own_sure, none_broke = (
-                    make(problem=part, **state | taken),
-                    sure[rows],
-                    True,
-                )
-                while none_broke:
+                stepper = make(part, **state | taken)
+                while done < steps:
                     # Each look at which examples are broken waits for the device.
-                    times = min(steps - done, clip(done / 2, 4, 64))
+                    times = min(steps - done, clip(done / 2, 4, 64)) if self._may_finish else steps
                     part.repeat(type(stepper).step, stepper, times)
                     done += times
-                    none_broke = done < steps and bool((part.worst.log_loss <= own_sure).all())
+                    if done < steps and (part.worst.log_loss > self._sure[rows]).any():
+                        break
             for name, changed in taken.items():
                 state[name][rows] = changed
-            self._passes[rows] += part.meter.passes
-            self.keep(goal.worst.log_loss <= sure)
+            self._passes.add_(self.pursued, alpha=part.meter.passes)
+            if self._may_finish:
+                self.keep(goal.worst.log_loss <= self._sure)
 
     def best(self) -> Tensor:
         return self.goal.worst.point
@@ -120,10 +118,11 @@ class Approach(Pursuit):
         super().__init__(goal)
         assert goal.clean
         # A sure margin would add a visible share to the distance.
-        self._clean, self._needed = goal.clean.log_loss[:, 0], self._sure / 300
-        self.pursued, self._sure = self._clean <= 0, self._sure + math.inf
-        self.nearest, self.distance = goal.x.clone(), self._sure.where(self.pursued, 0)
-        self._radius, self._gap = goal.region.stride(1)[:, 0], torch.zeros_like(self._sure)
+        self._clean, self._needed = goal.clean.log_loss[:, 0].contiguous(), self._sure / 300
+        self.pursued, self._may_finish = self._clean <= 0, False
+        self.nearest, self._gap = goal.x.clone(), torch.zeros_like(self._sure)
+        self.distance = self._gap.masked_fill(self.pursued, math.inf)
+        self._radius = goal.region.stride(1)[:, 0] + self._gap
 
     def run(self, make: Callable[..., Any], state: State, steps: int) -> None:
         def in_new_ball(problem: Goal, **own: Tensor) -> Any:
@@ -131,7 +130,7 @@ class Approach(Pursuit):
             step = partial(problem.region.ascent_step, gradient=still, stride=still[:1, 0])
             step(position=own["position"])  # which only projects
             own["peak"].fill_(-math.inf)
-            return make(problem=problem, **own)
+            return make(problem, **own)
 
         for done in range(0, steps, between := clip((2 * steps) ** 0.5, 1, 64)):
             self.goal.worst = Worst(self.goal.backend, self.goal.x)
@@ -148,14 +147,9 @@ class Approach(Pursuit):
         goal = self.goal
         margin = goal.worst.log_loss - self._needed
         point = goal.worst.point.to(goal.model.input_dtype).to(goal.x)  # as the model saw it
-        distance = (point - goal.x).norm(goal.region.norm, dim=1).where(margin > 0, math.inf)
-        self.nearest = point.where((distance < self.distance)[:, None], self.nearest)
-        self.distance = self.distance.minimum(distance)
-        # The share of the radius at which the margin would be 0, if it were linear.
-        secant = (self._clean / (self._clean - margin)).nan_to_num(0)
-        self._gap = (1 - secant.clamp(0.5, 1)).where(margin > 0, 0.4 * self._gap)
-        growth = secant.where(secant > 0, MOST_GROWTH).clamp(1.2, MOST_GROWTH)
-        wider = (self._radius * growth).clamp_max(MOST_RADIUS)
-        self._radius = wider.where(self.distance.isinf(), self.distance * (1 - self._gap))
+        distance, before = (point - goal.x).norm(goal.region.norm, dim=1), self.distance.clone()
+        figures = self._radius, self.distance, self._gap, distance, margin, self._clean
+        resize_ball(goal.backend, *figures)
+        self.nearest = point.where((self.distance < before)[:, None], self.nearest)
         radius = self._radius[:, None].expand_as(point).contiguous()
         goal.region = goal.region.resized(goal.x, radius)

@@ -13,7 +13,7 @@ from ...questions.tails import TailQuestion
 from ..plan import HALVING, Plan, Round
 from ..search import Candidates, best_of
 from .starts import WIDEST, Scouts
-from .tilting import TRUST, HeadingFit, Tilting
+from .tilting import TRUST, Tilting
 
 CONTENDING = 6  # nats: a mode that is further behind gives up its place in the last round
 
@@ -21,7 +21,7 @@ CONTENDING = 6  # nats: a mode that is further behind gives up its place in the 
 class TailTilting(Tilting):
     """A candidate's value is Chernoff's bound on the log-chance of its mode."""
 
-    kind_of_fit = HeadingFit
+    keeps_reach = True
 
     def __init__(self, problem: Problem, scouts: Scouts, question: TailQuestion) -> None:
         super().__init__(problem, scouts)
@@ -65,10 +65,10 @@ class TailTilting(Tilting):
         while done < this.steps:
             steps = 2 + (this.age + done) // 2
             steps = steps if done + 2 * steps <= this.steps else this.steps - done
-            field, fit = self.fitted(field, this.age + done, steps, TRUST / 3)
-            losses, sums = fit.traces()
-            divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
-            log_weights = nan_to_lowest(field.power * losses[:, 1] - sums[:, 0])
+            field, trace = self.fitted(field, this.age + done, steps, TRUST / 3)
+            divergence = self.probe(field.proposal).divergence
+            _, objective, log_density = trace[:, :3].unbind(1)
+            log_weights = nan_to_lowest(field.power * objective - log_density)
             # The median is not moved by the few draws that stray into another mode.
             mean = (log_weights.median(0).values + divergence) / field.power
             field = self._corrected(field, mean, divergence)
@@ -95,7 +95,7 @@ class TailTilting(Tilting):
     def _corrected(self, field: Candidates, mean: Tensor, divergence: Tensor) -> Candidates:
         """A Newton step on each tilt's scale, given the mean score under it and its divergence."""
         tilt, power = field.proposal, field.power
-        nudged = self.probe(NUDGE * tilt, torch.zeros_like(tilt)).divergence
+        nudged = self.probe(NUDGE * tilt).divergence
         shortfall = self.question.shortfall(power, mean, divergence)
         measured = torch.stack([divergence, nudged, shortfall, power * (mean - self.level)])
         scale, value, level, variance_scale = aimed = torch.empty_like(measured)

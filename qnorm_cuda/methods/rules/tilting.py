@@ -1,7 +1,7 @@
 """Fitting tilts: the part of the step rule that Z_q and the tails share."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from ...model.problem import Problem, Scores
 from ...model.state import Scratch
 from ...ops.candidates import merge_tilts, summarise_fit
-from ...ops.records import record_fit
-from ...ops.tiles import per_tile_shape
+from ...ops.records import FitRecord, record_fit
+from ...ops.tiles import new_sums, per_tile_shape
+from ...ops.tilt import Fit
 from ..search import Candidates, Rule
 from .starts import Scouts
 
@@ -22,7 +23,7 @@ MOST_PAIRS = 2**18  # of candidates that are compared at once, so that memory is
 
 
 class Sums(NamedTuple):
-    """Over a row's coordinates. `tilt_update` says what each is."""
+    """Over a row's coordinates. `Fit` says what each is."""
 
     log_density: Tensor
     step_squares: Tensor
@@ -30,113 +31,74 @@ class Sums(NamedTuple):
     gain: Tensor
     divergence: Tensor
 
-    @staticmethod
-    def by_tile(tilt: Tensor) -> Tensor:
-        return tilt.new_zeros(len(Sums._fields), *per_tile_shape(tilt), dtype=torch.float64)
 
-
-class FitState(NamedTuple):
-    """`tilt_update` says what each is."""
-
-    tilt: Tensor
-    position: Tensor
-    power: Tensor
-    rate: Tensor
-    counter: Tensor
+def new_fit(problem: Problem, tilt: Tensor, position: Tensor, power: Tensor) -> tuple[Fit, Tensor]:
+    """At a rate of 0, a step only measures and draws. Also returns the fit's sums as one tensor."""
+    sums = tilt.new_empty(len(Sums._fields), *per_tile_shape(tilt), dtype=torch.float64)
+    counter = problem.streams.take(tilt.shape[1])
+    return Fit._make([tilt, position, power, torch.zeros_like(power), counter, *sums]), sums
 
 
 class TiltFit:
     """Fits K tilts an example to exp(power × objective), by stochastic natural-gradient steps.
 
-    It works in place, and a step costs K passes. `age` is how many steps the tilts count as having
-    had. Noisy steps are cut to `trust` times the rate and the tilt's length. `average` is the mean
-    tilt over the later steps, which has less of their noise (Polyak and Juditsky, 1992).
+    A step costs K passes. `age` is how many steps the tilts count as having had. Noisy steps are
+    cut to `trust` times the rate and the tilt's length. The record's `average` is the mean tilt
+    over the later steps, which has less of their noise (Polyak and Juditsky, 1992).
     """
 
     def __init__(
         self,
         problem: Problem,
-        tilt: Tensor,
+        start: Tensor,
         position: Tensor,
         power: Tensor,
         age: int,
         steps: int,
-        targets: Tensor | None = None,
         trust: float = math.inf,
-        is_averaged: bool = False,
     ) -> None:
-        self.problem, self.targets, rows = problem, targets, tilt.shape[:2]
-        rate, self._weight = tilt.new_empty(2, *rows)
-        self.state = FitState(tilt, position, power, rate, problem.streams.take(rows[1]))
-        self._by_tile, self._scratch = Sums.by_tile(tilt), Scratch()
-        self.average = torch.zeros_like(tilt) if is_averaged else None
-        self.step_squares = self._by_tile.new_zeros(rows)
+        self.problem, self.scratch, tilt = problem, Scratch(), start.clone()
+        self.state, sums = new_fit(problem, tilt, position, power)
         room = problem.region.first_lean * math.sqrt(tilt.shape[2])
         settled = max(6, steps // 2)  # a shorter fit is still on its way
-        self._schedule = tilt.new_tensor(
-            [
-                (RATE / (age + k + RATE_DELAY), 1 / max(1, k + 1 - settled), trust, room)
-                for k in range(steps)
-            ]
+        schedule = [
+            (RATE / (age + k + RATE_DELAY), 1 / max(1, k - settled), trust, room)
+            for k in range(steps + 1)
+        ]
+        trace, workspace = (
+            sums.new_empty(steps + 1, 7, *power.shape),
+            new_sums(tilt, sums.shape[1:]),
         )
-        self._loss_trace = tilt.new_empty(steps, 2, *rows)
-        self._sum_trace = self._by_tile.new_empty(steps, len(Sums._fields), *rows)
+        running = torch.zeros_like(tilt), start, sums.new_empty(power.shape)
+        self.record = FitRecord(*running, trace, tilt.new_tensor(schedule), workspace)
+
+    def run(self, targets: Tensor | None = None, keeps_reach: bool = False) -> "TiltFit":
+        self.targets, self.keeps_reach = targets, keeps_reach
+        self.problem.repeat(TiltFit.step, self, len(self.record.schedule) - 1)
+        return self
 
     def step(self) -> None:
-        state, problem, scratch = self.state, self.problem, self._scratch
-        found = problem(state.position, scratch, gradient=True, rivals=self.targets)
-        record_fit(
-            problem.backend,
-            rate=state.rate,
-            weight=self._weight,
-            step_squares=self.step_squares,
-            loss_trace=self._loss_trace,
-            sum_trace=self._sum_trace,
-            counter=state.counter,
-            log_loss=found.log_loss,
-            objective=found.objective,
-            by_tile=self._by_tile,
-            schedule=self._schedule,
-        )
-        sums = scratch.once("by name", lambda: Sums(*self._by_tile)._asdict())
-        problem.region.tilt_update(**state._asdict(), **sums, gradient=found.gradient)
-        if self.average is not None:
-            self.average.lerp_(state.tilt, self._weight[..., None])
+        found = self.problem(self.state.position, self.scratch, gradient=True, rivals=self.targets)
+        self._file(found.log_loss, found.objective)
+        self.problem.region.tilt_update(self.state, gradient=found.gradient)
 
-    def traces(self) -> tuple[Tensor, Tensor]:
-        """Of the later steps, at least two. Each filed the sums of the one before it."""
-        torch.sum(self._by_tile, -1, out=self._sum_trace[-1])
-        later = min(len(self._sum_trace) // 2, max(0, len(self._sum_trace) - 2))
-        return self._loss_trace[later:], self._sum_trace[later:]
+    def finish(self) -> Tensor:
+        """Files the last step. Returns the trace of the later steps, at least two."""
+        self._file(*self.record.schedule.new_empty(2, *self.state.power.shape))
+        steps = len(self.record.trace) - 1
+        return self.record.trace[min(steps // 2, max(0, steps - 2)) : -1]
 
-
-class HeadingFit(TiltFit):
-    """Its tilts keep their reach along their first heading, and their powers give way instead.
-
-    At a fixed power, a tilt on a convex score runs away, or falls back to nothing.
-    """
-
-    def __init__(self, problem: Problem, tilt: Tensor, *others: Any) -> None:
-        super().__init__(problem, tilt, *others)
-        squares = tilt.square().sum(2, keepdim=True)
-        self._heading = (tilt / squares).nan_to_num(0, 0, 0)[..., None]
-
-    def step(self) -> None:
-        super().step()
-        tilt, power = self.state.tilt, self.state.power
-        growth = self._scratch("growth", tilt, (*power.shape, 1, 1))
-        torch.matmul(tilt[:, :, None], self._heading, out=growth).clamp_(0.5, 2)
-        tilt.div_(growth[..., 0])
-        power.div_(growth[..., 0, 0])
+    def _file(self, *losses: Tensor) -> None:
+        record_fit(self.problem.backend, self.state, self.record, *losses, int(self.keeps_reach))
 
 
 class Tilting(Rule):
     """A candidate is a tilt. Its value and level are logs of its mode's mass."""
 
-    kind_of_fit: ClassVar[type[TiltFit]] = TiltFit
+    keeps_reach: ClassVar[bool] = False  # as `record_fit` takes it
 
     def __init__(self, problem: Problem, scouts: Scouts) -> None:
-        self.problem, self.scouts, self._scratch = problem, scouts, Scratch()
+        self.problem, self.scouts = problem, scouts
 
     def merged(self, field: Candidates) -> Candidates:
         examples, count = field.value.shape
@@ -169,8 +131,11 @@ class Tilting(Rule):
         found = self.problem(position, gradient=True, rivals=targets, remember=False, watch=False)
         return found, self.problem.region.tilt_of(found.gradient.nan_to_num(0, 0, 0))
 
-    def probe(self, tilt: Tensor, position: Tensor, gradient: Tensor | None = None) -> Sums:
+    def probe(
+        self, tilt: Tensor, position: Tensor | None = None, gradient: Tensor | None = None
+    ) -> Sums:
         """A fitting step that learns nothing. It measures each tilt, and redraws `position`."""
+        position = torch.zeros_like(tilt) if position is None else position
         return Sums(*self._still_step(tilt, position, gradient).sum(-1))
 
     def draw(self, tilt: Tensor) -> Tensor:
@@ -178,35 +143,27 @@ class Tilting(Rule):
         return position
 
     def _still_step(self, tilt: Tensor, position: Tensor, gradient: Tensor | None) -> Tensor:
-        by_tile, rows = Sums.by_tile(tilt), tilt.shape[:2]
-        power, rate = self._scratch.once(rows, lambda: (tilt.new_ones(rows), tilt.new_zeros(rows)))
-        state = FitState(tilt, position, power, rate, self.problem.streams.take(rows[1]))
-        if gradient is None:
-            gradient = self._scratch.once(tilt.shape, lambda: torch.zeros_like(tilt))
-        sums = Sums(*by_tile)._asdict()
-        self.problem.region.tilt_update(**state._asdict(), **sums, gradient=gradient)
-        return by_tile
+        fit, sums = new_fit(self.problem, tilt, position, tilt.new_ones(tilt.shape[:2]))
+        self.problem.region.tilt_update(
+            fit, gradient=torch.zeros_like(tilt) if gradient is None else gradient
+        )
+        return sums
 
     def fitted(
         self, field: Candidates, age: int, steps: int, trust: float = math.inf
-    ) -> tuple[Candidates, TiltFit]:
-        """Its value is a forecast of the mean log weight, and its level is what the draws had."""
-        tilt = field.proposal.clone(memory_format=torch.contiguous_format)
-        power, targets = (
-            field.power.to(tilt, copy=True).contiguous(),
-            self.scouts.targets(field.target),
-        )
-        fit = self.kind_of_fit(
-            self.problem, tilt, self.draw(tilt), power, age, steps, targets, trust, True
-        )
-        self.problem.repeat(type(fit).step, fit, steps)
-        value, level, spread, step_squares = self.summary(*fit.traces(), power)
-        noise = (step_squares / (1 + steps / 2)).clamp(1e-12, 1e30)
-        assert fit.average is not None
-        figures = value, level, field.finders, noise, spread, power
-        return Candidates(fit.average, field.target, *figures), fit
+    ) -> tuple[Candidates, Tensor]:
+        """Its value is a forecast of the mean log weight, and its level is what the draws had.
 
-    def summary(self, loss_trace: Tensor, sum_trace: Tensor, power: Tensor) -> Tensor:
-        summary = sum_trace.new_empty(4, *power.shape)
-        summarise_fit(self.problem.backend, loss_trace, sum_trace, power, summary)
+        Also returns the fit's trace.
+        """
+        start, power = field.proposal.contiguous(), field.power.to(field.proposal, copy=True)
+        fit = TiltFit(self.problem, start, self.draw(start), power.contiguous(), age, steps, trust)
+        trace = fit.run(self.scouts.targets(field.target), self.keeps_reach).finish()
+        value, level, spread, noise = self.summary(trace, fit.state.power, steps)
+        figures = value, level, field.finders, noise, spread, fit.state.power
+        return Candidates(fit.record.average, field.target, *figures), trace
+
+    def summary(self, trace: Tensor, power: Tensor, steps: int) -> Tensor:
+        summary = trace.new_empty(4, *power.shape)
+        summarise_fit(self.problem.backend, power, trace, summary, steps)
         return summary

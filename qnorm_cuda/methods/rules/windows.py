@@ -10,10 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...model.problem import Problem
 from ...model.state import Scratch
 from ...ops.box import lots
 from ...ops.random import LOW
-from .climb import Mover
 from .pursuit import Pursuit
 
 WINDOW_SHARES = 0.4, 0.004  # of a channel, that the first window covers and the last
@@ -22,13 +22,12 @@ WINDOW_SHARES = 0.4, 0.004  # of a channel, that the first window covers and the
 def flip_windows(pursuit: Pursuit, counter: Tensor, hints: Tensor, steps: int) -> None:
     """Half a pass a step. It starts from the (B, 1, D) signs of whatever the gradients did show."""
     to_the_walls = hints.new_tensor([(0, 1e6, 0)])  # it learns nothing, and adds no noise
-    signs = stripes(Mover(pursuit.goal, to_the_walls, counter, hints))
+    signs = stripes(pursuit.goal, counter).view_as(hints).to(hints)
     signs = signs.where(hints == 0, hints.sign())
     peak = torch.full_like(signs[..., 0], -math.inf)
     state = {"counter": counter, "position": hints.clone(), "signs": signs, "peak": peak}
-    pursuit.run(
-        partial(Windows, schedule=to_the_walls, steps=peak.new_full((), steps)), state, steps
-    )
+    windows = partial(Windows, schedule=to_the_walls, steps=peak.new_full((), steps))
+    pursuit.run(windows, state, steps)
 
 
 def layout_of(input_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -36,16 +35,19 @@ def layout_of(input_shape: tuple[int, ...]) -> tuple[int, ...]:
     return input_shape if len(input_shape) > 1 else (1, *input_shape)
 
 
-def stripes(mover: Mover) -> Tensor:
+def stripes(problem: Problem, counter: Tensor) -> Tensor:
     """Random signs along the last side, which networks feel more than they do white noise."""
-    channels, *sides = layout_of(mover.problem.input_shape)
-    signs = (lots(mover.problem.backend, mover.counter, channels * sides[-1]) < 0.5) * 2.0 - 1
-    signs = signs.view(-1, channels, 1, sides[-1]).to(mover.position)
-    return signs.expand(-1, -1, math.prod(sides[:-1]), -1).reshape(mover.position.shape)
+    channels, *sides = layout_of(problem.input_shape)
+    signs = (lots(problem.backend, counter, channels * sides[-1]) < 0.5) * 2.0 - 1
+    return signs.view(-1, channels, 1, sides[-1]).repeat(1, 1, math.prod(sides[:-1]), 1)
 
 
 @dataclass
-class Windows(Mover):
+class Windows:
+    problem: Problem
+    schedule: Tensor
+    counter: Tensor
+    position: Tensor
     signs: Tensor  # (B, 1, D) the way that each coordinate is pushed
     peak: Tensor  # (B, 1) the margin that this gave
     steps: Tensor  # over which the windows shrink
@@ -53,7 +55,8 @@ class Windows(Mover):
 
     def step(self) -> None:
         proposal = self._propose(self.signs)
-        self.move(proposal, self.signs)
+        state = {"position": self.position, "schedule": self.schedule, "counter": self.counter}
+        self.problem.region.attack_step(momentum=proposal, gradient=self.signs, **state)
         found = self.problem(self.position, self.scratch).log_loss
         # A tie is kept too, so that the search can cross the plateaus that rounding makes.
         torch.where((found >= self.peak)[..., None], proposal, self.signs, out=self.signs)

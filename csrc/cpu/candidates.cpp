@@ -7,6 +7,8 @@ namespace qnorm::cpu {
 
 QNORM_REGISTER_PHASES(cpu, summarise_fit, SummariseFit);
 QNORM_REGISTER_PHASES(cpu, merge_tilts, MergeTilts);
+QNORM_REGISTER_PHASES(cpu, tilt_headings, TiltHeadings);
+QNORM_REGISTER_PHASES(cpu, weigh_modes, WeighModes);
 QNORM_REGISTER_PHASES(cpu, aim_tilts, AimTilts);
 
 }  // namespace qnorm::cpu

@@ -1,7 +1,8 @@
 // The tilt's draw, density and fitting step.
 #include "math/tilt.h"
 
-#include "cpu/noise.h"
+#include "cpu/phases.h"
+#include "math/records.h"
 
 namespace qnorm::cpu {
 
@@ -140,6 +141,13 @@ void tilt_update(const TiltUpdate<T>& op, const Context& context) {
   for_each_tile(op.shape, context, [&](const Tile tile) { take_step(op, tile); });
 }
 
+template <class T>
+void fit_step(const FitStep<T>& op, const Context& context) {
+  run_phases(op.record, context);
+  tilt_update(op.update(), context);
+}
+
+QNORM_REGISTER(cpu, fit_step);
 QNORM_REGISTER(cpu, tilt_draw);
 QNORM_REGISTER(cpu, tilt_log_density);
 QNORM_REGISTER(cpu, tilt_update);

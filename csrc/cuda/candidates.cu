@@ -7,6 +7,8 @@ namespace qnorm::cuda {
 
 QNORM_REGISTER_PHASES(cuda, summarise_fit, SummariseFit);
 QNORM_REGISTER_PHASES(cuda, merge_tilts, MergeTilts);
+QNORM_REGISTER_PHASES(cuda, tilt_headings, TiltHeadings);
+QNORM_REGISTER_PHASES(cuda, weigh_modes, WeighModes);
 QNORM_REGISTER_PHASES(cuda, aim_tilts, AimTilts);
 
 }  // namespace qnorm::cuda

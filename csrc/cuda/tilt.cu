@@ -2,7 +2,8 @@
 // row, so it takes two launches where a row spans several blocks and one where it does not.
 #include "math/tilt.h"
 
-#include "cuda/reduce.cuh"
+#include "cuda/phases.cuh"
+#include "math/records.h"
 
 namespace qnorm::cuda {
 
@@ -107,6 +108,18 @@ QNORM_KERNEL tilt_update_kernel(const TiltUpdate<T> op) {
 }
 
 template <class T>
+QNORM_KERNEL fit_step_kernel(const FitStep<T> op) {
+  const Team team{op.record.shape.tile(blockIdx.x), 1};
+  for (int phase = 0; phase <= op.record.phases().last; ++phase) {
+    op.record.run(team, phase);
+    __syncthreads();
+  }
+  const TiltUpdate<T> update = op.update();
+  const Fit<T> fit(update);
+  fit.step(update, fit.measure(update));
+}
+
+template <class T>
 QNORM_KERNEL tilt_measure_kernel(const TiltUpdate<T> op) {
   Fit<T>(op).measure(op);
 }
@@ -139,6 +152,15 @@ void tilt_update(const TiltUpdate<T>& op, const Context& context) {
                         context);
 }
 
+template <class T>
+void fit_step(const FitStep<T>& op, const Context& context) {
+  const Shape shape = op.record.shape;
+  if (shape.row_tiles() == 1) return launch(fit_step_kernel<T>, shape.tiles(), op, context);
+  run_phases(op.record, context);
+  tilt_update(op.update(), context);
+}
+
+QNORM_REGISTER(cuda, fit_step);
 QNORM_REGISTER(cuda, tilt_draw);
 QNORM_REGISTER(cuda, tilt_log_density);
 QNORM_REGISTER(cuda, tilt_update);

@@ -59,6 +59,29 @@ struct SummariseFit {
 };
 
 template <class T>
+struct TiltHeadings {
+  Shape shape;
+  const T* tilts;
+  double* both;
+  QNORM_ARGUMENTS(tilts, both);
+
+  QNORM_INLINE Shape tiles() const { return shape; }
+  QNORM_INLINE Phases phases() const { return {0, 0}; }
+
+  template <class Team>
+  QNORM_PHASE void run(const Team& team, int) const {
+    const T* tilt = tilts + team.tile.at;
+    double *wide = both + team.tile.at, *heading = wide + shape.rows() * shape.size;
+    team.each([=](int i) {
+      const T a = tilt[i], size = smaller(std::fabs(a), T(1e18));
+      const T length =
+          size < T(1e-3) ? size - size * size * size / 6 : log(size + std::sqrt(size * size + 1));
+      wide[i] = a, heading[i] = a < 0 ? -length : length;
+    });
+  }
+};
+
+template <class T>
 struct MergeTilts {
   int64_t examples, count;
   const T *products, *headings, *figures;
@@ -72,7 +95,7 @@ struct MergeTilts {
   // Of one example's tilts. 1 or less is a meeting.
   QNORM_INLINE T apart(int64_t first, int one, int other) const {
     const T *dots = products + first * count, *turns = headings + first * count;
-    const T* noise = figures + 3 * examples * count + first;
+    const T* noise = figures + 4 * examples * count + first;
     const int64_t both = one * count + other, own = one * (count + 1), its = other * (count + 1);
     const T squares = (dots[own] + dots[its] - 2 * dots[both]) / T(kMeeting);
     const T angle = (1 - turns[both] / std::sqrt(turns[own] * turns[its])) / T(kAngle);
@@ -83,7 +106,7 @@ struct MergeTilts {
   template <class Team>
   QNORM_PHASE void run(const Team& team, int) const {
     const int64_t rows = examples * count, first = team.tile.example * count;
-    const T *value = figures + first, *finders = value + 2 * rows, *noise = value + 3 * rows;
+    const T *value = figures + rows + first, *finders = value + 2 * rows, *noise = value + 3 * rows;
     int64_t *is_gone = homes + first, *home = is_gone + rows;
     const int size = int(count);
     team.each(0, size, [&](int one) {
@@ -107,7 +130,16 @@ struct MergeTilts {
     });
     team.sync();
     team.each(0, size, [&](int one) {
-      T *weights = mixing + (first + one) * count, *out = merged + first + one;
+      const auto worth = [=](int i) {
+        return is_gone[i] ? T(-kInfinity) : larger(value[i], T(-kInfinity));
+      };
+      int place = 0;
+      for (int other = 0; other < size; ++other) {
+        place += worth(other) > worth(one) || (worth(other) == worth(one) && other < one);
+      }
+      T *weights = mixing + (first + place) * count, *out = merged + first + place;
+      for (int figure = 0; figure < 7; ++figure)
+        out[figure * rows] = figures[figure * rows + first + one];
       T precision = 0, found_by = 0;
       for (int other = 0; other < size; ++other) {
         const bool is_member = home[other] == one;
@@ -118,11 +150,70 @@ struct MergeTilts {
         found_by += is_member ? finders[other] : T(0);
       }
       for (int other = 0; other < size; ++other) weights[other] /= precision;
-      out[0] = is_gone[one] ? T(-kInfinity) : value[one];
-      out[rows] = is_gone[one] ? T(-kInfinity) : value[rows + one];
-      out[2 * rows] = found_by;
-      out[3 * rows] = 1 / precision;
+      out[rows] = worth(one);
+      if (is_gone[one]) out[2 * rows] = T(-kInfinity);
+      out[3 * rows] = found_by;
+      out[4 * rows] = 1 / precision;
     });
+  }
+};
+
+template <class T>
+struct WeighModes {
+  int64_t examples, draws, count;
+  const T* scores;
+  const double* figures;
+  double *weights, *signs;
+  double q, least;
+  QNORM_ARGUMENTS(scores, figures, weights, signs, q, least);
+  QNORM_EACH_ROW(examples, 1);
+
+  QNORM_INLINE static double bounded(double mass) { return clamp(mass, -1e300, 1e300); }
+
+  QNORM_INLINE void weigh(int64_t row, const double* level, const double* spread) const {
+    const double wide = finite_or_zero(spread[0]), temper = larger(wide / 4, 1.0);
+    LogSum drawn, total;
+    for (int64_t i = 0; i < draws; ++i)
+      drawn.add(q * larger(double(scores[row * draws + i]), -kInfinity));
+    const double plain = bounded(drawn.value() - log(20.0 * draws)) / temper;
+    const auto mass = [=](int64_t i) {
+      return bounded(level[i] + smaller(wide * wide / 2, wide)) / temper;
+    };
+    for (int64_t i = 0; i < count; ++i) total.add(mass(i));
+    total.add(plain);
+    for (int64_t i = 0; i < count; ++i)
+      weights[row * count + i] = exp(mass(i) - total.peak) / total.mass;
+    signs[row] = least + (1 - least) * exp(plain - total.peak) / total.mass;
+  }
+
+  QNORM_INLINE void run_row(int64_t row) const {
+    const int64_t rows = examples * count;
+    const double *target = figures + row * count, *level = target + 2 * rows;
+    const double *finders = target + 3 * rows, *spread = target + 5 * rows;
+    weigh(row, level, spread);
+
+    const auto found = [=](int64_t i) {
+      return finders[i] != 0 ? larger(level[i], -kInfinity) : -kInfinity;
+    };
+    int64_t best = 0, peers = 0;
+    for (int64_t i = 0; i < count; ++i) best = found(i) > found(best) ? i : best;
+    const auto is_peer = [=](int64_t i) {
+      return target[i] == target[best] && found(i) > -kInfinity;
+    };
+    const auto lucky = [=](int64_t i) { return found(i) + 2 * spread[i]; };
+    double all = 0, lone = 0, middle = NAN;
+    for (int64_t i = 0; i < count; ++i) {
+      const double share = exp(found(i) - found(best));
+      all += share, lone += share * (finders[i] == 1), peers += is_peer(i);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t under = 0;
+      for (int64_t j = 0; j < count && is_peer(i); ++j) {
+        under += is_peer(j) && (lucky(j) < lucky(i) || (lucky(j) == lucky(i) && j < i));
+      }
+      if (is_peer(i) && under == (peers - 1) / 2) middle = lucky(i);
+    }
+    signs[examples + row] = finite_or_zero(lone / all) * (found(best) - middle);
   }
 };
 

@@ -96,6 +96,25 @@ struct RecordFit {
   }
 };
 
+// `record_fit`, and then `tilt_update`.
+template <class T>
+struct FitStep {
+  RecordFit<T> record;
+  const T *gradient, *lower, *upper;
+  QNORM_ARGUMENTS(record.tilt, record.position, record.power, record.rate, record.counter,
+                  record.log_density, record.step_squares, record.tilt_squares, record.gain,
+                  record.divergence, record.average, record.heading, record.recent_squares,
+                  record.trace, record.schedule, record.sums, record.log_loss, record.objective,
+                  gradient, lower, upper, record.keeps_reach);
+
+  QNORM_INLINE TiltUpdate<T> update() const {
+    const RecordFit<T>& r = record;
+    return {r.shape,      r.tilt,        r.position,     r.power,        r.rate,
+            r.counter,    r.log_density, r.step_squares, r.tilt_squares, r.gain,
+            r.divergence, gradient,      lower,          upper};
+  }
+};
+
 // From (B, M, K, tiles) log-densities of each component and tile, and (B, M) log weights.
 template <class T>
 QNORM_INLINE double mixture_at(const T* by_tile, const T* log_weights, int64_t components,

@@ -1,6 +1,5 @@
 """`Adaptive`, the default method for Z_q. docs/method.md has the maths."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -140,25 +139,24 @@ def in_rounds(
 
 def raise_flags(outcomes: Sequence[Outcome], tolerance: float) -> None:
     """For outcomes in rising order of q. Z_q never falls as q grows, which is one more sign."""
-    proven = torch.full_like(outcomes[0].log_value, -math.inf)
-    for outcome in outcomes:
-        if "headroom" not in outcome.diagnostics:
-            continue
+    proven = None
+    for outcome in (each for each in outcomes if "headroom" in each.diagnostics):
+        room = outcome.diagnostics["headroom"]
+        room = room if proven is None else room.fmax(proven - outcome.log_value)
         assert outcome.stderr is not None
-        room = outcome.diagnostics["headroom"].fmax(proven - outcome.log_value)
         outcome.diagnostics["headroom"], ran_out = room, outcome.flags.get("rising", False)
         outcome.flags["rising"] = (room > max(MOST_HEADROOM, tolerance)) | ran_out
         outcome.flags["disagree"] = outcome.stderr > max(MOST_HEADROOM / 2, tolerance)
-        proven = proven.fmax(outcome.log_value - 2 * outcome.stderr)
+        least = outcome.log_value.sub(outcome.stderr, alpha=2)
+        proven = least if proven is None else proven.fmax(least)
 
 
 def one_tilt(problem: Problem, q: float, steps: int) -> Mixture:
     """A fit with no search, for the few passes that a training step has."""
-    start = problem.draw(1)
-    tilt, power = torch.zeros_like(start), start.new_full(start.shape[:2], q)
+    start, power = problem.region.new_points(1).zero_(), problem.x.new_full((len(problem), 1), q)
     # On a robust network, a short fit gains from the gentler steps of an older one.
-    tilt = TiltFit(problem, tilt, start, power, RATE_DELAY, steps).run().state.tilt
-    return Mixture(problem.region, tilt, start.new_ones(len(start), 1, dtype=torch.float64))
+    fit = TiltFit(problem, start, power, RATE_DELAY, steps).run()
+    return Mixture(problem.region, fit.state.tilt, torch.ones_like(power, dtype=torch.float64))
 
 
 def admit_clean(problem: Problem, question: QNorm) -> None:

@@ -148,7 +148,7 @@ def hunt(pursuit: Pursuit, budget: int) -> None:
 def search_further(pursuit: Pursuit, leaders: Candidates, budget: int) -> None:
     """With few coordinates, starts are worth more than steps, however far the first ones fell."""
     region, size = pursuit.goal.region, pursuit.goal.x.shape[1]
-    targets = leaders.target.where(leaders.value > -math.inf, leaders.target[:, :1])
+    targets = leaders.target.where(leaders.value > -math.inf, leaders.target[:, :1]).long()
     if (passes := budget * fewness(size, 12) + min(budget / 4, 12)) >= 4:
         search(Ascending(pursuit, targets), plan := halving(min(passes, budget), 4, size))
         budget -= plan.cost

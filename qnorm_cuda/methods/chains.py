@@ -26,18 +26,10 @@ class Hmc:
         counter = problem.streams.take(len(step_sizes))
         start = problem.region.draw(counter)
         zeros = start.new_zeros(start.shape[:2])
-        self.state = state = Trajectory(
-            start,
-            *start.new_zeros(3, *start.shape),
-            log_loss=zeros + math.nan,  # so that the first turn accepts the plain draw
-            accepted=zeros.long(),
-            kinetic=per_tile(start),
-            energy_change=per_tile(start),
-            step_size=zeros + zeros.new_tensor(step_sizes),
-            temperature=zeros,
-            next_temperature=zeros.clone(),
-            counter=counter,
-        )
+        # With no loss to compare with, the first turn accepts the plain draw.
+        chain = start, *start.new_zeros(3, *start.shape), zeros + math.nan, zeros.long()
+        pace = zeros + zeros.new_tensor(step_sizes), zeros, zeros.clone(), counter
+        self.state = state = Trajectory._make([*chain, per_tile(start), per_tile(start), *pace])
         self.position, self.next_temperature = state.position, state.next_temperature
         self._turn()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -96,8 +96,8 @@ class Walked:
         return cls(question, elite.cube, elite.score, rise, look.evenness(q), plan.scoring)
 
     def of(self, examples: Tensor) -> "Walked":
-        own = (each[examples] for each in (self.centres, self.scores, self.rise, self.evenness))
-        return Walked(self.question, *own, self.scoring)
+        own = ("centres", "scores", "rise", "evenness")
+        return replace(self, **{name: vars(self)[name][examples] for name in own})
 
     def score(self, problem: Problem, passes: float, look: FirstLook | None = None) -> Outcome:
         """`look` adds its own estimates, which it may only if it had no say in when to stop."""

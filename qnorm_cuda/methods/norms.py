@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..model.problem import Problem
-from ..ops.qnorm import nan_to_lowest
+from ..ops.candidates import weigh_modes
 from ..questions.qnorm import QNorm
 from ..questions.question import Outcome
 from .pgd import ascend
@@ -15,7 +15,7 @@ from .plan import fewness, tilt_plan
 from .rules.norm import NormTilting
 from .rules.starts import Scouts
 from .score import Frozen, covered, fits_badly, freeze, score
-from .search import Candidates, search, unseen
+from .search import Candidates, search
 
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
 PROMISE_WEIGHT, GAIN_WEIGHT = 0.5, 4.5  # of the signs of a poor fit: bench/trust.py --calibration
@@ -47,15 +47,14 @@ class Tilted:
         # For the worst case any pass may be the result, so none is only a search.
         with problem.searching(question.is_mean):
             rounds = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
-        found, last = rule.pooled(*rounds), rounds[0]
+        (frozen, missed), last = mixed(rule.pooled(*rounds), scouts, q), rounds[0]
         # Once a fit has settled, all that a step promises is noise.
         noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
-        # The scoring's own draws find a mode that is within the log of their number.
-        missed = next_mode(found)
         if plan.rounds[-1].candidates == 1 and len(rounds) > 1 and rounds[1].value.shape[1] > 1:
             missed = missed.fmax(upset(last, rounds[1]))
+        # The scoring's own draws find a mode that is within the log of their number.
         missed = (missed - math.log(2 * plan.scoring)) / q
-        return cls(question, mixed(found, scouts, q), plan.scoring, missed, noise)
+        return cls(question, frozen, plan.scoring, missed, noise)
 
     def of(self, examples: Tensor) -> "Tilted":
         missed, noise = self.missed[examples], self.noise[examples]
@@ -80,34 +79,18 @@ class Tilted:
         return outcome
 
 
-def mixed(found: Candidates, scouts: Scouts, q: float) -> Frozen:
-    """Weights follow each mode's part of Z_q^q, evened out as far as that is uncertain."""
-    spread, draws = found.spread[:, :1].nan_to_num(0, 0), scouts.scores.shape[1]
-    # Where the plain draws did just as well as a tilt, they get a twentieth of its weight.
-    plain = (q * nan_to_lowest(scouts.scores).double()).logsumexp(1, keepdim=True)
-    plain -= math.log(draws) + math.log(20)
-    # A level is a mean log weight, and uneven weights add to the mass.
-    masses = torch.cat([found.level + torch.minimum(spread**2 / 2, spread), plain], dim=1)
-    weights = (masses.nan_to_num(-1e300, 1e300, -1e300) / (spread / 4).clamp_min(1)).softmax(1)
-    least = covered(found.proposal.shape[2]) / 2
-    return freeze(found, weights[:, :-1], least + (1 - least) * weights[:, -1:])
+def mixed(found: Candidates, scouts: Scouts, q: float) -> tuple[Frozen, Tensor]:
+    """Also the (B,) nats by which a mode that no start found may beat the best one."""
+    weights, signs = (
+        found.level.new_empty(found.level.shape),
+        found.level.new_empty(2, len(found.level)),
+    )
+    given, least = (scouts.scores, found.figures()), covered(found.proposal.shape[2]) / 2
+    weigh_modes(scouts.problem.backend, *given, weights, signs, float(q), least)
+    return freeze(found, weights, signs[0, :, None]), signs[1]
 
 
 def upset(last: Candidates, before: Candidates) -> Tensor:
     """(B,) nats by which the runner-up would have won, had it gained what the winner then did."""
     winner, runner_up = before.value[:, 0], before.value[:, 1]
     return (last.level[:, 0] + runner_up).sub(winner, alpha=2)
-
-
-def next_mode(found: Candidates) -> Tensor:
-    """(B,) nats by which a mode that no start found may beat the best one.
-
-    If the best was a lone find, more are to come (Good, 1953). The best of those may be as far
-    above it as it is above the middle one of the same target.
-    """
-    levels = found.level.masked_fill(found.finders == 0, -math.inf)
-    best, place = levels.max(1, keepdim=True)
-    is_peer = (found.target == found.target.gather(1, place)) & (levels > -math.inf)
-    # A short fit has had about two spreads taken off its level, for luck.
-    middle = levels.add(found.spread, alpha=2).where(is_peer, math.nan).nanmedian(1).values
-    return unseen(found) * (best[:, 0] - middle)

@@ -129,14 +129,15 @@ class Mixture:
         for stack, times in problem.model.batching.stacks(component.shape[1], len(problem)):
             # With the stacks in front, each is a view that a kernel can take.
             these = (t.narrow(1, done, stack * times).unflatten(1, (times, -1)) for t in given)
-            for own in zip(*(t.transpose(0, 1).contiguous() for t in these), strict=True):
-                yield self.draw(*own, points)
+            ordered = (t.transpose(0, 1).contiguous() for t in these)
+            for chosen, stream, place in zip(*ordered, strict=True):
+                yield self.draw(chosen, stream, place, points)
             done += stack * times
 
 
-def joined(stacks: Sequence[Tensor]) -> Tensor:
-    """Along the draws, which come last."""
-    return stacks[0] if len(stacks) == 1 else torch.cat(list(stacks), dim=-1)
+def joined(stacks: Sequence[Tensor], dim: int = -1) -> Tensor:
+    """`torch.cat`, but a lone stack takes no launch."""
+    return stacks[0] if len(stacks) == 1 else torch.cat(list(stacks), dim)
 
 
 @functools.lru_cache

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..model.problem import Problem
 from ..model.record import share
@@ -47,14 +48,14 @@ def freeze(found: Candidates, weights: Tensor, plain_weight: Tensor | float) -> 
     """The perturbation itself joins as the last component, in case every fit went astray."""
     weights, order = weights.nan_to_num(0).sort(dim=1, descending=True, stable=True)
     weights[:, 0].clamp_(min=1e-300)
-    weights = weights.where(weights >= LEAST_WEIGHT * weights[:, :1], 0)
+    is_kept = weights >= LEAST_WEIGHT * weights[:, :1]
     # The mixture has one of few sizes, so that a CUDA graph can serve again.
-    count = 4 ** math.ceil(math.log(1 + int(weights.count_nonzero(1).max()), 4)) - 1
-    found, weights = found.at(order[:, :count]), weights[:, :count]
+    count = 4 ** math.ceil(math.log(1 + int(is_kept.sum(1).max()), 4)) - 1
+    weights = pad((weights * is_kept)[:, :count], (0, 1))
     weights = weights / weights.sum(1, keepdim=True) * (1 - plain_weight)
-    leader = found.first(1)
-    found = found.joined(leader._replace(proposal=torch.zeros_like(leader.proposal)))
-    return Frozen(found, torch.cat([weights, (1 - weights.sum(1, keepdim=True)).relu()], dim=1))
+    found = found.at(torch.cat([order[:, :count], order[:, :1]], dim=1))
+    found.proposal[:, -1], weights[:, -1:] = 0, plain_weight
+    return Frozen(found, weights)
 
 
 def score(

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .plan import Plan, Round
 
@@ -43,15 +44,17 @@ class Candidates(NamedTuple):
         return cls(proposal, target, lowest, lowest, one, one, one, one)
 
     def joined(self, *others: "Candidates") -> "Candidates":
-        proposals, targets, *figures = zip(self, *others, strict=True)
-        target, together = torch.cat(targets, dim=1), torch.cat(sum(figures, ()), dim=1)
-        return Candidates(torch.cat(proposals, dim=1), target, *together.split(target.shape[1], 1))
+        proposals, *figures = zip(self, *others, strict=True)
+        proposal, together = torch.cat(proposals, dim=1), torch.cat(sum(figures, ()), dim=1)
+        return Candidates(proposal, *together.split(proposal.shape[1], dim=1))
 
     def at(self, places: Tensor) -> "Candidates":
-        """The figures go together, which saves launches, and come back in one dtype."""
+        """The figures go together, which saves launches, so even `target` comes back as floats."""
         proposal = self.proposal.gather(1, places[..., None].expand(-1, -1, self.proposal.shape[2]))
-        figures = torch.stack(self[2:]).gather(2, places.expand(len(self) - 2, -1, -1))
-        return Candidates(proposal, self.target.gather(1, places), *figures)
+        return Candidates(proposal, *self.figures().gather(2, places.expand(len(self) - 1, -1, -1)))
+
+    def figures(self) -> Tensor:
+        return torch.stack(self[1:])
 
     def best(self, count: int | None = None) -> "Candidates":
         """Best first. Ties, as on a flat loss, go to the earlier one."""
@@ -124,18 +127,13 @@ def best_of(field: Candidates, contends: Tensor, count: int) -> tuple[Candidates
     A step may carry a candidate out of its mode, so its earlier self is kept. Where too few
     contend, they share the places.
     """
+    if count == 1:
+        return field.first(1), field._replace(finders=pad(field.finders[:, 1:], (1, 0)))
     contenders = contends[:, :count].sum(1, keepdim=True).clamp_min(1)
     places = torch.arange(max(count, field.value.shape[1]), device=contends.device)
     is_taken = places < contenders
     chosen = field.at(places[:count] % contenders)
     chosen = chosen._replace(finders=chosen.finders * is_taken[:, :count])
-    return chosen, field._replace(finders=field.finders * ~is_taken[:, : field.value.shape[1]])
-
-
-def unseen(found: Candidates) -> Tensor:
-    """(B,): the share of the mass that lies in modes which only one start found.
-
-    That is also about the share in modes which no start found (Good, 1953).
-    """
-    shares = found.level.masked_fill(found.finders == 0, -math.inf).softmax(1)
-    return (shares * (found.finders == 1)).sum(1).nan_to_num(0)
+    return chosen, field._replace(
+        finders=field.finders.masked_fill(is_taken[:, : field.value.shape[1]], 0)
+    )

@@ -11,6 +11,7 @@ from ..messages import require_count
 from ..model.backward import NoGradient
 from ..model.problem import Problem
 from ..model.record import share
+from ..ops.candidates import unseen
 from ..questions.qnorm import FEW_DRAWS
 from ..questions.question import Block, Outcome
 from ..questions.tails import Failure, TailQuestion, mean_of, with_plain_draws
@@ -21,7 +22,7 @@ from .rules.splitting import CubeAscending, Levels, Splitting, patches_around, t
 from .rules.starts import Scouts
 from .rules.tail import TailTilting
 from .score import Frozen, freeze, score, with_acceptance
-from .search import Candidates, search, unseen
+from .search import Candidates, search
 
 LEAST_BUDGET = 20
 PLAIN_SHARE, MOST_PLAIN_DRAWS = 0.075, 3000
@@ -111,7 +112,7 @@ def by_tilts(scouts: Scouts, question: TailQuestion, passes: int) -> Outcome:
         (is_masked, lambda part, rows: by_splitting(part, question, left)),
     )
     rests_on_search = is_rare & is_tilted & (outcome.log_value > -math.inf)
-    return with_unseen(outcome, unseen(found) * rests_on_search)
+    return with_unseen(outcome, unseen(found.level, found.finders) * rests_on_search)
 
 
 def tempered(level: Tensor) -> Tensor:

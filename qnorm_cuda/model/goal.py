@@ -47,10 +47,8 @@ class Goal(Problem):
         found = self._mean(call) if self.repeats > 1 else call()
         for each in (found.log_loss, found.objective, found.gradient) if self.is_targeted else ():
             each.neg_()
-        if options.get("remember", True):
-            self.worst.add(points, found.log_loss)
-        if options.get("gradient") and options.get("watch", True):
-            self.gradients.add(found.gradient, found.log_loss, scratch)
+        watch = options.get("gradient", False) and options.get("watch", True)
+        self.record(points, found, scratch, options.get("remember", True), watch)
         return found
 
     def _mean(self, call: Callable[[], Scores]) -> Scores:

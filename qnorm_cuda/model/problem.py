@@ -115,17 +115,25 @@ class Problem:
         )
         self.meter.add(draws if gradient else draws / 2)
         found = scratch.once("scores", self._new_scores, draws)
-        if remember and self.keeps_records:
-            self.worst.add(points if self.region.describes_points else inputs, found.log_loss)
-        if not gradient:
-            return found
-        is_whole = len(slopes) == 1 and slopes[0].is_contiguous()
-        slope = slopes[0] if is_whole else torch.cat(slopes, out=scratch("gradient", rows))
-        found = Scores(*found[:-1], self.region.pull_back(points, slope.view_as(inputs)))
-        self.task.follow_underflow(found.objective, found.gradient)
-        if watch and self.keeps_records:
-            self.gradients.add(found.gradient, found.log_loss, scratch)
+        if gradient:
+            is_whole = len(slopes) == 1 and slopes[0].is_contiguous()
+            slope = slopes[0] if is_whole else torch.cat(slopes, out=scratch("gradient", rows))
+            found = Scores(*found[:-1], self.region.pull_back(points, slope.view_as(inputs)))
+            self.task.follow_underflow(found.objective, found.gradient)
+        if self.keeps_records:
+            kept = points if self.region.describes_points else inputs
+            self.record(kept, found, scratch, remember, watch and gradient)
         return found
+
+    def record(
+        self, kept: Tensor, found: Scores, scratch: Scratch, remember: bool, watch: bool
+    ) -> None:
+        if watch:
+            self.gradients.add(
+                found.gradient, self.worst.arguments(kept, found.log_loss), remember, scratch
+            )
+        elif remember:
+            self.worst.add(kept, found.log_loss)
 
     def inputs_at(self, points: Tensor, scratch: Scratch | None = None) -> Tensor:
         """The (B, K, D) inputs that the points stand for."""

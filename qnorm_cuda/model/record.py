@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ..ops import Backend
-from ..ops.signature import tiles_of
-from ..ops.tiles import SLOTS
-from ..ops.worst import SAW_NAN, SAW_ZERO, keep_worst, watch_gradient
+from ..ops.signature import SLOTS, tiles_of
+from ..ops.worst import SAW_NAN, SAW_ZERO, Record, keep_worst, watch_gradient
 from .state import Scratch
 
 LEAST_CHANGE = 1e-4  # of the log-loss, below which it counts as constant
@@ -27,10 +26,13 @@ class Worst:
         self._faults = start.new_zeros(len(start), dtype=torch.int64)
 
     def add(self, points: Tensor, log_loss: Tensor) -> None:
+        keep_worst(self.backend, *self.arguments(points, log_loss))
+
+    def arguments(self, points: Tensor, log_loss: Tensor) -> tuple[Tensor, Tensor, Record]:
         kept = self.point
         if points.dtype != log_loss.dtype:
             points, kept = points.view(log_loss.dtype), kept.view(log_loss.dtype)
-        keep_worst(self.backend, points, log_loss, kept, self._log_loss, self._faults)
+        return points, log_loss, Record(kept, self._log_loss, self._faults)
 
     @property
     def log_loss(self) -> Tensor:
@@ -60,10 +62,17 @@ class GradientWatch:
         self.backend, self._balance = backend, x.new_zeros(len(x))
         self._least = x.new_full((len(x),), math.inf)
 
-    def add(self, gradient: Tensor, log_loss: Tensor, scratch: Scratch) -> None:
-        shape = gradient.shape[0], tiles_of(gradient.shape[2]), SLOTS
+    def add(
+        self,
+        gradient: Tensor,
+        draws: tuple[Tensor, Tensor, Record],
+        remember: bool,
+        scratch: Scratch,
+    ) -> None:
+        """`draws` are `Worst.arguments`. To `remember` them takes no launch of its own."""
+        shape = *draws[2].worst_log_loss.shape, SLOTS
         sums = scratch.once("watched", lambda: gradient.new_empty(shape, dtype=torch.float64))
-        watch_gradient(self.backend, gradient, log_loss, self._balance, self._least, sums)
+        watch_gradient(self.backend, *draws, gradient, self._balance, self._least, sums, remember)
 
     def give_up(self) -> None:
         """For a model that has no gradient at all."""

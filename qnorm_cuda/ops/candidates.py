@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from .operator import Operator
-from .signature import PerRow, Spec
+from .qnorm import nan_to_lowest
+from .signature import PerRow, Rows, Spec, WideOut
 
 # Two tilts have met if their squared distance is within the first, so that their draws overlap.
 # So have those within as many times the noisier one's noise, if 1 less their cosine is within
@@ -58,21 +59,29 @@ def summarise_fit(
 
 
 @Operator
+def tilt_headings(
+    tilts: Rows, both: Annotated[Tensor, Spec("2 B K D", torch.float64, written=True)]
+) -> None:
+    """The tilts, and their headings: in a box, a steep coordinate moves a draw less and less."""
+    both[0], both[1] = tilts, tilts.asinh()
+
+
+@Operator
 def merge_tilts(
     products: Products,
     headings: Products,
-    figures: Annotated[Tensor, Spec("4 B K")],
-    merged: Annotated[Tensor, Spec("4 B K", written=True)],
+    figures: Annotated[Tensor, Spec("7 B K")],
+    merged: Annotated[Tensor, Spec("7 B K", written=True)],
     mixing: Annotated[Tensor, Spec("B K K", written=True)],
     homes: Annotated[Tensor, Spec("2 B K", torch.int64, written=True, is_workspace=True)],
 ) -> None:
     """From the inner products of every two tilts, and of their headings.
 
-    The figures are each one's value, level, finders and noise. One that meets a better one gets a
-    value and level of -inf, and its finders go to the nearest that is left. Row i of `mixing`
-    averages those that met tilt i by their precision, so that no pass spent on a mode is wasted.
+    The figures are those of `Candidates`, and come back best first. One that meets a better one
+    gets a value and level of -inf, and its finders go to the nearest that is left. `mixing`
+    averages those that met by their precision, so that no pass spent on a mode is wasted.
     """
-    value, level, finders, noise = figures
+    target, value, level, finders, noise, *others = figures
     lengths, sizes = (each.diagonal(dim1=1, dim2=2) for each in (products, headings))
     squares = (lengths[..., None] + lengths[:, None] - 2 * products) / MEETING
     angle = (1 - headings / (sizes[..., None] * sizes[:, None]).sqrt()) / ANGLE
@@ -84,9 +93,58 @@ def merge_tilts(
     is_member, is_itself = home[:, None] == places[:, None], places == places[:, None]
     is_used = is_itself | is_member & (apart.mT <= 1) & (value > -math.inf)[:, None]
     precision = (is_used / noise[:, None]).sum(2)
-    mixing.copy_(is_used / noise[:, None] / precision[..., None])
-    merged[:2] = torch.stack([value, level]).masked_fill(is_gone, -math.inf)
-    merged[2], merged[3] = (is_member * finders[:, None]).sum(2), 1 / precision
+    value, level = (each.masked_fill(is_gone, -math.inf) for each in (nan_to_lowest(value), level))
+    order, finders = (
+        value.argsort(dim=1, descending=True, stable=True),
+        (is_member * finders[:, None]).sum(2),
+    )
+    figures = torch.stack([target, value, level, finders, 1 / precision, *others])
+    merged.copy_(figures.take_along_dim(order[None], dim=2))
+    mixing.copy_(
+        (is_used / noise[:, None] / precision[..., None]).take_along_dim(order[..., None], dim=1)
+    )
+
+
+def unseen(level: Tensor, finders: Tensor) -> Tensor:
+    """(B,): the share of the mass that lies in modes which only one start found.
+
+    That is also about the share in modes which no start found (Good, 1953).
+    """
+    shares = level.masked_fill(finders == 0, -math.inf).softmax(1)
+    return (shares * (finders == 1)).sum(1).nan_to_num(0)
+
+
+@Operator
+def weigh_modes(
+    scores: Annotated[Tensor, Spec("B N")],
+    figures: Annotated[Tensor, Spec("7 B K", torch.float64)],
+    weights: WideOut,
+    signs: Annotated[Tensor, Spec("2 B", torch.float64, written=True)],
+    q: float,
+    least: float,
+) -> None:
+    """Weights that follow each mode's part of Z_q^q, evened out as far as that is uncertain.
+
+    The first sign is the plain noise's weight, from the `scores` of its draws, and at least
+    `least`. The second is the nats by which a mode that no start found may beat the best: if that
+    was a lone find, another may be as far above it as it is above the middle one of its target.
+    """
+    target, _, level, finders, _, spread, _ = figures
+    wide = spread[:, :1].nan_to_num(0, 0, 0)
+    # Where the plain draws did just as well as a tilt, they get a twentieth of its weight.
+    plain = (q * nan_to_lowest(scores).double()).logsumexp(1, True) - math.log(20 * scores.shape[1])
+    # A level is a mean log weight, and uneven weights add to the mass.
+    masses = torch.cat([level + torch.minimum(wide**2 / 2, wide), plain], dim=1)
+    shares = (masses.nan_to_num(-1e300, 1e300, -1e300) / (wide / 4).clamp_min(1)).softmax(1)
+    weights.copy_(shares[:, :-1])
+
+    level = nan_to_lowest(level).masked_fill(finders == 0, -math.inf)
+    best, place = level.max(1, keepdim=True)
+    is_peer = (target == target.gather(1, place)) & (level > -math.inf)
+    # A short fit has had about two spreads taken off its level, for luck.
+    middle = (level + 2 * spread).where(is_peer, math.nan).nanmedian(1).values
+    signs[0] = least + (1 - least) * shares[:, -1]
+    signs[1] = unseen(level, finders) * (best[:, 0] - middle)
 
 
 @Operator

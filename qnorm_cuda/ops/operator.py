@@ -51,7 +51,11 @@ class Operator(Generic[P]):
 
     def _launch(self, *arguments: Any) -> None:
         """A loop's arguments keep their layout, so only its first step pays for a check."""
-        layout, words = native.describe(arguments)
+        try:
+            layout, words = native.describe(arguments)
+        except RuntimeError:  # a tensor has no memory, and the check may be able to name it
+            self.signature.check(arguments)
+            raise
         if (sizes := self._checked.get(layout)) is None:
             if not all(found := self.signature.check(arguments)):
                 return

@@ -23,13 +23,13 @@ class Streams:
     def take(self, count: int, times: int = 1) -> Tensor:
         """With `times`, it also sets aside the streams that `next_streams` leads to."""
         if self._first is None or self._first.shape[1] < count:
-            of_seed, of_example, self._stride = torch.eye(
-                3, dtype=torch.int64, device=self.index.device
+            first = [(self.seed, 0, number * STREAM) for number in range(max(count, 32))]
+            table = self.index.new_tensor([(0, 1, 0), (0, 0, STREAM), *first])
+            self._first, self._stride = (
+                table[2:].addcmul(self.index[:, None, None], table[0]),
+                table[1],
             )
-            origin = (self.index[:, None, None] * of_example).add_(of_seed, alpha=self.seed)
-            numbers = torch.arange(max(count, 32), device=origin.device)[:, None]
-            self._first = origin.addcmul(numbers, self._stride, value=STREAM)
-        counter = self._first[:, :count].add(self._stride, alpha=self.taken * STREAM)
+        counter = self._first[:, :count].add(self._stride, alpha=self.taken)
         self.taken += count * times
         return counter
 

@@ -15,8 +15,8 @@ from .normal import dot
 from .operator import Operator
 from .qnorm import nan_to_lowest
 from .random import LOW, advance
-from .signature import CountsOut, PerRow, PerRowOut, Rows, RowsOut, Spec, Sums, WideOut
-from .tilt import Fit
+from .signature import CountsOut, Edge, PerRow, PerRowOut, Rows, RowsOut, Spec, Sums, WideOut
+from .tilt import Fit, tilt_update
 
 # On real networks, the step that keeps the acceptance steady is STEP_SCALE * spread^STEP_POWER.
 STEP_SCALE, STEP_POWER = 1.3, -0.8
@@ -84,6 +84,22 @@ def record_fit(
         growth = reach.nan_to_num(0, 0, 0).clamp(0.5, 2).where(step[..., None] > 0, 1).to(usual)
         fit.tilt.div_(growth)
         fit.power.div_(growth[..., 0])
+
+
+@Operator
+def fit_step(
+    fit: Fit,
+    record: FitRecord,
+    log_loss: PerRow,
+    objective: PerRow,
+    gradient: Rows,
+    lower: Edge,
+    upper: Edge,
+    keeps_reach: int,
+) -> None:
+    """A whole step in a box, in one launch."""
+    record_fit.twin(fit, record, log_loss, objective, keeps_reach)
+    tilt_update.twin(fit, gradient, lower, upper)
 
 
 @Operator

@@ -10,8 +10,9 @@ from .operator import OPERATORS, Operator
 from .signature import FIXED_SIZES, tiles_of
 
 SIZES = {"K": 2, "D": 1030, "L": 5, "S": 2, "P": 6, "H": 29, "W": 37, "Y": 9, "X": 14}  # or else 3
-NUMBERS = {"points": 7, "pad_height": 4, "pad_width": 5, "draws": 2, "moves": 2}  # or else 1
-NUMBERS |= dict.fromkeys(["nearest", "padding", "align_corners", "by_margin"], 0)
+NUMBERS = {"points": 7, "pad_height": 4, "pad_width": 5, "draws": 2}  # or else 1
+NUMBERS |= {"moves": 2, "q": 3} | dict.fromkeys(["nearest", "padding", "align_corners"], 0)
+NUMBERS |= {"by_margin": 0, "least": 0}
 MOST_TIES = 0.005  # the share of warped pixels that may round to another neighbour
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 
@@ -34,7 +35,9 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "schedule": lambda u: u * _cycle(1, 30, 1)(u),
     "products": lambda u: 4 * (u @ u.mT),
     "headings": lambda u: u @ u.mT,
-    "figures": lambda u: 0.1 + u,
+    "figures": lambda u: torch.cat(
+        [u[:1].round(), 0.1 + u[1:3], (2 * u[3:4]).round(), 0.1 + u[4:]]
+    ),
     "measured": lambda u: u + u.new_tensor([1, 2.2, -0.5, -0.5])[:, None, None],
     "slack": lambda u: u * (u > 0.3),
     "spread": lambda u: 0.5 + 9 * u,

@@ -53,11 +53,11 @@ class Signature:
     """
 
     def __init__(self, twin: Callable[..., None]) -> None:
-        self.name, self._parameters = twin.__name__, inspect.get_annotations(twin)
-        del self._parameters["return"]
-        self._groups = {name for name, hint in self._parameters.items() if hasattr(hint, "_fields")}
+        self.name, self.parameters = twin.__name__, inspect.get_annotations(twin)
+        del self.parameters["return"]
+        self._groups = {name for name, hint in self.parameters.items() if hasattr(hint, "_fields")}
         hints: dict[str, Any] = {}
-        for name, hint in self._parameters.items():
+        for name, hint in self.parameters.items():
             hints |= inspect.get_annotations(hint) if name in self._groups else {name: hint}
         self.names = list(hints)
         self.numbers = {name: hint for name, hint in hints.items() if hint in (int, float)}
@@ -83,8 +83,9 @@ class Signature:
             for each in first:
                 flat += each if isinstance(each, tuple) else (each,)
             first = flat
-        rest = self.names[len(first) :]
-        if named.keys() != set(rest):
+        if not named and len(first) == len(self.names):
+            return first
+        if named.keys() != set(rest := self.names[len(first) :]) or not rest:
             raise TypeError(f"{self.name} lacks or does not take {sorted(named.keys() ^ rest)}")
         return [*first, *map(named.__getitem__, rest)]
 
@@ -93,7 +94,7 @@ class Signature:
         given = dict(zip(self.names, arguments, strict=True))
         return {
             name: hint._make(map(given.get, hint._fields)) if name in self._groups else given[name]
-            for name, hint in self._parameters.items()
+            for name, hint in self.parameters.items()
         }
 
     def check(self, arguments: Sequence[Any]) -> tuple[int, ...]:

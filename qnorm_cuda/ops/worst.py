@@ -1,7 +1,7 @@
 """The record of each example's largest loss, its input, and any unusable losses or gradients."""
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,16 @@ from .signature import PerRow, Rows, Spec
 SAW_NAN, SAW_ZERO = 1, 2
 
 
+class Record(NamedTuple):
+    worst_input: Annotated[Tensor, Spec("B D", written=True)]
+    worst_log_loss: Annotated[Tensor, Spec("B T", written=True, repeats_for_tiles=True)]
+    faults: Annotated[Tensor, Spec("B", torch.int64, written=True)]
+
+
 @Operator
-def keep_worst(
-    inputs: Rows,
-    log_loss: PerRow,
-    worst_input: Annotated[Tensor, Spec("B D", written=True)],
-    worst_log_loss: Annotated[Tensor, Spec("B T", written=True, repeats_for_tiles=True)],
-    faults: Annotated[Tensor, Spec("B", torch.int64, written=True)],
-) -> None:
-    """Updates the record from K draws. `worst_log_loss` repeats one value for each tile."""
+def keep_worst(inputs: Rows, log_loss: PerRow, record: Record) -> None:
+    """Updates the record from K draws."""
+    worst_input, worst_log_loss, faults = record
     largest, draw = nan_to_lowest(log_loss).max(1, keepdim=True)
     beaten = largest > worst_log_loss[:, :1]
     chosen = inputs.take_along_dim(draw[..., None], dim=1)[:, 0]
@@ -32,16 +33,21 @@ def keep_worst(
 
 @Operator
 def watch_gradient(
-    gradient: Rows,
+    inputs: Rows,
     log_loss: PerRow,
+    record: Record,
+    gradient: Annotated[Tensor, Spec("B K P")],
     balance: Annotated[Tensor, Spec("B", written=True)],
     least: Annotated[Tensor, Spec("B", written=True)],
     sums: Annotated[Tensor, Spec("B T 10", torch.float64, written=True, is_workspace=True)],
+    remember: int,
 ) -> None:
     """Adds 1 to an example's `balance`, or -1 if its gradients are all 0 or any is not finite.
 
-    `least` is the least log-loss of its first row so far.
+    `least` is the least log-loss of its first row so far. To `remember`, it is `keep_worst` too.
     """
+    if remember:
+        keep_worst.twin(inputs, log_loss, record)
     size = gradient.abs().sum((1, 2), dtype=torch.float64)
     balance.add_(torch.where((size > 0) & size.isfinite(), 1, -1))
     least.copy_(least.fmin(log_loss[:, 0]))

@@ -2,11 +2,12 @@
 
 import abc
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ..ops import anneal, attack, box, hmc, tilt
+from ..ops import anneal, attack, box, hmc, records, tilt
 from .region import Batch, Region, kernel
 
 PUBLISHED_STEP = 0.25  # of the paper's random walk, as a share of a parameter's range
@@ -27,6 +28,7 @@ class Box(Region):
     tilt_draw = kernel(tilt.tilt_draw)
     tilt_log_density = kernel(tilt.tilt_log_density)
     tilt_update = kernel(tilt.tilt_update)
+    fit_step = kernel(records.fit_step)
     anneal_turn = kernel(anneal.anneal_turn)
     hmc_leapfrog = kernel(hmc.hmc_leapfrog)
     hmc_turn = kernel(hmc.hmc_turn)
@@ -57,7 +59,8 @@ class Box(Region):
 class Cube(Box):
     """A transform's parameters, each a fraction of its range: in float64 for a random walk."""
 
-    describes_points, published_steps = True, PUBLISHED_STEP
+    describes_points = True
+    published_steps: ClassVar[tuple[float, ...]] = (PUBLISHED_STEP,)
 
     def __init__(self, batch: Batch, dimensions: int) -> None:
         dtype = batch.x.dtype if batch.uses_gradient else torch.float64

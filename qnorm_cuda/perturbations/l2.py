@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from .added import Added, added_to, open_side
 from .inputs import Bounds, Inputs, PerChannel, clamping
 from .linf import CutBall, cut_ball
 from .normal import Sphere
-from .region import Batch, Perturbation, Region, kernel
+from .region import Batch, Perturbation, kernel
 
 # The first d coordinates of a uniform point on the sphere in d + 2 are uniform in the ball.
 HIDDEN_COORDINATES = 2
@@ -57,56 +56,43 @@ class L2Ball(Perturbation):
 class AddedSphere(Added, Sphere):
     def for_ascent(self) -> "RoundBall":
         walls = cut_ball(self.backend, self.centre, self.scale, self.lowest, self.highest)
-        return RoundBall(self.backend, self.centre, self.scale, walls, self)
+        return RoundBall(**vars(walls), centre=self.centre, noise=self)
 
 
 @dataclass(frozen=True)
-class RoundBall(Region):
-    """Where the ball and the bounds overlap: all that `noise` reaches. Its points are inputs."""
+class RoundBall(CutBall):
+    """All that `noise` reaches: where the ball of radius `eps` overlaps the box around it."""
 
     centre: Tensor
-    radius: Tensor
-    walls: CutBall  # the smallest box around it
     noise: AddedSphere
 
-    points_are_inputs, norm = True, 2
+    norm = 2
 
     ascent_step = kernel(ball_step)
     attack_step = kernel(ball_attack)
 
-    def parameters(self) -> dict[str, Any]:
-        return {"centre": self.centre, "radius": self.radius} | self.walls.parameters()
+    def parameters(self) -> dict[str, Tensor]:
+        return {"centre": self.centre, "radius": self.eps} | super().parameters()
 
-    def new_points(self, count: int) -> Tensor:
-        return self.walls.new_points(count)
-
-    def draw(self, counter: Tensor, out: Tensor | None = None) -> Tensor:
-        position = self.new_points(counter.shape[1]) if out is None else out
+    def draw_into(self, position: Tensor, counter: Tensor) -> None:
         self.noise.write(position, self.noise.draw(counter))
-        return position
-
-    def stride(self, share: float) -> Tensor:
-        return self.radius * share
-
-    def outermost(self) -> tuple[Tensor, Tensor]:
-        return self.walls.bounds
 
     def resized(self, x: Tensor, radius: Tensor) -> "RoundBall":
-        walls, noise = self.walls.resized(x, radius), replace(self.noise, scale=radius)
-        return replace(self, radius=radius, walls=walls, noise=noise)
+        walls = vars(super().resized(x, radius))
+        return replace(self, **walls, noise=replace(self.noise, scale=radius))
 
     def inside_bounds(self, dtype: torch.dtype) -> "RoundBall":
-        """The centre moves in with the walls, and the radius shrinks by as much."""
-        outer, inner = self.walls, self.walls.inside_bounds(dtype)
-        most = self.stride(MOST_INSET / math.sqrt(self.radius.shape[1]))
-        lower = inner.lower.minimum(outer.lower + most)
-        upper = inner.upper.maximum(outer.upper - most).maximum(lower)
-        centre = self.centre.clamp(lower, upper)
-        moved = (centre - self.centre.clamp(outer.lower, outer.upper)) / self.radius
-        radius = self.radius * (1 - moved.nan_to_num(0, 0, 0).norm(dim=1, keepdim=True)).relu()
-        walls = replace(inner, lower=lower, upper=upper)
-        return replace(self, centre=centre, radius=radius, walls=walls)
+        """The centre moves in with the walls, and the radius shrinks by as much.
 
-    def release(self, points: Tensor, inner: "RoundBall") -> Tensor:
-        """This may leave the ball by a hair, so an `ascent_step` must follow."""
-        return self.walls.release(points, inner.walls)
+        So `release` may leave the ball by a hair, and an `ascent_step` must follow it.
+        """
+        inner, most = (
+            super().inside_bounds(dtype),
+            self.stride(MOST_INSET / math.sqrt(self.eps.shape[1])),
+        )
+        lower = inner.lower.minimum(self.lower + most)
+        upper = inner.upper.maximum(self.upper - most).maximum(lower)
+        centre = self.centre.clamp(lower, upper)
+        moved = (centre - self.centre.clamp(self.lower, self.upper)) / self.eps
+        eps = self.eps * (1 - moved.nan_to_num(0, 0, 0).norm(dim=1, keepdim=True)).relu()
+        return replace(self, lower=lower, upper=upper, eps=eps, bounds=inner.bounds, centre=centre)

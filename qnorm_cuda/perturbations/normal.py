@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ..ops import normal
+from ..ops import normal, records
 from .region import Region, kernel
 
 
@@ -26,6 +26,10 @@ class Normal(Region):
     tilt_log_density = kernel(normal.normal_log_density, sums_beside="log_density")
     tilt_update = kernel(normal.normal_update)
     anneal_turn = kernel(normal.normal_turn)
+
+    def fit_step(self, fit: Any, *record: Any, gradient: Tensor, keeps_reach: int) -> None:
+        records.record_fit(self.backend, fit, *record, keeps_reach=keeps_reach)
+        self.tilt_update(fit, gradient=gradient)
 
     def parameters(self) -> dict[str, Any]:
         tensors = {"free": self.free, "hinge": self.hinge, "dimensions": self.dimensions}

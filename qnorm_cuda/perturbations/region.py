@@ -53,7 +53,7 @@ def kernel(operator: Operator[...], sums_beside: str | None = None) -> Callable[
     """
 
     def run(region: "Region", /, *state: Any, **named: Any) -> None:
-        if "sums" in operator.signature.specs:
+        if "sums" in operator.signature.parameters:
             position = state[0].position if state else named["position"]
             tiles = named[sums_beside].shape if sums_beside else per_tile_shape(position)
             named["sums"] = new_sums(position, tiles)
@@ -124,6 +124,7 @@ class Region(abc.ABC):
     tilt_draw: ClassVar[Callable[..., None]] = _lacks
     tilt_log_density: ClassVar[Callable[..., None]] = _lacks
     tilt_update: ClassVar[Callable[..., None]] = _lacks
+    fit_step: ClassVar[Callable[..., None]] = _lacks
     anneal_turn: ClassVar[Callable[..., None]] = _lacks
 
     first_lean: ClassVar[float]  # the most that a first step adds to a tilt's typical coordinate
@@ -181,4 +182,4 @@ class Region(abc.ABC):
     # The published chains: HMC as in ops/hmc.py, and the step of each parameter's random walk.
     hmc_leapfrog: ClassVar[Callable[..., None]] = _lacks
     hmc_turn: ClassVar[Callable[..., None]] = _lacks
-    published_steps: ClassVar[tuple[float, ...] | float]
+    published_steps: ClassVar[tuple[float, ...]]

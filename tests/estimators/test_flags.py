@@ -15,11 +15,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:ps_.*(rising|disagree)")
 LOW = math.log(0.9)
 
 
+def without_unseen(*given, mixed=norms.mixed):
+    frozen, sign = mixed(*given)
+    return frozen, 0 * sign
+
+
 @pytest.mark.parametrize(
     ("target", "q", "sign"),
     [
-        (chain(50, 0.1), 1000, {"unseen": lambda found: 0}),
-        (peak(50, 0.1), 1000, {"PROMISE_WEIGHT": 0, "GAIN_WEIGHT": 0, "unseen": lambda found: 0}),
+        (chain(50, 0.1), 1000, {"mixed": without_unseen}),
+        (peak(50, 0.1), 1000, {"PROMISE_WEIGHT": 0, "GAIN_WEIGHT": 0, "mixed": without_unseen}),
     ],
     ids=["chain", "peak"],
 )

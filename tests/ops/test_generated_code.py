@@ -15,6 +15,7 @@ STREAMING = {
     "anneal_end": (6, 2),
     "anneal_turn": (12, 9),
     "box_uniform": (2, 1),
+    "fit_step": (5, 2),
     "hmc_begin": (4, 4),
     "hmc_end": (4, 0),
     "hmc_leapfrog": (5, 2),

@@ -20,7 +20,7 @@ def clamping(monkeypatch):
 
     def clamped_drift(position, momentum, step_size, lower, upper):
         free = position + step_size[..., None] * momentum
-        return free.clamp(lower[:, None], upper[:, None]), momentum
+        position.copy_(free.clamp(lower[:, None], upper[:, None]))
 
     monkeypatch.setattr(hmc, "drift", clamped_drift)
 

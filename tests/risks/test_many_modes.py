@@ -104,12 +104,16 @@ def test_a_chance_is_at_most_one():
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_tilts_that_meet_are_averaged_and_their_finders_counted(backend):
     tilts = torch.tensor([[[5, 0], [0, 5], [5.5, 0.5], [-5, 0]]], dtype=torch.float64)
-    figures = tilts.new_tensor([[[3, 2, 4, 1]], [[3, 2, 4, 1]], [[1, 1, 2, 1]], [[1, 1, 3, 1]]])
+    values, ones = [[3, 2, 4, 1]], [[1, 1, 1, 1]]
+    figures = tilts.new_tensor(
+        [[[0, 1, 2, 3]], values, values, [[1, 1, 2, 1]], [[1, 1, 3, 1]], ones, ones]
+    )
     products, merged, mixing = tilts @ tilts.mT, torch.empty_like(figures), tilts.new_empty(1, 4, 4)
     merge_tilts(backend, products, products, figures, merged, mixing, torch.empty(2, 1, 4).long())
-    assert merged[0].tolist() == [[-math.inf, 2, 4, 1]]
-    assert merged[2].tolist() == [[0, 1, 3, 1]]
-    assert (mixing @ tilts)[0, 2].tolist() == pytest.approx([5.125, 0.125])
+    assert merged[0].tolist() == [[2, 1, 3, 0]]
+    assert merged[1].tolist() == [[4, 2, 1, -math.inf]]
+    assert merged[3].tolist() == [[3, 1, 1, 0]]
+    assert (mixing @ tilts)[0, 0].tolist() == pytest.approx([5.125, 0.125])
 
 
 def test_halving_keeps_the_best_and_spends_what_it_plans():

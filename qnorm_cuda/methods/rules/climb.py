@@ -1,6 +1,7 @@
 """The attack's step rules with gradients. A candidate's value is the largest margin it has met."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -39,13 +40,13 @@ class ByClass(Rule):
     def state(self, field: Candidates, position: Tensor) -> State:
         state = {"position": position.clone(), "momentum": torch.zeros_like(position)}
         peak = field.value.to(position, copy=True)
-        return state | {"target": field.target.contiguous(), "peak": peak}
+        return state | {"target": field.target.long().contiguous(), "peak": peak}
 
     def climbed(self, field: Candidates, steps: int, watch: bool = False) -> State:
         """The state that fresh climbs end in. With `watch`, their gradients may count as masked."""
         state, schedule = self.state(field, field.proposal), make_schedule(steps, self.goal.x)
         state["counter"] = self.goal.streams.take(field.target.shape[1])
-        climb = partial(Climb, schedule=schedule, watch=watch)
+        climb: Callable[..., Climb] = partial(Climb, schedule=schedule, watch=watch)
         climb(self.goal, **state).move(torch.zeros_like(state["position"]))  # to the first draws
         self.pursuit.run(climb, state, steps)
         return state

@@ -90,7 +90,7 @@ class CubeAscending(Rule):
     def improve(self, field: Candidates, this: Round) -> Candidates:
         problem, cube = self.problem, field.proposal.clone()
         wall = torch.full_like(cube[:, 0], 1e-7)
-        targets = field.target.contiguous() if self.aims.shape[1] > 1 else None
+        targets = field.target.long().contiguous() if self.aims.shape[1] > 1 else None
         for age in range(this.age, this.age + this.steps):
             found = problem(problem.region.from_uniform(cube), gradient=True, rivals=targets)
             is_higher = found.objective > field.value

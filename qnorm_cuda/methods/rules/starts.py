@@ -6,6 +6,7 @@ from torch import Tensor
 from ...model.problem import Problem
 from ...model.rivals import rank_rivals
 from ...ops.qnorm import nan_to_lowest
+from ..proposals import joined
 
 WIDEST = 5  # the last start's noise is this many times the perturbation's
 
@@ -23,14 +24,14 @@ class Scouts:
         self.problem, self._counter = problem, problem.streams.take(draws)
         stacks = self._counter.split(problem.stacks(draws), dim=1)
         found = [problem(problem.region.draw(stack.contiguous())) for stack in stacks]
-        self.scores = torch.cat([each.log_loss for each in found], dim=1)
+        self.scores = joined([each.log_loss for each in found])
         self.aims = self._counter.new_full((len(problem), 1), -1)
         self._best = nan_to_lowest(self.scores).argmax(1, keepdim=True)
         if problem.classes is None or problem.task.width <= 2:
             return
         if for_tail and not problem.task.is_fused:  # a margin has no place on another loss's scale
             return
-        logits = torch.cat([each.logits for each in found], dim=1)
+        logits = joined([each.logits for each in found], dim=1)
         classes, margins = rank_rivals(logits, problem.classes, by_spread=for_tail)
         own = int(not problem.task.is_fused)  # another loss may have modes of its own
         self.aims = torch.cat([self.aims[:, :own], classes], dim=1)
@@ -38,7 +39,7 @@ class Scouts:
 
     def targets(self, target: Tensor) -> Tensor | None:
         """As `Problem` takes them."""
-        return target.contiguous() if self.aims.shape[1] > 1 else None
+        return target.long().contiguous() if self.aims.shape[1] > 1 else None
 
     def starts(self, numbers: range, total: int) -> tuple[Tensor, Tensor, Tensor]:
         """Some of `total` starts: their points, targets, and how many finders each stands for."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...model.problem import Problem, Scores
 from ...model.state import Scratch
-from ...ops.candidates import merge_tilts, summarise_fit
+from ...ops.candidates import merge_tilts, summarise_fit, tilt_headings
 from ...ops.records import FitRecord, record_fit
 from ...ops.tiles import new_sums, per_tile_shape
 from ...ops.tilt import Fit
@@ -32,11 +32,10 @@ class Sums(NamedTuple):
     divergence: Tensor
 
 
-def new_fit(problem: Problem, tilt: Tensor, position: Tensor, power: Tensor) -> tuple[Fit, Tensor]:
-    """At a rate of 0, a step only measures and draws. Also returns the fit's sums as one tensor."""
-    sums = tilt.new_empty(len(Sums._fields), *per_tile_shape(tilt), dtype=torch.float64)
-    counter = problem.streams.take(tilt.shape[1])
-    return Fit._make([tilt, position, power, torch.zeros_like(power), counter, *sums]), sums
+def new_fit(problem: Problem, *state: Tensor) -> tuple[Fit, Tensor]:
+    """From a `Fit`'s first four fields. Also returns its sums as one tensor."""
+    sums = state[0].new_empty(len(Sums._fields), *per_tile_shape(state[0]), dtype=torch.float64)
+    return Fit._make([*state, problem.streams.take(sums.shape[2]), *sums]), sums
 
 
 class TiltFit:
@@ -51,26 +50,24 @@ class TiltFit:
         self,
         problem: Problem,
         start: Tensor,
-        position: Tensor,
         power: Tensor,
         age: int,
         steps: int,
         trust: float = math.inf,
     ) -> None:
-        self.problem, self.scratch, tilt = problem, Scratch(), start.clone()
-        self.state, sums = new_fit(problem, tilt, position, power)
-        room = problem.region.first_lean * math.sqrt(tilt.shape[2])
+        self.problem, self.scratch = problem, Scratch()
+        position, average = start.new_zeros(2, *start.shape)
+        fit, sums = new_fit(problem, start.clone(), position, power, torch.zeros_like(power))
+        problem.region.tilt_update(fit, gradient=average)  # at a rate of 0, it only draws
+        self.state = fit._replace(counter=problem.streams.take(power.shape[1]))
+        room = problem.region.first_lean * math.sqrt(start.shape[2])
         settled = max(6, steps // 2)  # a shorter fit is still on its way
-        schedule = [
-            (RATE / (age + k + RATE_DELAY), 1 / max(1, k - settled), trust, room)
-            for k in range(steps + 1)
-        ]
-        trace, workspace = (
-            sums.new_empty(steps + 1, 7, *power.shape),
-            new_sums(tilt, sums.shape[1:]),
+        rates = enumerate(RATE / (age + k + RATE_DELAY) for k in range(steps + 1))
+        schedule = start.new_tensor(
+            [(rate, 1 / max(1, k - settled), trust, room) for k, rate in rates]
         )
-        running = torch.zeros_like(tilt), start, sums.new_empty(power.shape)
-        self.record = FitRecord(*running, trace, tilt.new_tensor(schedule), workspace)
+        running = sums.new_empty(power.shape), sums.new_empty(steps + 1, 7, *power.shape)
+        self.record = FitRecord(average, start, *running, schedule, new_sums(start, sums.shape[1:]))
 
     def run(self, targets: Tensor | None = None, keeps_reach: bool = False) -> "TiltFit":
         self.targets, self.keeps_reach = targets, keeps_reach
@@ -79,17 +76,14 @@ class TiltFit:
 
     def step(self) -> None:
         found = self.problem(self.state.position, self.scratch, gradient=True, rivals=self.targets)
-        self._file(found.log_loss, found.objective)
-        self.problem.region.tilt_update(self.state, gradient=found.gradient)
+        given = self.state, self.record, found.log_loss, found.objective
+        self.problem.region.fit_step(*given, gradient=found.gradient, keeps_reach=self.keeps_reach)
 
     def finish(self) -> Tensor:
         """Files the last step. Returns the trace of the later steps, at least two."""
-        self._file(*self.record.schedule.new_empty(2, *self.state.power.shape))
-        steps = len(self.record.trace) - 1
+        unused, steps = torch.empty_like(self.state.power), len(self.record.trace) - 1
+        record_fit(self.problem.backend, self.state, self.record, unused, unused, self.keeps_reach)
         return self.record.trace[min(steps // 2, max(0, steps - 2)) : -1]
-
-    def _file(self, *losses: Tensor) -> None:
-        record_fit(self.problem.backend, self.state, self.record, *losses, int(self.keeps_reach))
 
 
 class Tilting(Rule):
@@ -98,7 +92,7 @@ class Tilting(Rule):
     keeps_reach: ClassVar[bool] = False  # as `record_fit` takes it
 
     def __init__(self, problem: Problem, scouts: Scouts) -> None:
-        self.problem, self.scouts = problem, scouts
+        self.problem, self.scouts, self._scratch = problem, scouts, Scratch()
 
     def merged(self, field: Candidates) -> Candidates:
         examples, count = field.value.shape
@@ -108,16 +102,13 @@ class Tilting(Rule):
             groups = zip(*(part.split(few) for part in field), strict=True)
             done = [self.merged(Candidates(*group)) for group in groups]
             return Candidates(*map(torch.cat, zip(*done, strict=True)))
-        tilts, figures = field.proposal.double(), torch.stack(field[2:6])
-        heading = tilts.asinh()  # in a box, a steep coordinate moves a draw less and less
-        products, merged = (tilts @ tilts.mT, heading @ heading.mT), torch.empty_like(figures)
-        mixing = torch.empty_like(products[0])
-        homes = field.target.new_empty(2, *field.target.shape)
-        merge_tilts(self.problem.backend, *products, figures, merged, mixing, homes)
-        tilts = (mixing @ tilts).to(field.proposal)
-        value, level, finders, noise = merged
-        pooled = field._replace(value=value, level=level, finders=finders, noise=noise)
-        return pooled._replace(proposal=tilts).best()
+        backend, figures = self.problem.backend, field.figures()
+        both, merged = figures.new_empty(2, *field.proposal.shape), torch.empty_like(figures)
+        tilt_headings(backend, field.proposal.contiguous(), both)
+        (products, headings), mixing = both @ both.mT, both.new_empty(examples, count, count)
+        homes = torch.empty_like(figures[:2], dtype=torch.int64)
+        merge_tilts(backend, products, headings, figures, merged, mixing, homes)
+        return Candidates((mixing @ both[0]).to(field.proposal), *merged)
 
     def pooled(self, last: Candidates, *dropped: Candidates) -> Candidates:
         """All that the search found, in order of their proved mass."""
@@ -131,11 +122,8 @@ class Tilting(Rule):
         found = self.problem(position, gradient=True, rivals=targets, remember=False, watch=False)
         return found, self.problem.region.tilt_of(found.gradient.nan_to_num(0, 0, 0))
 
-    def probe(
-        self, tilt: Tensor, position: Tensor | None = None, gradient: Tensor | None = None
-    ) -> Sums:
+    def probe(self, tilt: Tensor, position: Tensor, gradient: Tensor | None = None) -> Sums:
         """A fitting step that learns nothing. It measures each tilt, and redraws `position`."""
-        position = torch.zeros_like(tilt) if position is None else position
         return Sums(*self._still_step(tilt, position, gradient).sum(-1))
 
     def draw(self, tilt: Tensor) -> Tensor:
@@ -143,10 +131,15 @@ class Tilting(Rule):
         return position
 
     def _still_step(self, tilt: Tensor, position: Tensor, gradient: Tensor | None) -> Tensor:
-        fit, sums = new_fit(self.problem, tilt, position, tilt.new_ones(tilt.shape[:2]))
-        self.problem.region.tilt_update(
-            fit, gradient=torch.zeros_like(tilt) if gradient is None else gradient
+        rows, once = tilt.shape[:2], self._scratch.once
+        fit, sums = new_fit(
+            self.problem,
+            tilt,
+            position,
+            *once(rows, lambda: (tilt.new_ones(rows), tilt.new_zeros(rows))),
         )
+        gradient = once(tilt.shape, torch.zeros_like, tilt) if gradient is None else gradient
+        self.problem.region.tilt_update(fit, gradient=gradient)
         return sums
 
     def fitted(
@@ -157,7 +150,7 @@ class Tilting(Rule):
         Also returns the fit's trace.
         """
         start, power = field.proposal.contiguous(), field.power.to(field.proposal, copy=True)
-        fit = TiltFit(self.problem, start, self.draw(start), power.contiguous(), age, steps, trust)
+        fit = TiltFit(self.problem, start, power.contiguous(), age, steps, trust)
         trace = fit.run(self.scouts.targets(field.target), self.keeps_reach).finish()
         value, level, spread, noise = self.summary(trace, fit.state.power, steps)
         figures = value, level, field.finders, noise, spread, fit.state.power

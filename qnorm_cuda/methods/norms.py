@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from ..model.problem import Problem
@@ -23,19 +22,13 @@ PROMISE_WEIGHT, GAIN_WEIGHT = 0.5, 4.5  # of the signs of a poor fit: bench/trus
 
 @dataclass(frozen=True)
 class Tilted:
-    """What a search with gradients has frozen for one question.
-
-    Attributes:
-        scoring: The passes that it left.
-        missed: (B,) what modes that it did not find may add to log Z_q.
-        noise: (B,) what the noise of its gradients still costs the best tilt, in the same units.
-    """
+    """What a search with gradients has frozen for one question."""
 
     question: QNorm
     frozen: Frozen
-    scoring: float
-    missed: Tensor
-    noise: Tensor
+    scoring: float  # the passes that it left
+    missed: Tensor  # (B,) what modes that it did not find may add to log Z_q
+    noise: Tensor  # (B,) what its gradients' noise still costs the best tilt, in the same units
 
     @classmethod
     def find(
@@ -62,15 +55,15 @@ class Tilted:
 
     def score(self, problem: Problem, passes: float) -> Outcome:
         question, found = self.question, self.frozen.found
-        if not question.is_mean:
-            climb = problem.for_ascent()
+        if question.is_mean:
+            outcome = score(problem, question, self.frozen, passes, fits_badly(found, passes))
+            gain = outcome.log_value.sub(found.level[:, 0], alpha=1 / question.temperature)
+        else:
+            climb, searched = problem.for_ascent(), problem.worst.log_loss.clone()
             last = climb(ascend(climb, climb.worst_point(), int(passes - 0.5)))
             outcome = question.pool(problem, last.log_loss)
-            outcome.diagnostics["headroom"] = torch.zeros_like(outcome.log_value)
-            return outcome
-        outcome = score(problem, question, self.frozen, passes, fits_badly(found, passes))
+            gain = outcome.log_value - searched
         # The more the scoring added to what the tilt alone accounts for, the more it left.
-        gain = outcome.log_value.sub(found.level[:, 0], alpha=1 / question.temperature)
         weight = GAIN_WEIGHT / math.sqrt(2 * passes)
         poor_fit = (PROMISE_WEIGHT * self.noise).add(gain, alpha=weight)
         exposed = 1 - covered(problem.region.coordinates) * (1 - fewness(passes**2, 20**2))
@@ -81,10 +74,8 @@ class Tilted:
 
 def mixed(found: Candidates, scouts: Scouts, q: float) -> tuple[Frozen, Tensor]:
     """Also the (B,) nats by which a mode that no start found may beat the best one."""
-    weights, signs = (
-        found.level.new_empty(found.level.shape),
-        found.level.new_empty(2, len(found.level)),
-    )
+    weights = found.level.new_empty(found.level.shape)
+    signs = weights.new_empty(2, len(weights))
     given, least = (scouts.scores, found.figures()), covered(found.proposal.shape[2]) / 2
     weigh_modes(scouts.problem.backend, *given, weights, signs, float(q), least)
     return freeze(found, weights, signs[0, :, None]), signs[1]

@@ -62,10 +62,10 @@ class ReleasedPgd(Pgd):
     """
 
     def _verdicts(self, problem: Problem) -> list[Tensor]:
-        (ball, bounds), verdicts = problem.region.without_bounds(problem.x), []
+        ball, verdicts = problem.region.without_bounds(problem.x), []
         for stack in problem.stacks(self.restarts):
             position = ball.draw(problem.streams.take(stack))
-            ascent = Ascent(problem, position, ball, ball.stride(REACH / self.steps), bounds=bounds)
+            ascent = Ascent(problem, position, ball, ball.stride(REACH / self.steps))
             with problem.searching():
                 problem.repeat(Ascent.step_as_released, ascent, self.steps)
             verdicts.append(problem(position).is_right)
@@ -101,7 +101,6 @@ class Ascent:
     walls: Region
     stride: Tensor
     stayed_right: Tensor | None = None
-    bounds: tuple[Tensor, ...] = ()
     scratch: Scratch = field(default_factory=Scratch)
 
     def gradient(self) -> Tensor:
@@ -115,7 +114,7 @@ class Ascent:
 
     def step_as_released(self) -> None:
         """The model sees the point clamped to the bounds, and clamped coordinates stay put."""
-        lowest, highest = (side[:, None] for side in self.bounds)
+        lowest, highest = (side[:, None] for side in self.walls.outermost())
         seen = torch.clamp(self.position, lowest, highest, out=self.scratch("seen", self.position))
         found = self.problem(seen, self.scratch, gradient=True, remember=False)
         gradient = seen.eq_(self.position).mul_(found.gradient)

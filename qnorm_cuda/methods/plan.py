@@ -25,20 +25,13 @@ class Round(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The rounds of a search, and what it leaves.
-
-    Attributes:
-        width: How many candidates are held at once.
-        scoring: The passes that are left to score with.
-        blended: How many of the best candidates are blended in pairs, at one forward a pair.
-        leader_first: Whether the first start goes before the others, which may then not be needed.
-    """
+    """The rounds of a search, and what it leaves."""
 
     rounds: tuple[Round, ...]
-    width: int
-    scoring: float = 0
-    blended: int = 0
-    leader_first: bool = False
+    width: int  # how many candidates are held at once
+    scoring: float = 0  # the passes that are left to score with
+    blended: int = 0  # how many of the best candidates are blended in pairs, at a forward a pair
+    leader_first: bool = False  # the first start goes alone, since the rest may then not be needed
 
     @property
     def starts(self) -> int:

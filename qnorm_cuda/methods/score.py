@@ -143,12 +143,12 @@ def tuned(pilot: Chains, steps: int) -> tuple[list[Tensor], int]:
     else:  # at a smooth peak, no one spread suits every beta
         betas = [((step // length + 0.5) / stages) ** 1.5 for step in range(stages * length)]
     # The first move is always accepted, so it says nothing.
-    rates = [
-        (1.5 if stages == 1 else 1) / math.sqrt(step % length + 2) * (step > 0)
-        for step in range(len(betas))
+    rate = 1.5 if stages == 1 else 1
+    path = [
+        (beta, 0.0, rate / math.sqrt(at % length + 2) * (at > 0)) for at, beta in enumerate(betas)
     ]
     for _ in range(stages):
-        pilot.follow([(beta, 0, rate) for beta, rate in zip(betas, rates, strict=True)], length)
+        pilot.follow(path, length)
         found.append(pilot.ledger.spread.clone())
     return found, len(betas)
 
@@ -159,10 +159,8 @@ def climb(chains: Chains, spreads: list[Tensor], steps: int, steep: float) -> Te
     `steep` goes from 0 to 1 as the input and q grow. A steep chain lags by hundreds of nats, so a
     nat of error in each move is a small price for longer steps that are hardly ever refused.
     """
-    ledger, betas = (
-        chains.ledger,
-        [(step / steps) ** (1.5 - steep / 2) for step in range(steps + 1)],
-    )
+    ledger = chains.ledger
+    betas = [(step / steps) ** (1.5 - steep / 2) for step in range(steps + 1)]
     path = [(end, end - start, 0.0) for start, end in itertools.pairwise(betas)]
     ledger.slack[:] = spreads[-1] * (steep * SLACK / max(steps, 60))
     # An ordinary move errs by about 0.4 nats, and that grows as the step cubed.

@@ -15,27 +15,16 @@ from .plan import Plan, Round
 
 
 class Candidates(NamedTuple):
-    """K for each example. All but the first are (B, K), and a rule fills in those that it needs.
+    """K for each example. All but the first are (B, K), and a rule fills in those that it needs."""
 
-    Attributes:
-        proposal: (B, K, P) a tilt, the momentum of a climb, or a point.
-        target: The class whose margin it raises, or -1 for the score itself.
-        value: How good it promises to be, which ranks it. It is -inf once it has been merged away.
-        level: How good it has proved to be, which weighs it in a mixture.
-        finders: How many starts ended here.
-        noise: The variance that its steps have left in `proposal`, over all its coordinates.
-        spread: The standard deviation of its draws' log weights.
-        power: The tilting parameter, by which the score's gradient is scaled to give the tilt.
-    """
-
-    proposal: Tensor
-    target: Tensor
-    value: Tensor
-    level: Tensor
-    finders: Tensor
-    noise: Tensor
-    spread: Tensor
-    power: Tensor
+    proposal: Tensor  # (B, K, P) a tilt, the momentum of a climb, or a point
+    target: Tensor  # the class whose margin it raises, or -1 for the score itself
+    value: Tensor  # how good it promises to be, which ranks it; -inf once it is merged away
+    level: Tensor  # how good it has proved to be, which weighs it in a mixture
+    finders: Tensor  # how many starts ended here
+    noise: Tensor  # the variance that its steps have left in `proposal`, over all its coordinates
+    spread: Tensor  # the standard deviation of its draws' log weights
+    power: Tensor  # the tilting parameter, which scales the score's gradient to give the tilt
 
     @classmethod
     def new(cls, proposal: Tensor, target: Tensor) -> "Candidates":

@@ -130,20 +130,13 @@ class Trial:
     """Unscored draws that measure each mode's chance, which a forecast can get badly wrong.
 
     It is one step of population Monte Carlo (Cappé et al., 2008).
-
-    Attributes:
-        found: The candidates that were tried, with what they proved as their level.
-        weights: (B, M) for their mixture.
-        hit_rate: (B,) the share of the draws that failed.
-        effective: (B,) how many would have carried their weight, had they come from that mixture.
-        forecast: (B,) the leader's log-chance, as the search had it.
     """
 
-    found: Candidates
-    weights: Tensor
-    hit_rate: Tensor
-    effective: Tensor
-    forecast: Tensor
+    found: Candidates  # those that were tried, with what they proved as their level
+    weights: Tensor  # (B, M) for their mixture
+    hit_rate: Tensor  # (B,) the share of the draws that failed
+    effective: Tensor  # (B,) how many would have carried their weight, if drawn from that mixture
+    forecast: Tensor  # (B,) the leader's log-chance, as the search had it
     draws: int
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from .ball import project_to_ball
+from .ball import Ball, project_to_ball
 from .operator import Operator
 from .random import LOW, advance, uniforms
 from .signature import CountersOut, Edge, PerRow, PerRowOut, Rows, RowsOut, Spec, Sums
@@ -25,10 +25,10 @@ EachOut = Annotated[Tensor, Spec("B", written=True)]
 
 def follow(
     momentum: Tensor, gradient: Tensor, width: Tensor, schedule: Tensor, counter: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Moves the momentum, and the counter. Returns the first scaled, the noise, and uniforms."""
     rate, sharpness, noise = schedule[(counter[..., 2] & LOW) % len(schedule)].split(1, dim=-1)
-    momentum.add_(rate * (gradient.nan_to_num(0, 0, 0) * width - momentum))
+    momentum.add_(rate * (gradient.nan_to_num(0, 0, 0) * width[:, None] - momentum))
     moving = (momentum != 0).sum(-1, keepdim=True).clamp_min(1)
     unit = (momentum.abs().double().sum(-1, keepdim=True) / moving).to(momentum).clamp_min(1e-30)
     uniform = uniforms(counter, momentum.shape[-1], momentum.dtype)
@@ -48,12 +48,11 @@ def box_attack(
     counter: CountersOut,
 ) -> None:
     """Draws from the scaled momentum as a tilt, and keeps `noise` of the distance from its mean."""
-    lower, upper = lower[:, None], upper[:, None]
     scaled, noise, uniform = follow(momentum, gradient, upper - lower, schedule, counter)
-    tilt = Tilt(scaled, lower, upper)
+    tilt = Tilt(scaled, lower[:, None], upper[:, None])
     drawn = tilt.quantile(uniform, 1 - uniform)[0]
-    mean = lower.where(scaled < 0, upper) - tilt.sign * tilt.mean_depth() * tilt.half
-    position.copy_((mean + noise * (drawn - mean)).clamp(lower, upper))
+    mean = tilt.lower.where(scaled < 0, tilt.upper) - tilt.sign * tilt.mean_depth() * tilt.half
+    position.copy_((mean + noise * (drawn - mean)).clamp(tilt.lower, tilt.upper))
 
 
 @Operator
@@ -62,18 +61,14 @@ def ball_attack(
     position: RowsOut,
     sums: Sums,
     gradient: Rows,
-    centre: Edge,
-    radius: Edge,
-    lower: Edge,
-    upper: Edge,
+    ball: Ball,
     schedule: Schedule,
     counter: CountersOut,
 ) -> None:
     """Goes as far as the ball and the box allow along the scaled momentum plus uniform noise."""
-    centre, radius, lower, upper = (edge[:, None] for edge in (centre, radius, lower, upper))
-    scaled, noise, uniform = follow(momentum, gradient, radius, schedule, counter)
-    position.copy_(centre + radius * (scaled + noise * (2 * uniform - 1)))
-    project_to_ball(position, centre, radius, lower, upper)
+    scaled, noise, uniform = follow(momentum, gradient, ball.radius, schedule, counter)
+    far = ball.centre[:, None] + ball.radius[:, None] * (scaled + noise * (2 * uniform - 1))
+    project_to_ball(position.copy_(far), ball)
 
 
 @Operator
@@ -102,11 +97,8 @@ def scatter_probe(
     upper: Edge,
 ) -> None:
     """A uniform point within `width` strides of each position, clamped to the box."""
-    noise = (
-        width[..., None]
-        * stride[:, None]
-        * (2 * uniforms(counter, probe.shape[-1], probe.dtype) - 1)
-    )
+    uniform = uniforms(counter, probe.shape[-1], probe.dtype)
+    noise = width[..., None] * stride[:, None] * (2 * uniform - 1)
     probe.copy_((position + noise).clamp(lower[:, None], upper[:, None]))
     advance(counter)
 

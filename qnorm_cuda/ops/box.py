@@ -9,6 +9,8 @@ from .operator import Backend, Operator
 from .random import uniforms
 from .signature import Counters, Edge, Rows, RowsOut, Spec
 
+Strides = Annotated[Tensor, Spec("S D")]  # a row for each example, or one for them all
+
 
 @Operator
 def box_uniform(position: RowsOut, lower: Edge, upper: Edge, counter: Counters) -> None:
@@ -26,18 +28,14 @@ def lots(backend: Backend, counter: Tensor, count: int = 1) -> Tensor:
     return drawn.flatten(1)
 
 
-@Operator
-def pgd_step(
-    position: RowsOut,
-    gradient: Rows,
-    lower: Edge,
-    upper: Edge,
-    stride: Annotated[Tensor, Spec("S D")],
-) -> None:
-    """Moves each coordinate by its stride along the gradient's sign, and projects onto the box.
+def by_example(stride: Tensor, position: Tensor) -> Tensor:
+    return stride[
+        torch.arange(len(position), device=stride.device).clamp_max(len(stride) - 1), None
+    ]
 
-    `stride` has a row for each example, or one for them all.
-    """
-    stride = stride[torch.arange(len(position), device=stride.device).clamp_max(len(stride) - 1)]
-    position.add_(stride[:, None] * gradient.nan_to_num().sign())
+
+@Operator
+def pgd_step(position: RowsOut, gradient: Rows, lower: Edge, upper: Edge, stride: Strides) -> None:
+    """Moves each coordinate by its stride along the gradient's sign, and projects onto the box."""
+    position.add_(by_example(stride, position) * gradient.nan_to_num().sign())
     position.clamp_(lower[:, None], upper[:, None])

@@ -14,9 +14,7 @@ from .signature import Spec
 def log_loss_at(margin: Tensor) -> tuple[Tensor, Tensor]:
     """log(softplus(margin)) and its slope, accurate long after the loss has rounded to zero."""
     loss, is_tiny = margin.logaddexp(torch.zeros_like(margin)), margin < -40
-    return torch.where(is_tiny, margin, loss.log()), torch.where(
-        is_tiny, 1, margin.sigmoid() / loss
-    )
+    return margin.where(is_tiny, loss.log()), torch.where(is_tiny, 1, margin.sigmoid() / loss)
 
 
 def lead_of(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -71,9 +71,8 @@ def to_uniform(words: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def random_words(counter: Tensor, size: int) -> Tensor:
-    return philox(counter, torch.arange(-(-size // 4), device=counter.device)).flatten(-2)[
-        ..., :size
-    ]
+    quads = torch.arange(-(-size // 4), device=counter.device)
+    return philox(counter, quads).flatten(-2)[..., :size]
 
 
 def on_lattice(words: Tensor, point: Tensor, points: int) -> Tensor:

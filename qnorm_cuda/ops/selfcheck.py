@@ -10,17 +10,14 @@ from .operator import OPERATORS, Operator
 from .signature import FIXED_SIZES, tiles_of
 
 SIZES = {"K": 2, "D": 1030, "L": 5, "S": 2, "P": 6, "H": 29, "W": 37, "Y": 9, "X": 14}  # or else 3
-NUMBERS = {"points": 7, "pad_height": 4, "pad_width": 5, "draws": 2}  # or else 1
-NUMBERS |= {"moves": 2, "q": 3} | dict.fromkeys(["nearest", "padding", "align_corners"], 0)
-NUMBERS |= {"by_margin": 0, "least": 0}
+NUMBERS = {"points": 7, "pad_height": 4, "pad_width": 5, "draws": 2, "moves": 2, "q": 3}  # or 1
+NUMBERS |= dict.fromkeys(["nearest", "padding", "align_corners", "by_margin", "least"], 0)
 MOST_TIES = 0.005  # the share of warped pixels that may round to another neighbour
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 
 
 def _cycle(*values: float) -> Callable[[Tensor], Tensor]:
-    return lambda u: u.new_tensor(values)[
-        torch.arange(u.numel(), device=u.device) % len(values)
-    ].view_as(u)
+    return lambda u: u.new_tensor(values).repeat(u.numel())[: u.numel()].view_as(u)
 
 
 # Maps uniform noise to a valid value of the parameter of this name. Others lie in (-1, 1).
@@ -28,11 +25,10 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "lower": lambda u: -1 - u,
     "upper": lambda u: 1 + u,
     "step_size": lambda u: 0.1 + u,
-    "counter": lambda u: u * 2**53,
-    "round_counter": lambda u: u * 2**53,
+    **dict.fromkeys(["counter", "round_counter"], lambda u: u * 2**53),
     "labels": lambda u: u * 2,
     "rivals": lambda u: u * 5 - 2,
-    "schedule": lambda u: u * _cycle(1, 30, 1)(u),
+    "schedule": lambda u: u * u.new_tensor([0.9, 30, 1, 1])[: u.shape[1]],
     "products": lambda u: 4 * (u @ u.mT),
     "headings": lambda u: u @ u.mT,
     "figures": lambda u: torch.cat(
@@ -48,20 +44,16 @@ VALID: dict[str, Callable[[Tensor], Tensor]] = {
     "starts": lambda u: 1 + 3 * u,
     "logits": lambda u: 60 * u,
     "q": _cycle(0.5, 3, 1000),
-    "tilt": lambda u: (16 * u - 8).sinh() / 50,  # from nearly flat to steep
-    "tilts": lambda u: (16 * u - 8).sinh() / 50,
+    **dict.fromkeys(["tilt", "tilts"], lambda u: (16 * u - 8).sinh() / 50),  # flat to steep
     "component": lambda u: u * 3,
     "point": lambda u: u * 7,
-    "power": lambda u: 1 + 9 * u,
+    **dict.fromkeys(["power", "steepness"], lambda u: 1 + 9 * u),
     "rate": lambda u: u * 0.9,
     "free": lambda u: u > 0.1,
     "hinge": lambda u: (3 * u).floor() - 1,
     "dimensions": lambda u: 3 + 1000 * u**4,
     "radius": lambda u: 20 * u * (u > 0.3),
-    "cube": lambda u: u,
-    "steepness": lambda u: 1 + 9 * u,
-    "step_squares": lambda u: u,
-    "tilt_squares": lambda u: u,
+    **dict.fromkeys(["cube", "step_squares", "tilt_squares"], lambda u: u),
     "ranges": _cycle(0.5, 0.9, 1.1, -30, 30),
     "sums": lambda u: 1 + u,
     "kinetic": lambda u: _cycle(0, 1e4)(u[..., 0])[..., None].expand_as(u),  # reject, accept, ...

@@ -20,14 +20,7 @@ def new_sums(like: Tensor, tiles: tuple[int, ...]) -> Tensor:
     return like.new_empty((*tiles, SLOTS), dtype=torch.float64)
 
 
-def split_tiles(rows: Tensor, fill: float = 0.0) -> Tensor:
-    """(..., D) to (..., T, TILE_SIZE), or (..., 1, D) where one tile is enough."""
-    size = rows.shape[-1]
-    if size <= TILE_SIZE:
-        return rows[..., None, :]
-    padded = torch.nn.functional.pad(rows, (0, -size % TILE_SIZE), value=fill)
-    return padded.unflatten(-1, (-1, TILE_SIZE))
-
-
 def tile_sums(rows: Tensor) -> Tensor:
-    return split_tiles(rows).sum(-1, dtype=torch.float64)
+    tile = min(rows.shape[-1], TILE_SIZE)
+    padded = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % tile))
+    return padded.unflatten(-1, (-1, tile)).sum(-1, dtype=torch.float64)

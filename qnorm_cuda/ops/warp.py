@@ -92,9 +92,8 @@ def spatial_warp(
         for index, weight in ((x.floor(), 1 - x.frac()), (x.floor() + 1, x.frac())):
             index = index.clamp_max(padded - 1)
             index = torch.where(placed.flip & (axis == 1), padded - 1 - index, index)
-            pair.append(
-                (fold(index - pad[axis], size[axis] - 1).long(), weight * (kept == nearest))
-            )
+            source = fold(index - pad[axis], size[axis] - 1).long()
+            pair.append((source, weight * (kept == nearest)))
         return pair
 
     source = images.flatten(2)[:, None]

@@ -89,12 +89,15 @@ class CutBall(Box):
     points_are_inputs, norm = True, math.inf
 
     def outermost(self) -> tuple[Tensor, Tensor]:
+        """The corners of where points have a meaning."""
         return self.bounds
 
     def stride(self, share: float) -> Tensor:
+        """For `ascent_step`, so that each step covers this share of the radius."""
         return self.eps * share
 
     def resized(self, x: Tensor, radius: Tensor) -> "CutBall":
+        """The ball of another (B, D) radius around the same inputs, within the same bounds."""
         return cut_ball(self.backend, x, radius, *self.bounds)
 
     def held_by(self, dtype: torch.dtype) -> "CutBall":
@@ -106,10 +109,15 @@ class CutBall(Box):
         upper = upper.where(upper <= self.upper, upper.nextafter(lower))
         fits = (self.lower <= lower) & (upper <= self.upper)  # a masked coordinate may hold none
         return replace(
-            self, lower=self.lower.where(~fits, lower), upper=self.upper.where(~fits, upper)
+            self, lower=lower.where(fits, self.lower), upper=upper.where(fits, self.upper)
         )
 
     def inside_bounds(self, dtype: torch.dtype) -> "CutBall":
+        """This region, drawn back from the bounds by a step that `dtype` can tell.
+
+        Many models clamp their input, and from torch 2.14 a clamp has no gradient at its limits:
+        a coordinate that reached one would stay there.
+        """
         lowest, highest = (side.nan_to_num(posinf=1, neginf=0) for side in self.bounds)
         least = LEAST_INSET * (highest - lowest).abs()
         low, high = (least.maximum(torch.finfo(dtype).eps * s.abs()) for s in (lowest, highest))
@@ -119,9 +127,11 @@ class CutBall(Box):
         return replace(self, lower=lower, upper=upper, bounds=bounds)
 
     def release(self, points: Tensor, inner: Box) -> Tensor:
+        """Moves what `inner`, from `inside_bounds`, held back the rest of the way."""
         for held, wall in ((inner.lower, self.lower), (inner.upper, self.upper)):
             points = torch.where(points == held[:, None], wall[:, None], points)
         return points
 
-    def without_bounds(self, x: Tensor) -> tuple["CutBall", tuple[Tensor, Tensor]]:
-        return replace(self, lower=x - self.eps, upper=x + self.eps), self.bounds
+    def without_bounds(self, x: Tensor) -> "CutBall":
+        """The whole ball around (B, D) inputs. Its `outermost` is still the bounds."""
+        return replace(self, lower=x - self.eps, upper=x + self.eps)

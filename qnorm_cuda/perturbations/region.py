@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from ..ops import Backend
 from ..ops.operator import Operator
 from ..ops.tiles import new_sums, per_tile_shape
 from .inputs import Bounds, Inputs
+
+Kernel = Callable[..., None]
 
 
 class Batch(NamedTuple):
@@ -46,7 +48,7 @@ class Perturbation(abc.ABC):
         """Checks itself against all of a call's inputs, and returns what makes a batch's region."""
 
 
-def kernel(operator: Operator[...], sums_beside: str | None = None) -> Callable[..., None]:
+def kernel(operator: Operator[...], sums_beside: str | None = None) -> Kernel:
     """A region's method that runs `operator` on a sampler's state and the region's own tensors.
 
     A workspace of `sums` has the tiles of `position`, or those of the result `sums_beside`.
@@ -103,83 +105,48 @@ class Region(abc.ABC):
         """A (B, K, D) gradient in the inputs that `write` made, as a gradient in the points."""
         return gradient
 
-    def from_normal(self, latent: Tensor) -> Tensor:
-        """Points that follow the base distribution if these (B, K, P) are standard normal."""
-        self._lacks()
-
     def from_uniform(self, cube: Tensor) -> Tensor:
-        """The same, from float64 points in the unit cube."""
+        """Points of the base distribution, from uniform float64 ones in the unit cube."""
         return self.from_normal(torch.special.ndtri(cube).to(self.new_points(0)))
 
     def describe(self, points: Tensor) -> dict[str, Tensor]:
         """(B, P) points in units that a person can read."""
         return {}
 
-    def _lacks(self, *arguments: Any, **state: Any) -> NoReturn:
-        raise NotImplementedError(f"{type(self).__name__} has no kernel for this method")
-
-    draw_into: ClassVar[Callable[..., None]] = _lacks
-
-    # Tilts of the base distribution, for `Adaptive`: see ops/tilt.py and ops/anneal.py.
-    tilt_draw: ClassVar[Callable[..., None]] = _lacks
-    tilt_log_density: ClassVar[Callable[..., None]] = _lacks
-    tilt_update: ClassVar[Callable[..., None]] = _lacks
-    fit_step: ClassVar[Callable[..., None]] = _lacks
-    anneal_turn: ClassVar[Callable[..., None]] = _lacks
-
-    first_lean: ClassVar[float]  # the most that a first step adds to a tilt's typical coordinate
-
-    def tilt_of(self, gradient: Tensor) -> Tensor:
-        """The tilt whose log-density has this slope in the points."""
-        self._lacks()
-
     def steep_tilt_of(self, gradient: Tensor) -> Tensor:
-        """The same, where `tilt_of` is right only for a gentle slope."""
+        """As `tilt_of`, where that is right only for a gentle slope."""
         return self.tilt_of(gradient)
 
-    def widened(self, points: Tensor, factor: Tensor) -> Tensor:
-        """So many times as far from the centre. They may leave a ball, but not the bounds."""
-        self._lacks()
-
-    # Projected ascent, for the worst case.
     def for_ascent(self) -> "Region":
-        """The region that has the methods below, and reaches the same inputs as this one."""
+        """The region that has the methods of ascent, and reaches the same inputs as this one."""
         return self
 
-    ascent_step: ClassVar[Callable[..., None]] = _lacks
-    attack_step: ClassVar[Callable[..., None]] = _lacks
+    draw_into: ClassVar[Kernel]
+    from_normal: ClassVar[Callable[..., Tensor]]  # as `from_uniform`, for standard normal points
 
-    def stride(self, share: float) -> Tensor:
-        """For `ascent_step`, so that each step covers this share of the radius."""
-        self._lacks()
+    # Tilts of the base distribution, for `Adaptive`: see ops/tilt.py and ops/anneal.py.
+    tilt_draw: ClassVar[Kernel]
+    tilt_log_density: ClassVar[Kernel]
+    tilt_update: ClassVar[Kernel]
+    fit_step: ClassVar[Kernel]
+    anneal_turn: ClassVar[Kernel]
+    first_lean: ClassVar[float]  # the most that a first step adds to a tilt's typical coordinate
+    tilt_of: ClassVar[Callable[..., Tensor]]  # the tilt whose log-density has a given slope
+    # Points so many times as far from the centre. They may leave a ball, but not the bounds.
+    widened: ClassVar[Callable[..., Tensor]]
 
-    norm: ClassVar[float]  # of a ball
-
-    def outermost(self) -> tuple[Tensor, Tensor]:
-        """The corners of where points have a meaning."""
-        self._lacks()
-
-    def resized(self, x: Tensor, radius: Tensor) -> "Region":
-        """The ball of another (B, D) radius around the same inputs, within the same bounds."""
-        self._lacks()
-
-    def inside_bounds(self, dtype: torch.dtype) -> "Region":
-        """This region, drawn back from the bounds by a step that `dtype` can tell.
-
-        Many models clamp their input, and from torch 2.14 a clamp has no gradient at its limits:
-        a coordinate that reached one would stay there.
-        """
-        self._lacks()
-
-    def release(self, points: Tensor, inner: Any) -> Tensor:
-        """Moves what `inner`, a region from `inside_bounds`, held back the rest of the way."""
-        self._lacks()
-
-    def without_bounds(self, x: Tensor) -> tuple["Region", tuple[Tensor, Tensor]]:
-        """The whole ball around (B, D) inputs, and the bounds that this region was cut to."""
-        self._lacks()
+    # Projected ascent, for the worst case. `CutBall` in linf.py says what each method does.
+    ascent_step: ClassVar[Kernel]
+    attack_step: ClassVar[Kernel]
+    norm: ClassVar[float]
+    stride: ClassVar[Callable[..., Tensor]]
+    outermost: ClassVar[Callable[..., tuple[Tensor, Tensor]]]
+    resized: ClassVar[Callable[..., "Region"]]
+    inside_bounds: ClassVar[Callable[..., "Region"]]
+    release: ClassVar[Callable[..., Tensor]]
+    without_bounds: ClassVar[Callable[..., "Region"]]
 
     # The published chains: HMC as in ops/hmc.py, and the step of each parameter's random walk.
-    hmc_leapfrog: ClassVar[Callable[..., None]] = _lacks
-    hmc_turn: ClassVar[Callable[..., None]] = _lacks
+    hmc_leapfrog: ClassVar[Kernel]
+    hmc_turn: ClassVar[Kernel]
     published_steps: ClassVar[tuple[float, ...]]

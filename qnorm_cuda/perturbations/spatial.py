@@ -50,11 +50,8 @@ class Spatial(Perturbation):
 
     @property
     def ranges(self) -> tuple[float, ...]:
-        scale, rotation = (
-            read_range("scale", self.scale, 1),
-            read_range("rotation", self.rotation, 0),
-        )
-        return (float(self.flip), *scale, *rotation)
+        scale = read_range("scale", self.scale, 1)
+        return (float(self.flip), *scale, *read_range("rotation", self.rotation, 0))
 
     def place(self, inputs: Inputs) -> Callable[[Batch], "SpatialCube"]:
         if inputs.x.dim() != 4:
@@ -94,10 +91,5 @@ class SpatialCube(Cube):
         down, right = (
             (placed.resized[axis] - self.size[axis]) / 2 - placed.corner[axis] for axis in (0, 1)
         )
-        return {
-            "flip": placed.flip,
-            "scale": placed.scale,
-            "degrees": placed.degrees,
-            "pixels_right": right,
-            "pixels_down": down,
-        }
+        turned = {"flip": placed.flip, "scale": placed.scale, "degrees": placed.degrees}
+        return turned | {"pixels_right": right, "pixels_down": down}

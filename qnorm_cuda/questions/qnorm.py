@@ -17,17 +17,12 @@ FEW_DRAWS = 5  # below this many effective draws, the standard error means littl
 
 @dataclass(frozen=True)
 class QNorm(Question):
-    """Estimates are of log Z_q, and their q-th powers are unbiased.
+    """Estimates are of log Z_q, and their q-th powers are unbiased."""
 
-    Attributes:
-        temperature: It is q: samplers are drawn to the perturbation's density times loss^q. The
-            questions of a call are answered from the mildest up, so that each can use the last.
-        is_mean: Whether the answer is a weighted mean over draws. If not, it is the most extreme
-            that any pass met, and a method spends its passes on the search alone.
-    """
+    temperature: float  # it is q: samplers are drawn to the perturbation's density times loss^q
 
-    temperature: float
-
+    # Whether the answer is a weighted mean over draws. If not, it is the most extreme that any pass
+    # met, and a method spends its passes on the search alone.
     is_mean: ClassVar[bool] = True
 
     def residual(self, log_loss: Tensor, log_density: Tensor) -> Tensor:
@@ -56,8 +51,7 @@ class QNorm(Question):
         jackknife_replicates(problem.backend, replicates.contiguous(), pooled, q)
         return Outcome(*pooled)
 
-    @staticmethod
-    def tally(problem: Problem, questions: Sequence["QNorm"], draws: int) -> "PowerSums":
+    def tally(self, problem: Problem, questions: Sequence["QNorm"], draws: int) -> "PowerSums":
         return PowerSums(problem, tuple(question.temperature for question in questions))
 
 

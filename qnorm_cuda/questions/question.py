@@ -64,7 +64,6 @@ class Question(abc.ABC):
 
     is_loss: ClassVar[bool] = True  # whether the answer is a loss, and not a probability
 
-    @staticmethod
     @abc.abstractmethod
-    def tally(problem: Problem, questions: Sequence[Any], draws: int) -> Tally:
+    def tally(self, problem: Problem, questions: Sequence[Any], draws: int) -> Tally:
         """For all of a call's questions at once, since they are of one family."""

@@ -96,11 +96,8 @@ class Failure(TailQuestion):
         """From the (B, n) logs of a few independent, unbiased estimates."""
         return doubted(mean_of(replicates))
 
-    @staticmethod
-    def tally(problem: Problem, questions: Sequence[Question], draws: int) -> Tally:
-        (question,) = questions
-        assert isinstance(question, Failure)
-        return FailureCount(problem, question)
+    def tally(self, problem: Problem, questions: Sequence[Question], draws: int) -> Tally:
+        return FailureCount(problem, self)
 
 
 @dataclass(frozen=True)
@@ -153,11 +150,8 @@ class Cvar(TailQuestion):
             log_value, stderr, flags, in_tail.diagnostics | {"quantile": quantile[:, 0].exp()}
         )
 
-    @staticmethod
-    def tally(problem: Problem, questions: Sequence[Question], draws: int) -> Tally:
-        (question,) = questions
-        assert isinstance(question, Cvar)
-        return LargestLosses(problem, question, draws)
+    def tally(self, problem: Problem, questions: Sequence[Question], draws: int) -> Tally:
+        return LargestLosses(problem, self, draws)
 
 
 def mean_of(log_terms: Tensor, draws: int | None = None) -> Outcome:
@@ -169,12 +163,8 @@ def mean_of(log_terms: Tensor, draws: int | None = None) -> Outcome:
 
 def from_moments(log_mean: Tensor, log_mean_square: Tensor, draws: int) -> Outcome:
     effective = draws * (2 * log_mean - log_mean_square).exp().nan_to_num(0)
-    return Outcome(
-        log_mean,
-        relative_error(effective, draws),
-        {"few_draws": effective < FEW_DRAWS},
-        {"effective_draws": effective},
-    )
+    flags, diagnostics = {"few_draws": effective < FEW_DRAWS}, {"effective_draws": effective}
+    return Outcome(log_mean, relative_error(effective, draws), flags, diagnostics)
 
 
 def doubted(outcome: Outcome) -> Outcome:
@@ -206,10 +196,8 @@ def with_plain_draws(outcome: Outcome, failures: Tensor, draws: int, was_seen: T
     """Adds what `upper_bound` needs, and tells no failure at all apart from too few."""
     outcome.flags["few_draws"] &= was_seen
     outcome.flags["no_failure"] = ~was_seen
-    outcome.diagnostics |= {
-        "plain_failures": failures,
-        "plain_draws": torch.full_like(failures, draws),
-    }
+    outcome.diagnostics["plain_failures"] = failures
+    outcome.diagnostics["plain_draws"] = torch.full_like(failures, draws)
     return outcome
 
 

@@ -10,11 +10,11 @@ from scipy import integrate, stats
 
 import qnorm_cuda as qn
 from qnorm_cuda.methods.proposals import Mixture
-from qnorm_cuda.methods.rules.tilting import Sums
 from qnorm_cuda.ops import OPERATORS
 from qnorm_cuda.ops.random import Streams, advance
 from qnorm_cuda.ops.selfcheck import compare_with_twin, example_arguments
 from qnorm_cuda.ops.tiles import per_tile
+from qnorm_cuda.ops.tilt import Fit
 from qnorm_cuda.perturbations.inputs import Inputs
 from qnorm_cuda.perturbations.normal import Normal, Sphere
 from qnorm_cuda.perturbations.region import Batch
@@ -108,7 +108,7 @@ def test_a_fit_finds_a_linear_objectives_tilt_and_forecasts_its_moment(base, hin
     region, counter = region_of(base, hinge), counters(2)
     position = region.draw(counter)
     state = {"tilt": 0 * position, "position": position, "power": power, "counter": counter}
-    sums = {name: per_tile(position) for name in Sums._fields}
+    sums = {name: per_tile(position) for name in Fit._fields[5:]}
 
     def gradient_at(points):
         return slope * (hinge * points >= 0)

@@ -33,7 +33,7 @@ class NormTilting(Tilting):
             return self.improve(field, Round(len(numbers), steps, age=1))
         sums = self.probe(tilt, position, self.q * found.gradient)
         sums = sums._replace(log_density=sums.divergence)  # the start is no draw of this tilt
-        trace = torch.stack([found.log_loss, found.objective, *sums])[None]
+        trace = torch.stack([found.log_loss, found.objective, *sums[5:]])[None]
         value, level, _, noise = self.summary(trace, torch.full_like(found.log_loss, self.q), 0)
         return field._replace(value=self._foreseen(value, level, target), noise=noise)
 
@@ -65,7 +65,7 @@ class NormTilting(Tilting):
         one, other = places[:, pairs].unbind(1)
         blends = pool.at(one)
         tilts = blends.proposal.lerp(pool.proposal.take_along_dim(other[..., None], dim=1), 0.5)
-        scores = scores_at(problem, position := self.draw(tilts))
+        scores = scores_at(problem, position := self.probe(tilts).position)
         log_weight = self.q * scores - self.probe(tilts, position).log_density
         # One draw's luck must not take the place of a fitted tilt.
         level = nan_to_lowest(log_weight.sub(pool.spread[:, :1], alpha=luck_of(one.shape[1])))

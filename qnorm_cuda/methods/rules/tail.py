@@ -40,7 +40,7 @@ class TailTilting(Tilting):
         leaps = max(1, min(2, steps - 1))
         for leap in range(leaps):
             if leap:
-                position = self.draw(field.proposal)
+                position = self.probe(field.proposal).position
             found, pull = self.gradient_at(position, field.target)
             if not leap:
                 field = field._replace(target=self._leaders(found.logits, target))
@@ -66,7 +66,7 @@ class TailTilting(Tilting):
             steps = 2 + (this.age + done) // 2
             steps = steps if done + 2 * steps <= this.steps else this.steps - done
             field, trace = self.fitted(field, this.age + done, steps, TRUST / 3)
-            divergence = self.probe(field.proposal, torch.zeros_like(field.proposal)).divergence
+            divergence = self.probe(field.proposal).divergence
             _, objective, log_density = trace[:, :3].unbind(1)
             log_weights = nan_to_lowest(field.power * objective - log_density)
             # The median is not moved by the few draws that stray into another mode.
@@ -95,7 +95,7 @@ class TailTilting(Tilting):
     def _corrected(self, field: Candidates, mean: Tensor, divergence: Tensor) -> Candidates:
         """A Newton step on each tilt's scale, given the mean score under it and its divergence."""
         tilt, power = field.proposal, field.power
-        nudged = self.probe(NUDGE * tilt, torch.zeros_like(tilt)).divergence
+        nudged = self.probe(NUDGE * tilt).divergence
         shortfall = self.question.shortfall(power, mean, divergence)
         measured = torch.stack([divergence, nudged, shortfall, power * (mean - self.level)])
         scale, value, level, variance_scale = aimed = torch.empty_like(measured)

@@ -1,7 +1,7 @@
 """Fitting tilts: the part of the step rule that Z_q and the tails share."""
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -22,19 +22,9 @@ TRUST = 1.5  # of a careful fit, as `TiltFit` takes it
 MOST_PAIRS = 2**18  # of candidates that are compared at once, so that memory is bounded
 
 
-class Sums(NamedTuple):
-    """Over a row's coordinates. `Fit` says what each is."""
-
-    log_density: Tensor
-    step_squares: Tensor
-    tilt_squares: Tensor
-    gain: Tensor
-    divergence: Tensor
-
-
 def new_fit(problem: Problem, *state: Tensor) -> tuple[Fit, Tensor]:
-    """From a `Fit`'s first four fields. Also returns its sums as one tensor."""
-    sums = state[0].new_empty(len(Sums._fields), *per_tile_shape(state[0]), dtype=torch.float64)
+    """From a `Fit`'s first four fields. Also returns its five sums as one tensor."""
+    sums = state[0].new_empty(5, *per_tile_shape(state[0]), dtype=torch.float64)
     return Fit._make([*state, problem.streams.take(sums.shape[2]), *sums]), sums
 
 
@@ -122,25 +112,17 @@ class Tilting(Rule):
         found = self.problem(position, gradient=True, rivals=targets, remember=False, watch=False)
         return found, self.problem.region.tilt_of(found.gradient.nan_to_num(0, 0, 0))
 
-    def probe(self, tilt: Tensor, position: Tensor, gradient: Tensor | None = None) -> Sums:
-        """A fitting step that learns nothing. It measures each tilt, and redraws `position`."""
-        return Sums(*self._still_step(tilt, position, gradient).sum(-1))
-
-    def draw(self, tilt: Tensor) -> Tensor:
-        self._still_step(tilt, position := torch.zeros_like(tilt), None)
-        return position
-
-    def _still_step(self, tilt: Tensor, position: Tensor, gradient: Tensor | None) -> Tensor:
+    def probe(
+        self, tilt: Tensor, position: Tensor | None = None, gradient: Tensor | None = None
+    ) -> Fit:
+        """A fitting step that learns nothing. It redraws `position`, and sums over whole rows."""
         rows, once = tilt.shape[:2], self._scratch.once
-        fit, sums = new_fit(
-            self.problem,
-            tilt,
-            position,
-            *once(rows, lambda: (tilt.new_ones(rows), tilt.new_zeros(rows))),
-        )
+        pace = once(rows, lambda: (tilt.new_ones(rows), tilt.new_zeros(rows)))
+        position = torch.zeros_like(tilt) if position is None else position
         gradient = once(tilt.shape, torch.zeros_like, tilt) if gradient is None else gradient
+        fit, sums = new_fit(self.problem, tilt, position, *pace)
         self.problem.region.tilt_update(fit, gradient=gradient)
-        return sums
+        return Fit._make([*fit[:5], *(sums[..., 0] if sums.shape[3] == 1 else sums.sum(3))])
 
     def fitted(
         self, field: Candidates, age: int, steps: int, trust: float = math.inf

@@ -144,8 +144,8 @@ def raise_flags(outcomes: Sequence[Outcome], tolerance: float) -> None:
         room = outcome.diagnostics["headroom"]
         room = room if proven is None else room.fmax(proven - outcome.log_value)
         assert outcome.stderr is not None
-        outcome.diagnostics["headroom"], ran_out = room, outcome.flags.get("rising", False)
-        outcome.flags["rising"] = (room > max(MOST_HEADROOM, tolerance)) | ran_out
+        outcome.diagnostics["headroom"], is_rising = room, room > max(MOST_HEADROOM, tolerance)
+        outcome.flags["rising"] = is_rising | outcome.flags["rising"] if tolerance else is_rising
         outcome.flags["disagree"] = outcome.stderr > max(MOST_HEADROOM / 2, tolerance)
         least = outcome.log_value.sub(outcome.stderr, alpha=2)
         proven = least if proven is None else proven.fmax(least)

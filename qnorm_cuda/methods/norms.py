@@ -42,7 +42,9 @@ class Tilted:
             rounds = search(rule, plan, earlier.frozen.found.first(1) if earlier else None)
         (frozen, missed), last = mixed(rule.pooled(*rounds), scouts, q), rounds[0]
         # Once a fit has settled, all that a step promises is noise.
-        noise = (last.value - last.level)[:, 0] / (q * math.sqrt(plan.rounds[-1].steps))
+        noise = (last.value - last.level)[:, 0] * (
+            PROMISE_WEIGHT / q / plan.rounds[-1].steps ** 0.5
+        )
         if plan.rounds[-1].candidates == 1 and len(rounds) > 1 and rounds[1].value.shape[1] > 1:
             missed = missed.fmax(upset(last, rounds[1]))
         # The scoring's own draws find a mode that is within the log of their number.
@@ -65,7 +67,7 @@ class Tilted:
             gain = outcome.log_value - searched
         # The more the scoring added to what the tilt alone accounts for, the more it left.
         weight = GAIN_WEIGHT / math.sqrt(2 * passes)
-        poor_fit = (PROMISE_WEIGHT * self.noise).add(gain, alpha=weight)
+        poor_fit = self.noise.add(gain, alpha=weight)
         exposed = 1 - covered(problem.region.coordinates) * (1 - fewness(passes**2, 20**2))
         room = poor_fit.fmax(self.missed) * exposed
         outcome.diagnostics["headroom"] = room.nan_to_num(0, 0, 0).relu()

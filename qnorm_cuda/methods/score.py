@@ -96,10 +96,13 @@ def fits_badly(found: Candidates, passes: float) -> Tensor:
     Diaconis, 2018). That is worked out from the spread, as if the target were a narrower Gaussian.
     """
     size = found.proposal.shape[2]
-    excess = found.spread[:, 0] * math.sqrt(2 / size)  # of its precision over the tilt's
-    divergence = size / 2 * excess.log1p().addcdiv(excess, excess + 1, value=-1)
     # Short chains gain little, and with few coordinates draws also cover modes that chains miss.
-    return divergence > 3 + 500 / passes + 8 * covered(size)
+    most = (3 + 500 / passes + 8 * covered(size)) * 2 / size
+    # The divergence of a coordinate is (w + exp(-w) - 1) / 2, for a log ratio of precisions w.
+    w = most + math.sqrt(2 * most)
+    for _ in range(8):  # Newton's method
+        w += (w + math.expm1(-w) - most) / math.expm1(-w)
+    return found.spread[:, 0] > math.expm1(min(w, 700)) * math.sqrt(size / 2)
 
 
 def anneal(problem: Problem, question: QNorm | Failure, frozen: Frozen, passes: float) -> Outcome:

@@ -52,6 +52,9 @@ class Candidates(NamedTuple):
     def first(self, count: int) -> "Candidates":
         return Candidates(*(part[:, :count] for part in self))
 
+    def split(self, sizes: list[int]) -> list["Candidates"]:
+        return list(map(Candidates, *(part.split(sizes, dim=1) for part in self)))
+
     def of(self, examples: Tensor) -> "Candidates":
         return Candidates(*(part[examples] for part in self))
 

@@ -62,6 +62,7 @@ def default_call(name):
         "ps_mh": partial(qn.ps_mh, q=100),
         "mc": partial(qn.mc, q=100, eps=0.3),
         "attack": partial(qn.attack, eps=0.002),
+        "min_distance": partial(qn.min_distance, norm=2),
         "failure_probability": partial(qn.failure_probability, eps=0.03),
         "QNormLoss": qn.QNormLoss(100, eps=0.3),
     }[name]
@@ -75,9 +76,10 @@ def launches_a_call(call, pretend):
     return (whole.launches - model.own.launches).total() / len(model.rows), steps.waits
 
 
-@pytest.mark.parametrize(
-    ("name", "most"), [("ps_hmc", 15), ("ps_mh", 12), ("attack", 10), ("failure_probability", 13)]
-)
+MOST_LAUNCHES = {"ps_hmc": 9, "ps_mh": 10, "attack": 9, "min_distance": 9, "failure_probability": 9}
+
+
+@pytest.mark.parametrize(("name", "most"), MOST_LAUNCHES.items())
 def test_launches_stay_few_and_no_step_waits(name, most, pretend):
     launches, waits = launches_a_call(default_call(name), pretend)
     assert launches <= most
@@ -86,7 +88,7 @@ def test_launches_stay_few_and_no_step_waits(name, most, pretend):
 
 def test_a_training_step_waits_only_to_check_its_first_outputs_and_labels(pretend):
     launches, waits = launches_a_call(default_call("QNormLoss"), pretend)
-    assert launches <= 16
+    assert launches <= 9
     assert waits == launches_a_call(qn.QNormLoss(100, eps=0.3, method=qn.Adaptive(20)), pretend)[1]
 
 

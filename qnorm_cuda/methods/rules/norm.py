@@ -19,7 +19,7 @@ class NormTilting(Tilting):
 
     def __init__(self, problem: Problem, scouts: Scouts, q: float) -> None:
         super().__init__(problem, scouts)
-        self.q = q
+        self.q, self._power = q, problem.x.new_full((), q)
 
     def start(self, numbers: range, plan: Plan) -> Candidates:
         """The first tilt is q times the gradient at the start, within a limit on its length."""
@@ -27,7 +27,7 @@ class NormTilting(Tilting):
         (found, pull), size = self.gradient_at(position, target), position.shape[2]
         # On a large input one gradient is mostly noise, so the first step is gentler.
         longest = self.problem.region.first_lean * math.sqrt(size) * fewness(size, 3e4) + 2 * WIDEST
-        tilt = pull * (longest / pull.norm(dim=2, keepdim=True)).clamp_max(self.q)
+        tilt = pull / pull.norm(dim=2, keepdim=True).clamp_min(longest / self.q + 1e-30) * longest
         field = Candidates.new(tilt, target)._replace(finders=finders)
         if steps := plan.rounds[0].steps - 1:
             return self.improve(field, Round(len(numbers), steps, age=1))
@@ -41,7 +41,7 @@ class NormTilting(Tilting):
         aim, age, trust = field.target, this.age, math.inf
         if this.is_last:  # the aim changes to the loss itself, so earlier steps count for less
             aim, age, trust = torch.full_like(aim, -1), 2 * age // 3, TRUST
-        aimed = field._replace(target=aim, power=field.proposal.new_full(aim.shape, self.q))
+        aimed = field._replace(target=aim, power=self._power.expand(aim.shape))
         fitted, _ = self.fitted(aimed, age, this.steps, trust)
         # What luck may have added is taken off, or a short fit's would pass for a proof.
         count, draws = aim.shape[1], max(2, this.steps / 2)
@@ -56,22 +56,23 @@ class NormTilting(Tilting):
         The loss's gradient is a weighted mean of its classes', so a blend raises both at once.
         """
         problem, pool = self.problem, found[0].joined(*found[1:])
-        proved = pool.at(pool.level.argmax(1, keepdim=True))
-        proved = proved._replace(value=proved.level, finders=torch.zeros_like(proved.level))
-        if plan.blended < 2:
-            return [proved]
         places = pool.finders.sign().argsort(dim=1, descending=True, stable=True)
         pairs = torch.triu_indices(plan.blended, plan.blended, 1, device=problem.device)
-        one, other = places[:, pairs].unbind(1)
-        blends = pool.at(one)
-        tilts = blends.proposal.lerp(pool.proposal.take_along_dim(other[..., None], dim=1), 0.5)
+        born = pool.at(
+            torch.cat([pool.level.argmax(1, keepdim=True), places[:, pairs.flatten()]], 1)
+        )
+        born.finders.zero_()
+        proved, blends, others = born.split([1, count := pairs.shape[1], count])
+        proved = proved._replace(value=proved.level)
+        if not count:
+            return [proved]
+        tilts = blends.proposal.lerp(others.proposal, 0.5).contiguous()
         scores = scores_at(problem, position := self.probe(tilts).position)
         log_weight = self.q * scores - self.probe(tilts, position).log_density
         # One draw's luck must not take the place of a fitted tilt.
-        level = nan_to_lowest(log_weight.sub(pool.spread[:, :1], alpha=luck_of(one.shape[1])))
+        level = nan_to_lowest(log_weight.sub(pool.spread[:, :1], alpha=luck_of(count)))
         noise = blends.noise + torch.pairwise_distance(tilts, blends.proposal).square()
-        blends = blends._replace(proposal=tilts, finders=torch.zeros_like(level), noise=noise)
-        return [proved, blends._replace(value=level, level=level)]
+        return [proved, blends._replace(proposal=tilts, noise=noise, value=level, level=level)]
 
     def _foreseen(self, forecast: Tensor, level: Tensor, aim: Tensor) -> Tensor:
         """A class's margin says nothing sure about another loss than cross-entropy."""

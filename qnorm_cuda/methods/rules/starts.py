@@ -1,6 +1,5 @@
 """Where the tilts start: one start for each likely class, and then ever wider random ones."""
 
-import torch
 from torch import Tensor
 
 from ...model.problem import Problem
@@ -25,17 +24,18 @@ class Scouts:
         stacks = self._counter.split(problem.stacks(draws), dim=1)
         found = [problem(problem.region.draw(stack.contiguous())) for stack in stacks]
         self.scores = joined([each.log_loss for each in found])
-        self.aims = self._counter.new_full((len(problem), 1), -1)
-        self._best = nan_to_lowest(self.scores).argmax(1, keepdim=True)
-        if problem.classes is None or problem.task.width <= 2:
-            return
-        if for_tail and not problem.task.is_fused:  # a margin has no place on another loss's scale
-            return
-        logits = joined([each.logits for each in found], dim=1)
-        classes, margins = rank_rivals(logits, problem.classes, by_spread=for_tail)
-        own = int(not problem.task.is_fused)  # another loss may have modes of its own
-        self.aims = torch.cat([self.aims[:, :own], classes], dim=1)
-        self._best = torch.cat([self._best[:, :own], margins.argmax(2)], dim=1)
+        # A margin has no place on another loss's scale, which matters in a tail.
+        is_fused, aims, best = problem.task.is_fused, [], []
+        by_class = problem.task.width > 2 and (is_fused or not for_tail)
+        if not (by_class and is_fused):  # another loss may have modes of its own
+            aims.append(self._counter.new_full((len(problem), 1), -1))
+            best.append(nan_to_lowest(self.scores).argmax(1, keepdim=True))
+        if by_class and problem.classes is not None:
+            logits = joined([each.logits for each in found], dim=1)
+            classes, margins = rank_rivals(logits, problem.classes, by_spread=for_tail)
+            aims.append(classes)
+            best.append(margins.argmax(2))
+        self.aims, self._best = joined(aims), joined(best)
 
     def targets(self, target: Tensor) -> Tensor | None:
         """As `Problem` takes them."""

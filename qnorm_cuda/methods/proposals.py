@@ -23,6 +23,7 @@ from ..questions.question import Block
 
 REPLICATES = 8
 LARGEST_LATTICE = 127
+UNSCORED_CALLS = 4  # draws that the model will not see have no activations, so more fit at once
 BLOCK = 512  # an example's draws that are laid out at once, so that memory is bounded
 
 
@@ -96,9 +97,8 @@ class Mixture:
         """
         for done in range(0, draws, BLOCK):  # the blocks shape the draws, so no batch may size them
             component, counter = self.allotted(problem, 2 * min(BLOCK, draws - done))
-            density = joined(
-                [self.log_density(at) for at in self._drawn(problem, component, counter)]
-            )
+            drawn = self._drawn(problem, component, counter, calls=UNSCORED_CALLS)
+            density = joined([self.log_density(at) for at in drawn])
             order, lot = density.argsort(dim=1), lots(problem.backend, problem.streams.take(1))
             chosen = order[:, ::2].where(lot < 0.5, order[:, 1::2])
             counter = counter.take_along_dim(chosen[..., None], dim=1)
@@ -120,13 +120,12 @@ class Mixture:
         counter: Tensor,
         point: Tensor | None = None,
         points: int = 1,
+        calls: int = 1,
     ) -> Iterator[Tensor]:
-        """What `draw` would give, a stack at a time."""
-        given, done = (
-            (component, counter, torch.zeros_like(component) if point is None else point),
-            0,
-        )
-        for stack, times in problem.model.batching.stacks(component.shape[1], len(problem)):
+        """What `draw` would give, in stacks that would fill about so many model calls."""
+        given = component, counter, torch.zeros_like(component) if point is None else point
+        done, examples = 0, math.ceil(len(problem) / calls)
+        for stack, times in problem.model.batching.stacks(component.shape[1], examples):
             # With the stacks in front, each is a view that a kernel can take.
             these = (t.narrow(1, done, stack * times).unflatten(1, (times, -1)) for t in given)
             ordered = (t.transpose(0, 1).contiguous() for t in these)

@@ -87,7 +87,7 @@ class Failure(TailQuestion):
     def weigh(self, problem: Problem, blocks: Iterable[Block]) -> Outcome:
         sums, draws = RunningQNorm(problem.backend, len(problem), [1, 2], problem.device), 0
         for score, log_density in blocks:
-            sums.add(log_density.neg().where(self.fails(score), -math.inf).flatten(1))
+            sums.add(log_density.neg().masked_fill_(score <= self.boundary, -math.inf).flatten(1))
             draws += score[0].numel()
         mean, root_mean_square = sums.log_value(draws).unbind(1)
         return doubted(from_moments(mean, 2 * root_mean_square, draws))

@@ -27,8 +27,9 @@ class Normal(Region):
     tilt_update = kernel(normal.normal_update)
     anneal_turn = kernel(normal.normal_turn)
 
-    def fit_step(self, fit: Any, *record: Any, gradient: Tensor, keeps_reach: int) -> None:
-        records.record_fit(self.backend, fit, *record, keeps_reach=keeps_reach)
+    def fit_step(self, *given: Any, gradient: Tensor, keeps_reach: int) -> None:
+        fit, record, log_loss, objective = given
+        records.record_fit(self.backend, fit, record, log_loss, objective, keeps_reach)
         self.tilt_update(fit, gradient=gradient)
 
     def parameters(self) -> dict[str, Any]:

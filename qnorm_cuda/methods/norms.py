@@ -18,6 +18,7 @@ from .search import Candidates, search
 
 STEEPEST_Q = 1e4  # the search for the worst case runs at this q
 PROMISE_WEIGHT, GAIN_WEIGHT = 0.5, 4.5  # of the signs of a poor fit: bench/trust.py --calibration
+PEAK_WEIGHT = 8  # for the worst case, where a rough loss has narrow peaks that no tilt shows
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Tilted:
         weight = GAIN_WEIGHT / math.sqrt(2 * passes)
         poor_fit = self.noise.add(gain, alpha=weight)
         exposed = 1 - covered(problem.region.coordinates) * (1 - fewness(passes**2, 20**2))
-        room = poor_fit.fmax(self.missed) * exposed
+        room = poor_fit.fmax(self.missed) * (exposed * (1 if question.is_mean else PEAK_WEIGHT))
         outcome.diagnostics["headroom"] = room.nan_to_num(0, 0, 0).relu()
         return outcome
 

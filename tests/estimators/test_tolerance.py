@@ -37,6 +37,15 @@ def test_an_example_that_runs_out_is_flagged():
     assert (found.diagnostics["passes"] <= 300).all()
 
 
+def test_the_worst_case_stops_early_only_where_the_loss_is_smooth():
+    smooth = run(linear_modes(1), math.inf, seed=0)
+    assert smooth.passes < 400
+    assert not smooth.flagged.any()
+    rough = run(small_network(), math.inf, budget=600, tolerance=0.002, seed=0)
+    assert (rough.diagnostics["headroom"] > 0).any()
+    assert (rough.flags["rising"] | (rough.diagnostics["headroom"] <= 0.004)).all()
+
+
 @pytest.mark.parametrize("estimator", [qn.ps_hmc, qn.ps_mh])
 def test_a_result_does_not_depend_on_its_batch(estimator):
     model, x, y = small_problem()

@@ -15,7 +15,10 @@ from ..ops.tiles import per_tile
 from ..questions.qnorm import QNorm
 from .method import Draws
 
-RATE = 0.5  # on held-out digits, 0.3 left Z_1000 3% higher and 0.15 left it 9% higher
+MEMORY = 1 / 3  # the share of a slope that outlasts one call's steps
+# The root mean square of the tilts that the search draws from. At a steeper one's corners, a
+# network learns to hide its gradient: on MNIST, the search then found a fiftieth of the loss.
+STEEPEST_SEARCH = 2
 STEEPEST_Q = 1e5  # stands in for any larger q
 
 
@@ -30,20 +33,16 @@ class KeptFit:
         self.slopes = slopes.to(problem.x, copy=True)[:, None]
         self._position, self._squares = torch.empty_like(self.slopes), per_tile(self.slopes)
         self._ones = self.slopes.new_ones(len(problem), 1)
-        self._rate, unlimited = RATE * self._ones, torch.full_like(self._squares, math.inf)
-        first = torch.zeros_like(self._ones, dtype=torch.int64)
-        for step in range(steps + 1):
-            draw = {
-                "tilts": self.region.steep_tilt_of(self.q * self.slopes),
-                "position": self._position,
-            }
-            counter = problem.streams.take(1)
-            self.region.tilt_draw(**draw, component=first, counter=counter, point=first, points=1)
-            if step < steps:
-                gradient = problem(self._position, gradient=True).gradient
-                self._follow(self._squares, gradient, self._clipping(gradient), unlimited)
+        self._rate = (1 - MEMORY ** (1 / (steps + 1))) * self._ones
+        unlimited = torch.full_like(self._squares, math.inf)
+        longest = STEEPEST_SEARCH * math.sqrt(self.slopes.shape[2])
+        for _ in range(steps):
+            self._draw(problem, self._tilts().renorm(2, 0, longest))
+            gradient = problem(self._position, gradient=True).gradient
+            self._follow(self._squares, gradient, self._clipping(gradient), unlimited)
+        self._draw(problem, tilts := self._tilts())
         by_tile = per_tile(self.slopes[:, None])
-        self.region.tilt_log_density(**draw, log_density=by_tile)
+        self.region.tilt_log_density(tilts=tilts, position=self._position, log_density=by_tile)
         self.draws = Draws(problem.inputs_at(self._position), by_tile.sum((1, 3)).to(self.slopes))
 
     def learn(self, gradient: Tensor, weight: Tensor) -> None:
@@ -54,6 +53,14 @@ class KeptFit:
         """
         gradient = self.region.pull_back(self._position, gradient.contiguous())
         self._follow(torch.empty_like(self._squares), gradient, weight.contiguous(), self._squares)
+
+    def _tilts(self) -> Tensor:
+        return self.region.steep_tilt_of(self.q * self.slopes)
+
+    def _draw(self, problem: Problem, tilts: Tensor) -> None:
+        first = torch.zeros_like(self._ones, dtype=torch.int64)
+        choice = {"component": first, "counter": problem.streams.take(1), "point": first}
+        self.region.tilt_draw(position=self._position, tilts=tilts, **choice, points=1)
 
     def _clipping(self, gradient: Tensor) -> Tensor:
         """What to divide a gradient by, where no wall stops a draw from leaping far past its goal.

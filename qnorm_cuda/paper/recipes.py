@@ -24,7 +24,7 @@ RECIPES = {
     "mnist-pgd": replace(MNIST, steps=50, **RELEASED_PGD),
     "mnist-adaptive": MNIST_ADAPTIVE,
     # A search of ten passes misses the worst inputs, so a wider ball makes up for it.
-    "mnist-strong": replace(MNIST_ADAPTIVE, eps=0.35, q=10_000, epochs=24, ramp=8, validation=1000),
+    "mnist-strong": replace(MNIST_ADAPTIVE, eps=0.35, q=10_000, epochs=16, validation=1000),
     "cifar10-standard": replace(CIFAR10, objective="standard"),
     **{f"cifar10-mc-{q}": replace(CIFAR10, objective="mc", q=q, m=10) for q in POWERS},
     "cifar10-pgd": replace(CIFAR10, steps=10, **RELEASED_PGD),

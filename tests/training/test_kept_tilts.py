@@ -94,9 +94,9 @@ def test_other_noises_approach_the_estimators_value(noise, device):
 def test_the_backward_is_one_more_step_whatever_scales_the_loss(factor, batch_size):
     loss, model, x, y = linear_problem(batch_size=batch_size)
     value = loss(model, x, y, index=range(EXAMPLES))
-    assert error_in_slopes(loss, y) == pytest.approx(1 - kept.RATE, rel=0.02)
+    assert error_in_slopes(loss, y) == pytest.approx(kept.MEMORY**0.5, rel=0.02)
     (factor * value).backward()
-    assert error_in_slopes(loss, y) == pytest.approx((1 - kept.RATE) ** 2, rel=0.02)
+    assert error_in_slopes(loss, y) == pytest.approx(kept.MEMORY, rel=0.02)
 
 
 @pytest.mark.parametrize("factor", [0, math.inf, math.nan])

@@ -157,6 +157,7 @@ WHOLE_CALLS = {
     "ps_mh": functools.partial(qn.ps_mh, q=Q),
     "pgd": functools.partial(qn.pgd, eps=0.3),
     "attack": functools.partial(qn.attack, eps=1e-4),
+    "min_distance": functools.partial(qn.min_distance, norm=2),
     "failure_probability": functools.partial(qn.failure_probability, eps=0.03),
 }
 

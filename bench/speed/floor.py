@@ -41,9 +41,14 @@ class Recording:
         self.model, self.work, self.calls, inputs = model, work, [], {}
 
         def note(x):
-            if x.shape not in inputs:
-                inputs[x.shape] = x.detach().clone()
-            self.calls.append(Call(inputs[x.shape], torch.is_grad_enabled(), model.training))
+            """A `detach` here would look like a cut gradient, and make the model's check longer."""
+            at, is_training = len(self.calls), model.training and torch.is_grad_enabled()
+            self.calls.append(Call(inputs.setdefault(x.shape, x), is_training, model.training))
+            if x.requires_grad:  # not every such forward gets a backward
+                x.register_hook(lambda gradient: had_backward(at))
+
+        def had_backward(at):
+            self.calls[at] = self.calls[at]._replace(differentiated=True)
 
         with before_each_call(model, note):
             self.result = work()

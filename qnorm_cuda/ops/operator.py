@@ -37,7 +37,8 @@ class Operator(Generic[P]):
         OPERATORS[self.name] = self
 
     def __call__(self, backend: Backend, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        arguments = self.signature.in_order(args, kwargs)
+        is_flat = not kwargs and len(args) == len(self.signature.names)
+        arguments = args if is_flat else self.signature.in_order(args, kwargs)
         if backend == "native":
             # torch's dispatcher costs more than a small kernel, and only a tracer has need of it.
             is_traced = torch.compiler.is_compiling() or count_dispatch_modes()

@@ -78,16 +78,13 @@ class Signature:
 
     def in_order(self, first: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
         """A value for each of `names`, from those given by position and then by name."""
-        if self._groups:
-            flat: list[Any] = []
-            for each in first:
-                flat += each if isinstance(each, tuple) else (each,)
-            first = flat
-        if not named and len(first) == len(self.names):
-            return first
-        if named.keys() != set(rest := self.names[len(first) :]) or not rest:
+        flat: list[Any] = []
+        for each in first:
+            flat += each if isinstance(each, tuple) else (each,)
+        rest = self.names[len(flat) :]
+        if len(flat) + len(named) != len(self.names) or not all(map(named.__contains__, rest)):
             raise TypeError(f"{self.name} lacks or does not take {sorted(named.keys() ^ rest)}")
-        return [*first, *map(named.__getitem__, rest)]
+        return [*flat, *map(named.__getitem__, rest)]
 
     def grouped(self, arguments: Sequence[Any]) -> dict[str, Any]:
         """The reverse: the arguments as the twin takes them."""

@@ -3,7 +3,6 @@
 import functools
 import math
 import random
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,10 +69,6 @@ class Batches:
     def __init__(self, settings: Settings, images: Images) -> None:
         self.settings, self.images = settings, images
         self.per_epoch = math.ceil(len(images.labels) / settings.batch_size)
-        self.augmentation = FLIP_AND_CROP if settings.augment else None
-        if settings.shift:
-            flip = FLIP_AND_CROP.flip if settings.augment else 0
-            self.augmentation = replace(FLIP_AND_CROP, flip=flip, shift=settings.shift)
         self._order = functools.lru_cache(maxsize=1)(self._shuffle)
 
     def index(self, step: int) -> Tensor:
@@ -82,7 +77,7 @@ class Batches:
 
     def examples(self, step: int, index: Tensor) -> tuple[Tensor, Tensor]:
         x, y = self.images.take(index).examples()
-        return self._augmented(x, step, index) if self.augmentation else x, y
+        return self._augmented(x, step, index) if self.settings.augment else x, y
 
     def source(self, step: int, index: Tensor) -> Tensor:
         """Where in its image each value of this step's flipped and cropped examples comes from."""
@@ -92,8 +87,7 @@ class Batches:
         return self._augmented(places, step, index).round().long()
 
     def _augmented(self, x: Tensor, step: int, index: Tensor) -> Tensor:
-        assert self.augmentation
-        return perturb(x, self.augmentation, seed_for(self.settings, AUGMENTATION, step), index)
+        return perturb(x, FLIP_AND_CROP, seed_for(self.settings, AUGMENTATION, step), index)
 
     def _shuffle(self, epoch: int) -> tuple[Tensor, ...]:
         generator = torch.Generator().manual_seed(seed_for(self.settings, ORDER, epoch))

@@ -32,7 +32,6 @@ class Settings:
     blocks: int = setting(2, "blocks in each ResNet stage")
     limit: int | None = setting(None, "use only this many training images, and test images")
     augment: bool = setting(False, "random flips and crops")
-    shift: float | None = setting(None, "random shifts of up to this share of a side, like 1/28")
 
     objective: Literal["standard", "mc", "ps", "pgd", "adaptive"] = setting("adaptive", "the loss")
     perturbation: Literal["linf", "spatial"] = setting("linf", "an ℓ∞ ball, or Spatial()")
@@ -73,8 +72,6 @@ class Settings:
             if (value := getattr(self, name)) is not None:
                 require_positive(name, value)
         self._check_size()
-        if self.shift and self.shift >= 1:
-            raise UsageError(f"shift is a share of a side, like 2/28, got {self.shift:g}")
         if not all(0 <= share <= 1 for share in self.drops) or not 0 < self.peak < 1:
             raise UsageError(
                 f"drops and peak are shares of the run, between 0 and 1, got {self.drops} and "

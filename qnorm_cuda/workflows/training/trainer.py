@@ -88,7 +88,7 @@ class Trainer:
         x, y = self.batches.examples(step, index)
         if self.settings.ramp and self.settings.uses("ramp"):
             given["eps"] = self._rising_eps(epochs_done, x)
-        if self.settings.keeps_tilts and self.batches.augmentation:
+        if self.settings.keeps_tilts and self.settings.augment:
             given["source"] = self.batches.source(step, index)
         with self._autocast():
             losses = self.objective(self.model, x, y, index=index, **given)

@@ -53,7 +53,7 @@ SMALL = replace(RECIPES["cifar10-adaptive"], widths=(16, 32, 64), blocks=1, sche
 SMALL = replace(SMALL, epochs=6, ramp=1, warmup=0, lr=0.2, budget=2, q=1000, validation=0)
 SMALL = replace(SMALL, augment=True, precision="bfloat16")
 CIFAR10 = {
-    **{f"Kept tilts, q = {q}": Entry(replace(SMALL, q=q)) for q in (100, 1000, 10_000)},
+    **{f"Kept tilts, q = {q}": Entry(replace(SMALL, q=q)) for q in (100, 1000)},
     "Fresh tilts, q = 1000": Entry(replace(SMALL, keep_tilts=False)),
     **{
         f"ATTA, {name}": Entry(replace(SMALL, eps=SMALL.eps * share), lambda: Atta(50_000, 3072))

@@ -40,6 +40,15 @@ def table_for(stored: Tensor | None, shape: tuple[int, int], device: torch.devic
         raise too_large if is_out_of_memory(error) else error from error
 
 
+def require_even_ranks(model: Forward) -> None:
+    """DDP has no public way to say that it is under `join`."""
+    if getattr(getattr(distributed_wrapper(model), "_join_config", None), "enable", False):
+        raise UsageError(
+            "kept tilts are shared at every backward, so a rank cannot leave early under join(): "
+            "give every rank as many batches, as DistributedSampler does"
+        )
+
+
 def read_source(source: Tensor | None, x: Tensor) -> Tensor | None:
     if source is None:
         return None

@@ -19,6 +19,7 @@ from ..methods.monte_carlo import MonteCarlo
 from ..model.model import Forward, Model, Traits
 from ..model.outputs import OutputKind
 from ..model.probe import FAULTS
+from ..model.problem import Problem
 from ..model.shortcuts import GraphChoice, Precision, check_shortcuts
 from ..model.task import LossFunction
 from ..model.training_pass import training_pass
@@ -41,11 +42,11 @@ from .arguments import (
     require_suited,
 )
 from .driver import NO_GRADIENT_ADVICE
-from .kept import STORED, Visit, read_source, table_for
+from .kept import STORED, Visit, read_source, require_even_ranks, table_for
 from .session import Session
 
 STATE_VERSION = 2  # 1 had no tilts
-KEPT_BUDGET = 3
+KEPT_BUDGET, FRESH_BUDGET = 3, 10
 # Odd, and far apart in every bit, so that no two calls, ranks or nearby seeds share a key.
 CALL_STRIDE, RANK_STRIDE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
 MOST_TRAINING_PASSES = 10**7  # an example, in one call
@@ -240,6 +241,7 @@ class QNormLoss(nn.Module):
         if self._examples is None:
             return None
         require_keepable(self._method, noise)
+        require_even_ranks(session.model.as_given)
         if index is None:
             raise UsageError(
                 "with examples=, each call needs index=, the examples' places in the training set. "
@@ -269,13 +271,7 @@ class QNormLoss(nn.Module):
             nonlocal blind
             problem = session.open(examples, noise.has_gradient, traits is None)
             with problem.searching():
-                if visit and isinstance(self._method, Adaptive):
-                    require_tiltable(question.temperature)
-                    slopes, steps = visit.slopes[examples], self._method.budget - 1
-                    visit.fits.append(fit := KeptFit(problem, question, slopes, steps))
-                    found = fit.draws
-                else:
-                    found = self._method.training_draws(problem, question)
+                found = self._draws(problem, question, visit)
             blind += 0 if traits else int(problem.lacks_gradient().sum())
             return found
 
@@ -283,7 +279,9 @@ class QNormLoss(nn.Module):
             batches = model.batching.each(len(session.x), sample)
             draws = Draws(*map(torch.cat, zip(*batches, strict=True)))
         lack = f"QNormLoss: {blind} of {len(session.x)} examples {NO_GRADIENT_ADVICE}"
-        if 2 * blind > len(session.x):
+        # A restored run passed this on its first weights, and a hinge goes flat as it learns.
+        is_restored = self._calls and not self._checked
+        if 2 * blind > len(session.x) and not is_restored:
             raise UsageError(f"{lack}, or in training MonteCarlo")
         if blind:
             warn(f"{lack}.", kind="flags")
@@ -292,6 +290,17 @@ class QNormLoss(nn.Module):
         if traits is None:
             self._remember(model)
         return draws
+
+    def _draws(self, problem: Problem, question: QNorm, visit: Visit | None) -> Draws:
+        method = self._method
+        if not (self._examples and isinstance(method, Adaptive)):
+            return method.training_draws(problem, question)
+        if visit is None:  # validation starts from nothing, which takes longer
+            return Adaptive(max(method.budget, FRESH_BUDGET)).training_draws(problem, question)
+        require_tiltable(question.temperature)
+        fit = KeptFit(problem, question, visit.slopes[problem.examples], method.budget - 1)
+        visit.fits.append(fit)
+        return fit.draws
 
     def _remember(self, model: Model) -> None:
         # A tied model is harmless only while no call stacks its rows, and a schedule may begin to.
@@ -383,7 +392,7 @@ def require_keepable(method: TrainingMethod, noise: Perturbation) -> None:
 
 def read_training_method(method: TrainingMethod | None, noise: Perturbation) -> TrainingMethod:
     if method is None:
-        return Adaptive(budget=10) if noise.has_gradient else MonteCarlo()
+        return Adaptive(FRESH_BUDGET) if noise.has_gradient else MonteCarlo()
     if not isinstance(method, TrainingMethod):
         raise TypeError(
             f"method must be Adaptive(budget), MonteCarlo(m) or Paper(m, L), got {method!r}"

@@ -63,7 +63,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"could not read the config file {path}: {error}") from error
     if not isinstance(document, dict):
         raise UsageError(f'{path} must map settings to values, as {{"epochs": 5}} does')
-    config = {}
+    # A run of version 1 kept no tilts, and so does not name that setting.
+    config: dict[str, Any] = {"keep_tilts": None} if "format" in document else {}
     for key, value in document.items():
         if (name := key.replace("-", "_")) in (*ENVELOPE, *SOURCES):
             continue

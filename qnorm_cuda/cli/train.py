@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..api import DEFAULT_EPS
 from ..messages import UsageError
-from ..paper.recipes import RECIPES
+from ..paper.recipes import RECIPES, revised_in
 from ..workflows.evaluation.table import Size
 from ..workflows.ranks import join_ranks
 from ..workflows.training.data import load_splits
@@ -53,9 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments.config) if arguments.config else {}
-    recipe = starting_settings(arguments)
-    earlier = settings_it_began_with(arguments.out) if recipe.objective == "adaptive" else {}
-    settings = recipe.changed(**earlier | config | setting_flags(arguments))
+    given = config | setting_flags(arguments)
+    earlier = settings_it_began_with(arguments.out, revised_in(arguments.model))
+    # Off is off, whether it is spelled as None, 0 or False.
+    given |= {name: value for name, value in earlier.items() if not (value or given.get(name))}
+    settings = starting_settings(arguments).changed(**earlier | given)
     is_own = arguments.examples is not None
     if arguments.bounds and tuple(arguments.bounds) == (0, 1):
         settings.require_pixel_eps()

@@ -32,3 +32,11 @@ RECIPES = {
     "spatial-standard": replace(SPATIAL, objective="standard", epochs=50, augment=True),
     **{f"spatial-mc-{q}": replace(SPATIAL, objective="mc", q=q, m=10) for q in POWERS[:3]},
 }
+
+
+def revised_in(recipe: str) -> list[str]:
+    """The settings that our recipe, or a user's network, had other defaults for in version 1."""
+    if recipe in RECIPES and not RECIPES[recipe].keep_tilts:
+        return []
+    more = ["eps", "q", "epochs", "peak"] if recipe == "mnist-strong" else []
+    return ["budget", "keep_tilts", "ramp", "validation", *more]

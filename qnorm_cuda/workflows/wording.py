@@ -22,8 +22,8 @@ def notes_of(error: BaseException) -> str:
 
 
 def csv_text(rows: Sequence[Mapping[str, object]]) -> str:
-    """The first row's keys are the headings."""
-    writer = csv.DictWriter(text := io.StringIO(), rows[0])
+    """The rows' keys are the headings."""
+    writer = csv.DictWriter(text := io.StringIO(), {key: None for row in rows for key in row})
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()

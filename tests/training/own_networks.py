@@ -77,5 +77,9 @@ def squared_error(outputs, y):
     return (outputs[:, 0] - y).square()
 
 
+def hinge(outputs, y):
+    return nn.functional.multi_margin_loss(outputs, y, reduction="none")
+
+
 def frozen():
     return nn.Flatten()

@@ -8,18 +8,20 @@ import pytest
 import torch
 
 import qnorm_cuda as qn
+from qnorm_cuda.cli.settings import read_config
 from qnorm_cuda.paper.recipes import RECIPES
 from qnorm_cuda.workflows.ranks import Ranks
 from qnorm_cuda.workflows.training.data import Batches, load_splits
 from qnorm_cuda.workflows.training.settings import Settings
 from qnorm_cuda.workflows.training.trainer import Trainer
+from qnorm_cuda.workflows.wording import csv_text
 from qnorm_cuda.zoo.datasets import Images
 
 from ..evaluation.helpers import save_images, tinted
 from ..processes import command
 from . import own_networks, runs
 from .runs import metrics, stored
-from .test_nothing_is_lost import FROZEN
+from .test_nothing_is_lost import FROZEN, before_step
 from .test_own_network import NETWORKS, npz, train  # noqa: F401 (a fixture)
 
 OURS = RECIPES["mnist-adaptive"]
@@ -120,7 +122,8 @@ def test_first_weights_with_another_class_order_are_refused(tmp_path, capsys):
 
 def test_a_run_of_version_1_goes_on_with_the_defaults_that_it_began_with(data, tmp_path):
     old = shutil.copytree(FROZEN, tmp_path / "old")
-    flags = "--widths", 2, "--blocks", 1, "--batch-size", 12, "--augment"
+    flags = "--widths", 2, "--blocks", 1, "--batch-size", 12, "--augment", "--epochs", 2
+    flags += "--no-keep-tilts", "--ramp", 0  # which are no change
     assert command("train", "cifar10-adaptive", "--data", data, "--out", old, *flags) == 0
     began = json.loads((FROZEN / "settings.json").read_text())
     for name in ("budget", "epochs", "keep_tilts", "ramp", "validation"):
@@ -134,3 +137,25 @@ def test_a_run_of_version_2_resumes_with_its_tilts(data, tmp_path):
     assert command(*words, old) == command(*words, tmp_path / "whole") == 0
     found, expected = (metrics(run)[-1]["train_loss"] for run in (old, tmp_path / "whole"))
     assert found == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::qnorm_cuda.QNormWarning")
+def test_a_flat_hinge_neither_spoils_validation_nor_stops_a_resumed_run(npz, tmp_path, monkeypatch):  # noqa: F811
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    flags = "--loss", f"{NETWORKS}:hinge", "--validation", 6, "--epochs", 10, "--lr", 0.2
+    with monkeypatch.context() as patch:
+        before_step(patch, 36, interrupt)
+        assert train(npz, tmp_path / "run", *flags, model="plain") == 130
+    assert train(npz, tmp_path / "run", *flags, model="plain") == 0
+    assert metrics(tmp_path / "run")[-1]["validation_loss"] == 0
+    assert stored(tmp_path / "run")["epoch"] == 10
+
+
+def test_metrics_may_gain_a_column_after_an_upgrade():
+    assert csv_text([{"a": 1}, {"a": 2, "b": 3}]).split() == ["a,b", "1,", "2,3"]
+
+
+def test_a_config_of_version_1_keeps_no_tilts():
+    assert not OURS.changed(**read_config(FROZEN / "settings.json") | {"epochs": 8}).keeps_tilts

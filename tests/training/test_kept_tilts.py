@@ -227,3 +227,9 @@ def test_trades_has_the_gradient_of_its_two_sides(examples, eps):
     found, expected = (torch.autograd.grad(each, weights) for each in (value, by_hand))
     torch.testing.assert_close(found, expected)
     assert loss.last_logits.shape[:2] == (len(x), 1)
+
+
+def test_validation_fits_as_long_as_a_loss_that_keeps_nothing():
+    model, x, y = small_problem()
+    keeping, plain = (qn.QNormLoss(100, eps=0.1, examples=count, seed=0) for count in (9, None))
+    assert keeping(model.eval(), x, y, advance=False) == plain(model, x, y)

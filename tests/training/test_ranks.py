@@ -63,6 +63,9 @@ def users_loop():
         assert tilts.any(1).tolist() == [True] * 7 + [False] * 2
         assert torch.equal(*ranks.gather(tilts))
 
+        with pytest.raises(ValueError, match="as many batches"), model.join():
+            kept(model, x[:2], y[:2], index=[0, 1])
+
         plain = network.eval()
         ended = torch.nn.Sequential(plain, torch.nn.Softmax(1))
         ended = DistributedDataParallel(ended, find_unused_parameters=True)  # which copies outputs

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from ...api import (
     Adaptive,
     Bounds,
+    Estimate,
     GraphChoice,
     InOwnMode,
     LinfBall,
@@ -137,15 +138,24 @@ def make_validation(settings: Settings, scoring: Scoring) -> Callable[..., Tenso
     options: dict[str, Any] = {"method": VALIDATION_METHOD, "seed": settings.seed}
     options |= scoring._asdict() | {"batch_size": settings.chunk or settings.batch_size}
 
+    def estimate(model: nn.Module, x: Tensor, y: Tensor, index: Tensor) -> Estimate:
+        if settings.perturbation == "spatial":
+            return ps_mh(model, x, y, q, perturbation=Spatial(), index=index, **options)
+        try:
+            return ps_hmc(model, x, y, q, eps=settings.eps, index=index, **options)
+        except NoGradient:  # Monte Carlo trains such a model too
+            return ps_mh(
+                model, x, y, q, perturbation=LinfBall(settings.eps), index=index, **options
+            )
+
     def measure(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
         with without_warnings("flags"):
-            if settings.perturbation == "spatial":
-                return ps_mh(model, x, y, q, perturbation=Spatial(), index=index, **options).value
-            try:
-                return ps_hmc(model, x, y, q, eps=settings.eps, index=index, **options).value
-            except NoGradient:  # Monte Carlo trains such a model too
-                ball = LinfBall(settings.eps)
-                return ps_mh(model, x, y, q, perturbation=ball, index=index, **options).value
+            found = estimate(model, x, y, index)
+        if "no_gradient" not in found.flags or "withheld_log_value" not in found.diagnostics:
+            return found.value
+        # A hinge is flat on the examples that it has learnt best, which must not count against it.
+        withheld = found.diagnostics["withheld_log_value"].exp().to(found.value)
+        return withheld.where(found.flags["no_gradient"] & found.value.isnan(), found.value)
 
     return measure
 

@@ -2,6 +2,7 @@
 
 import io
 import time
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,6 @@ SOURCES = ("training_images", "initial_weights", "own_network")  # stored beside
 SAVE_EVERY = 60.0  # seconds
 START_AGAIN = "or remove it to train from the start"
 LEAST_SEARCHING_BUDGET = 30  # from here, checkpoints of version 1 were trained by another search
-# Our recipes had other values of these when runs were of version 1.
-REVISED = ("budget", "keep_tilts", "ramp", "validation", "epochs", "lr")
 LEAST_STEPS_TO_LEARN = 10  # a shorter run is a trial: its weights are still much as they began
 
 
@@ -81,10 +80,10 @@ def train(
     return folder / MODEL
 
 
-def settings_it_began_with(folder: Path) -> dict[str, Any]:
-    """The defaults of the release that began a run, where today's differ."""
+def settings_it_began_with(folder: Path, revised: Iterable[str]) -> dict[str, Any]:
+    """If a run is of version 1, its values of the settings whose defaults have been revised."""
     stored = settings_of_work(folder, FORMAT, VERSION)
-    return {name: stored.get(name) for name in REVISED} if stored and stored["version"] == 1 else {}
+    return {name: stored.get(name) for name in revised} if stored and stored["version"] == 1 else {}
 
 
 def require_same_order(initial: Checkpoint, classes: list[str]) -> None:

@@ -123,18 +123,29 @@ def passes(data: Path, out: Path, ranks: Ranks) -> None:
 
 
 def cifar10(data: Path, out: Path, ranks: Ranks) -> None:
-    table, figure = race(CIFAR10, 1, SMALL.eps, data, out, ranks), Figure((8, 3.4), layout="tight")
+    plot(race(CIFAR10, 1, SMALL.eps, data, out, ranks)).savefig(out / "training.png", dpi=110)
+
+
+def plot(table: pd.DataFrame) -> Figure:
+    figure = Figure((8.5, 3.2), layout="constrained")
     for axes, column in zip(figure.subplots(1, 2, sharey=True), ("Z_100", "Z_1000"), strict=True):
-        for family, rows in table.groupby(lambda name: name.split(",")[0], sort=False):
-            axes.plot(rows[column], 100 * rows["clean"], "o-", label=family)
-            for name, row in rows.iterrows():
-                spot, label = (row[column], 100 * row["clean"]), name.partition(", ")[2]
-                axes.annotate(label, spot, (5, 3), textcoords="offset points", size=8)
-        axes.set(xlabel=f"{column} at ε = {SMALL.eps} (lower is better)")
-        axes.margins(0.15, 0.1)
-    figure.axes[0].set(ylabel="Clean accuracy, %")
-    figure.axes[0].legend()
-    figure.savefig(out / "training.png", dpi=110)
+        for colour, (_, rows) in enumerate(table.groupby(lambda name: name[:4], sort=False)):
+            axes.plot(rows[column], 100 * rows["clean"], f"C{colour}", linewidth=0.8)
+            for marker, (name, row) in zip(
+                "os^" if len(rows) > 1 else "x", rows.iterrows(), strict=False
+            ):
+                axes.plot(
+                    row[column],
+                    100 * row["clean"],
+                    f"C{colour}{marker}",
+                    label=name,
+                    mfc="none",
+                    ms=8,
+                )
+        axes.set_xlabel(f"{column} at ε = {SMALL.eps} (lower is better)")
+    figure.axes[0].set_ylabel("Clean accuracy, %")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
+    return figure
 
 
 def mnist(data: Path, out: Path, ranks: Ranks) -> None:

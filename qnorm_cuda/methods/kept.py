@@ -6,6 +6,7 @@ A few passes cannot fit a tilt from nothing, but they can keep one in step with 
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,9 +17,10 @@ from ..questions.qnorm import QNorm
 from .method import Draws
 
 MEMORY = 1 / 3  # the share of a slope that outlasts one call's steps
-# The root mean square of the tilts that the search draws from. At a steeper one's corners, a
-# network learns to hide its gradient: on MNIST, the search then found a fiftieth of the loss.
-STEEPEST_SEARCH = 2
+# The most root mean square of the tilts that the search draws from, at its first step and its last.
+# With steep ones alone, a network learns to hide its gradient at their corners: on MNIST, the
+# search then found a fiftieth of the loss. With gentle ones alone, it can learn to mislead those.
+FIRST_STEEPNESS, LAST_STEEPNESS = 2, 20
 STEEPEST_Q = 1e5  # stands in for any larger q
 
 
@@ -35,8 +37,8 @@ class KeptFit:
         self._ones = self.slopes.new_ones(len(problem), 1)
         self._rate = (1 - MEMORY ** (1 / (steps + 1))) * self._ones
         unlimited = torch.full_like(self._squares, math.inf)
-        longest = STEEPEST_SEARCH * math.sqrt(self.slopes.shape[2])
-        for _ in range(steps):
+        for steepness in np.geomspace(FIRST_STEEPNESS, LAST_STEEPNESS, steps):
+            longest = float(steepness) * math.sqrt(self.slopes.shape[2])
             self._draw(problem, self._tilts().renorm(2, 0, longest))
             gradient = problem(self._position, gradient=True).gradient
             self._follow(self._squares, gradient, self._clipping(gradient), unlimited)

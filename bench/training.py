@@ -149,7 +149,8 @@ def plot(table: pd.DataFrame) -> Figure:
 
 
 def mnist(data: Path, out: Path, ranks: Ranks) -> None:
-    splits = load_splits(settings := RECIPES["mnist-strong"], data, ranks)
+    settings = replace(RECIPES["mnist-strong"], precision="bfloat16")
+    splits = load_splits(settings, data, ranks)
     model = place(load_network(train(settings, splits, out / "mnist-strong", ranks)), ranks.device)
     test = splits.test.to(ranks.device)
     attacked = qn.attack(model, *test.take(slice(1000)).examples(), eps=0.3, seed=0)

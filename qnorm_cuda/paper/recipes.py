@@ -11,6 +11,15 @@ HELD_OUT = 1000  # the paper stops PGD early on a validation split, but does not
 MNIST = Settings(dataset="mnist", eps=0.3, optimiser="adam", lr=0.001, epochs=10)
 OURS: dict[str, Any] = {"warmup": 1, "budget": 3, "keep_tilts": True, "validation": None}
 MNIST_ADAPTIVE = replace(MNIST, q=1000, schedule="triangle", lr=0.0015, epochs=8, ramp=4, **OURS)
+# Chosen on held-out images. A wider ball makes up for a short search, and the decay for overfitting.
+STRONG: dict[str, Any] = {
+    "eps": 0.35,
+    "q": 3000,
+    "epochs": 14,
+    "peak": 0.3,
+    "weight_decay": 1e-4,
+    "validation": 1000,
+}
 CIFAR10 = Settings(
     dataset="cifar10", eps=0.03, optimiser="sgd", lr=0.1, weight_decay=5e-4, epochs=200
 )
@@ -23,8 +32,7 @@ RECIPES = {
     **{f"mnist-ps-{q}": replace(MNIST, objective="ps", q=q, m=25, L=2) for q in POWERS},
     "mnist-pgd": replace(MNIST, steps=50, **RELEASED_PGD),
     "mnist-adaptive": MNIST_ADAPTIVE,
-    # A search of ten passes misses the worst inputs, so a wider ball makes up for it.
-    "mnist-strong": replace(MNIST_ADAPTIVE, eps=0.35, q=10_000, epochs=16, validation=1000),
+    "mnist-strong": replace(MNIST_ADAPTIVE, **STRONG),
     "cifar10-standard": replace(CIFAR10, objective="standard"),
     **{f"cifar10-mc-{q}": replace(CIFAR10, objective="mc", q=q, m=10) for q in POWERS},
     "cifar10-pgd": replace(CIFAR10, steps=10, **RELEASED_PGD),
@@ -38,5 +46,5 @@ def revised_in(recipe: str) -> list[str]:
     """The settings that our recipe, or a user's network, had other defaults for in version 1."""
     if recipe in RECIPES and not RECIPES[recipe].keep_tilts:
         return []
-    more = ["eps", "q", "epochs", "peak"] if recipe == "mnist-strong" else []
+    more = STRONG if recipe == "mnist-strong" else []
     return ["budget", "keep_tilts", "ramp", "validation", *more]

@@ -11,7 +11,7 @@ HELD_OUT = 1000  # the paper stops PGD early on a validation split, but does not
 MNIST = Settings(dataset="mnist", eps=0.3, optimiser="adam", lr=0.001, epochs=10)
 OURS: dict[str, Any] = {"warmup": 1, "budget": 3, "keep_tilts": True, "validation": None}
 MNIST_ADAPTIVE = replace(MNIST, q=1000, schedule="triangle", lr=0.0015, epochs=8, ramp=4, **OURS)
-# Chosen on held-out images. A wider ball makes up for a short search, and the decay for overfitting.
+# Chosen on held-out images. A wider ball makes up for a short search; decay curbs overfitting.
 STRONG: dict[str, Any] = {
     "eps": 0.35,
     "q": 3000,

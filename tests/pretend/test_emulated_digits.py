@@ -33,7 +33,7 @@ def problem(digits_read_once):
 @pytest.mark.parametrize(
     ("estimator", "options", "chief_kernel"),
     [
-        (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(170)}, "tilt_update"),
+        (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(170)}, "fit_step"),
         (qn.ps_hmc, {"eps": 0.1, "method": qn.Adaptive(400)}, "anneal_turn"),
         (qn.ps_mh, {"method": qn.Adaptive(60)}, "walk_step"),
     ],

@@ -30,7 +30,7 @@ from .binomial import anytime_bounds
 from .driver import NO_GRADIENT_ADVICE
 from .estimate import Estimate
 from .estimators import HMC_METHOD, MH_METHOD, mc, pgd, ps_hmc, ps_mh
-from .loss import QNormLoss
+from .loss import FRESH_BUDGET, QNormLoss
 from .progress import progress_bar
 from .risks import ATTACK_BUDGET, TAIL_METHOD, attack, cvar, failure_probability, min_distance
 from .session import perturb, predict, with_logits

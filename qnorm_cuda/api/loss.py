@@ -46,7 +46,7 @@ from .kept import STORED, Visit, read_source, require_even_ranks, table_for
 from .session import Session
 
 STATE_VERSION = 2  # 1 had no tilts
-KEPT_BUDGET, FRESH_BUDGET = 3, 10
+KEPT_BUDGET, FRESH_BUDGET = 3, 10  # a tilt that starts from nothing needs more passes
 # Odd, and far apart in every bit, so that no two calls, ranks or nearby seeds share a key.
 CALL_STRIDE, RANK_STRIDE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
 MOST_TRAINING_PASSES = 10**7  # an example, in one call

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
-from ...api import Paper
+from ...api import FRESH_BUDGET, Paper
 from ...messages import UsageError, require_choice, require_count, require_positive, require_whole
 
 # Each limit is far above any published recipe, and refuses at once what would never finish.
@@ -15,7 +15,6 @@ LEAST = {"budget": 2, "validation": 0, "seed": 0}  # other whole numbers start a
 MOST_OF_OTHERS = 2**63 - 1  # a limit or a batch size past the data's size costs nothing
 MOST_PASSES, MOST_STAGES, MOST_WEIGHTS = 10**7, 64, 2 * 10**9
 OF_THE_PAPERS_NETWORKS = ("dataset", "widths", "blocks")
-FRESH_BUDGET = 10  # a tilt that starts from nothing needs more passes than a kept one
 LEAST_EPOCHS_KEPT = 4  # in fewer, tilts are still being fitted when the run ends
 # Unless told, a twentieth of the training examples are held out. Too few would choose by luck.
 HELD_OUT_OF, LEAST_HELD_OUT, MOST_HELD_OUT = 20, 20, 500

@@ -83,3 +83,9 @@ def hinge(outputs, y):
 
 def frozen():
     return nn.Flatten()
+
+
+def without_input_gradient():
+    network = plain()
+    network.register_forward_pre_hook(lambda module, inputs: inputs[0].detach())
+    return network

@@ -159,3 +159,10 @@ def test_metrics_may_gain_a_column_after_an_upgrade():
 
 def test_a_config_of_version_1_keeps_no_tilts():
     assert not OURS.changed(**read_config(FROZEN / "settings.json") | {"epochs": 8}).keeps_tilts
+
+
+def test_a_network_with_no_input_gradient_is_validated_too(npz, tmp_path):  # noqa: F811
+    flags = "--objective", "mc", "--validation", 6
+    assert train(npz, tmp_path / "run", *flags, model="without_input_gradient") == 0
+    first, *_, last = (row["validation_loss"] for row in metrics(tmp_path / "run"))
+    assert 0 < last < first

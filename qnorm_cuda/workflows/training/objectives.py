@@ -14,7 +14,6 @@ from ...api import (
     Estimate,
     GraphChoice,
     InOwnMode,
-    LinfBall,
     LossFunction,
     MonteCarlo,
     NoGradient,
@@ -23,6 +22,7 @@ from ...api import (
     QNormLoss,
     Spatial,
     logits_of,
+    mc,
     pgd,
     ps_hmc,
     ps_mh,
@@ -135,18 +135,18 @@ def make_validation(settings: Settings, scoring: Scoring) -> Callable[..., Tenso
     if settings.objective == "standard" or settings.has_weak_attack:  # the latter as published
         return make_objective(settings, scoring, lambda: settings.q, lambda: 0)
     q = math.inf if settings.objective == "pgd" else settings.q
-    options: dict[str, Any] = {"method": VALIDATION_METHOD, "seed": settings.seed}
+    options: dict[str, Any] = {"seed": settings.seed}
     options |= scoring._asdict() | {"batch_size": settings.chunk or settings.batch_size}
+    search: dict[str, Any] = {**options, "method": VALIDATION_METHOD}
 
     def estimate(model: nn.Module, x: Tensor, y: Tensor, index: Tensor) -> Estimate:
         if settings.perturbation == "spatial":
-            return ps_mh(model, x, y, q, perturbation=Spatial(), index=index, **options)
+            return ps_mh(model, x, y, q, perturbation=Spatial(), index=index, **search)
         try:
-            return ps_hmc(model, x, y, q, eps=settings.eps, index=index, **options)
-        except NoGradient:  # Monte Carlo trains such a model too
-            return ps_mh(
-                model, x, y, q, perturbation=LinfBall(settings.eps), index=index, **options
-            )
+            return ps_hmc(model, x, y, q, eps=settings.eps, index=index, **search)
+        except NoGradient:  # Monte Carlo trains such a model, and no walk can search a whole ball
+            draws = 2 * VALIDATION_METHOD.budget
+            return mc(model, x, y, q, eps=settings.eps, m=draws, index=index, **options)
 
     def measure(model: nn.Module, x: Tensor, y: Tensor, *, index: Tensor) -> Tensor:
         with without_warnings("flags"):
